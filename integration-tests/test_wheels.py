@@ -15,6 +15,8 @@ def wheel_contents(folder, output):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", output], cwd=folder, check=True)
     (wheel,) = output.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
+        (licence,) = (name for name in archive.namelist() if name.endswith("/LICENSE"))
+        assert archive.read(licence) == (ROOT / "LICENSE").read_bytes()
         return {name for name in archive.namelist() if ".dist-info/" not in name}
 
 

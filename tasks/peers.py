@@ -1,0 +1,77 @@
+"""Comparisons with other projects' own code, which is kept apart from the shared environment."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+from tasks.environment import ENVIRONMENT, PYTHON, install_everything, install_once, run
+
+TORCH_NPU = "2.13.0"
+NEMO_TOOLKIT = "2.5.3"
+PEERS = ("trl", "quantizers", "nemo", "megatron-newest", "ascend-contract")
+
+
+def download(session: nox.Session, requirement: str, *options: str) -> Path:
+    """A wheel without its requirements. The session is skipped if there is none to be had."""
+    folder = ENVIRONMENT / "downloads" / requirement
+    wheel = ["--no-deps", "--only-binary=:all:", "--dest", folder, *options, requirement]
+    output = run(session, PYTHON, "-m", "pip", "download", *wheel, silent=True, success_codes=(0, 1))
+    if not (wheels := sorted(folder.glob("*.whl"), key=os.path.getmtime)):
+        reason = str(output).strip().rpartition("\n")[2]
+        session.skip(f"{requirement} cannot be downloaded here: {reason}")
+    session.log(f"Reading {wheels[-1].name}")
+    return wheels[-1]
+
+
+@nox.session
+def trl(session: nox.Session) -> None:
+    """Compare DPO, SimPO and reward training with TRL's own trainers."""
+    install_everything(session, "test", "trl")
+    # Apart and without its requirements, so that it moves nothing that the other sessions use.
+    target = ENVIRONMENT / "trl"
+    install_once(session, "trl-itself", ["--no-deps", "--upgrade", "--target", str(target), "trl"])
+    test = "packages/trainer/tests/test_trl.py"
+    run(session, PYTHON, "-m", "pytest", "-q", test, *session.posargs, env={"PYTHONPATH": str(target)})
+
+
+@nox.session
+def quantizers(session: nox.Session) -> None:
+    """Compare the quantisers with vector-quantize-pytorch, installed in a folder apart."""
+    install_everything(session, "test")
+    target = ENVIRONMENT / "quantizers"
+    packages = ["vector-quantize-pytorch==1.34.1", "einops", "einx", "frozendict", "loguru", "torch-einops-utils"]
+    install_once(session, "quantizers", ["--no-deps", "--upgrade", "--target", str(target), *packages])
+    test = "packages/hiddens/tests/test_peer.py"
+    run(session, PYTHON, "-m", "pytest", "-q", test, *session.posargs, env={"PYTHONPATH": str(target)})
+
+
+@nox.session(name="ascend-contract")
+def ascend_contract(session: nox.Session) -> None:
+    """Check the Ascend backend against the torch_npu wheel, which is read and never installed."""
+    install_everything(session, "test")
+    wheel = {"TORCH_NPU_WHEEL": str(download(session, f"torch_npu=={TORCH_NPU}"))}
+    run(session, PYTHON, "-m", "pytest", "-q", "backends/ascend/tests/test_contract.py", env=wheel)
+
+
+@nox.session
+def nemo(session: nox.Session) -> None:
+    """Compare hiddens, muP and the .nemo reader with nemo_toolkit's own code, which is unpacked and never installed."""
+    install_everything(session, "test")
+    folder = ENVIRONMENT / "nemo-toolkit"
+    shutil.unpack_archive(download(session, f"nemo_toolkit=={NEMO_TOOLKIT}"), folder, "zip")
+    tests = "packages/megatron/tests/test_nemo_toolkit.py"
+    run(session, PYTHON, "-m", "pytest", "-q", tests, *session.posargs, env={"NEMO_TOOLKIT": str(folder)})
+
+
+@nox.session(name="megatron-newest")
+def megatron_newest(session: nox.Session) -> None:
+    """Check the signatures that we rely on against the newest megatron-core wheel, which is read and never imported."""
+    install_everything(session, "test")
+    folder = ENVIRONMENT / "megatron-newest"
+    shutil.rmtree(folder, ignore_errors=True)
+    # Releases after 0.16 have wheels for Python 3.12 and later only.
+    shutil.unpack_archive(download(session, "megatron-core", "--python-version", "3.12"), folder, "zip")
+    tests = "packages/megatron/tests/test_signatures.py"
+    run(session, PYTHON, "-m", "pytest", "-q", tests, env={"MEGATRON_SOURCE": str(folder)})
