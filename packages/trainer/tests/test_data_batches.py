@@ -9,7 +9,7 @@ import pytest
 
 from packages.trainer.tests.data_samples import HOST, configured, documents, jsonl, prepared, seen
 from stageloom.core import UsageError
-from stageloom.trainer._data import batches, packing
+from stageloom.trainer._data import batches
 from stageloom.trainer._data.batches import TrainingBatches, shuffle
 
 END, NONE = 255, -100
@@ -52,7 +52,7 @@ def test_a_microbatch_has_the_chosen_rows_and_then_their_rejected_rows(tmp_path,
 
 
 def test_packing_examples_changes_only_where_they_stand(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_POOL", 128)
+    monkeypatch.setattr("stageloom.trainer._data.rows._POOL", 128)
     generator = random.Random(0)
     records = [{"prompt": letters(generator, 30), "completion": letters(generator, 30)} for _ in range(300)]
     plain, packed = (prepared(jsonl(tmp_path, records), "sft", length=48, packing=each) for each in (False, True))

@@ -10,8 +10,8 @@ import pytest
 
 from packages.trainer.tests.data_samples import CHATML, chat, jsonl, prepared, saved_tokenizer, seen, stored
 from stageloom.core import UsageError
-from stageloom.trainer._data import cache
-from stageloom.trainer._data.intake import Intake
+from stageloom.trainer._data.stores import cache
+from stageloom.trainer._data.stores.intake import Intake
 
 RECORDS = [{"text": f"Document {number}"} for number in range(300)]
 DOCUMENTS = [f"{record['text']}<|end|>" for record in RECORDS]
@@ -19,7 +19,7 @@ DOCUMENTS = [f"{record['text']}<|end|>" for record in RECORDS]
 WRITER = """
 import sys
 from stageloom.trainer._cli import main
-from stageloom.trainer._data import cache, intake
+from stageloom.trainer._data.stores import cache, intake
 
 def add_record(self, record, add=intake.Intake.add_record):
     if record["text"] == "Document 150":

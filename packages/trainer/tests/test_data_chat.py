@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from packages.trainer.tests import data_samples as samples
 from packages.trainer.tests.data_samples import CHATML, chat, jsonl, marked, prepared, saved_tokenizer, seen, sentence
 from stageloom.core import UsageError
-from stageloom.trainer._data import pieces
+from stageloom.trainer._data.tokens import pieces
 
 STYLES = ["byte-level", "metaspace"]
 INST = (

@@ -8,7 +8,7 @@ import pytest
 
 from packages.trainer.tests.data_samples import chat, jsonl, prepared, seen
 from stageloom.trainer._cli import main
-from stageloom.trainer._data import progress
+from stageloom.trainer._data.stores import tokenising
 
 
 @pytest.fixture
@@ -44,6 +44,6 @@ def test_a_bad_record_is_one_message(tmp_path, prepare):
 def test_progress_rises_across_files(tmp_path, prepare, monkeypatch):
     for name in "abcd":
         jsonl(tmp_path, [{"text": f"{name} shows progress"}], f"{name}.jsonl")
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=count(step=10).__next__))
+    monkeypatch.setattr(tokenising, "time", SimpleNamespace(monotonic=count(step=10).__next__))
     _, _, err = prepare("data.path=*.jsonl")
     assert [line.split()[1] for line in err.splitlines()] == ["25%", "50%", "75%", "100%"]

@@ -18,7 +18,6 @@ import pytest
 from packages.trainer.tests.data_samples import jsonl, prepared, stored
 from stageloom.core import UsageError
 from stageloom.trainer import _text
-from stageloom.trainer._data import records
 
 TEXT = "Naïve café, 日本語 and 🧵.\n\n  An indented line.\n" * 20 + "The end."
 TEXTS = ["plain", 'a, b; c\t"d" | e', "two\nlines, café \u2028 日本語", " spaced ", '"Quoted" first', '\t"x', "007"]
@@ -172,7 +171,7 @@ def test_a_stated_format_beats_the_name(tmp_path):
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path, small_reads, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr("stageloom.trainer._data.records.record.MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(UsageError, match="line 2: the record is longer than the limit of 100"):
         prepared(jsonl(tmp_path, [{"text": "a"}, {"text": "b" * 200}]))
 

@@ -9,9 +9,8 @@ import torch
 
 from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared, seen, sentence
 from stageloom.core import UsageError
-from stageloom.trainer._data import megatron, megatron_stores
 from stageloom.trainer._data.config import Task
-from stageloom.trainer._data.megatron_stores import write_store
+from stageloom.trainer._data.megatron.stores import write_store
 
 GENERATOR = random.Random(0)
 TEXTS = [sentence(GENERATOR) for _ in range(20)]
@@ -25,8 +24,8 @@ RECORDS = {
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(megatron, "BLOCK", 7)
-    monkeypatch.setattr(megatron_stores, "BLOCK", 7)
+    monkeypatch.setattr("stageloom.trainer._data.megatron.indexed.BLOCK", 7)
+    monkeypatch.setattr("stageloom.trainer._data.megatron.stores.BLOCK", 7)
 
 
 @pytest.fixture(scope="module")

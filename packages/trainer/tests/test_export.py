@@ -13,7 +13,7 @@ from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.model_samples import assert_near, token_loss
 from stageloom.core import UsageError
 from stageloom.precision import Policy
-from stageloom.trainer._data.tokenizer import ByteTokenizer
+from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
 from stageloom.trainer._export.export import Options, export
 from stageloom.trainer._export.save import save_weights
 

@@ -7,13 +7,12 @@ from functools import partial
 import numpy as np
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.cache import Cache, digest
 from stageloom.trainer._data.config import DataConfig, Task
-from stageloom.trainer._data.packing import cut, pack, write_plan
-from stageloom.trainer._data.rows import Documents, Examples, Planned, Row, Windows
+from stageloom.trainer._data.rows import Documents, Examples, Planned, Row, Windows, cut, pack, write_plan
 from stageloom.trainer._data.seq2seq import PairSplit
 from stageloom.trainer._data.split import Split
-from stageloom.trainer._data.store import SAME_RECORD, Store
+from stageloom.trainer._data.stores.cache import Cache, digest
+from stageloom.trainer._data.stores.store import SAME_RECORD, Store
 from stageloom.trainer._text import counted
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import spelling, user_path
 from stageloom.trainer._config.schema import Config
-from stageloom.trainer._data.cache import Cache
 from stageloom.trainer._data.config import Task
+from stageloom.trainer._data.files.sources import Found, find
 from stageloom.trainer._data.holding_out import Divider
-from stageloom.trainer._data.sources import Found, find
 from stageloom.trainer._data.split import Split
-from stageloom.trainer._data.tally import Tally
-from stageloom.trainer._data.tokenising import Tokenising
-from stageloom.trainer._data.tokenizer import ByteTokenizer, Tokenizer
+from stageloom.trainer._data.stores.cache import Cache
+from stageloom.trainer._data.stores.tally import Tally
+from stageloom.trainer._data.stores.tokenising import Tokenising
+from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from stageloom.trainer._text import read_text
 
 _LONGEST_TEMPLATE = 1 << 20
@@ -73,7 +73,7 @@ def load_tokenizer(config: Config) -> Tokenizer:
     if is_bytes and template is None:
         return ByteTokenizer()
 
-    from stageloom.trainer._data.pretrained import (
+    from stageloom.trainer._data.tokens.pretrained import (
         PretrainedTokenizer,
         bytes_for_transformers,
         open_pretrained,

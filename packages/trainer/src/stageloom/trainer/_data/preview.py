@@ -7,8 +7,8 @@ from rich.text import Text
 
 from stageloom.trainer._data.rows import Span
 from stageloom.trainer._data.split import Split
-from stageloom.trainer._data.store import ANSWER
-from stageloom.trainer._data.tokenizer import Tokenizer
+from stageloom.trainer._data.stores.store import ANSWER
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 from stageloom.trainer._text import counted, printable
 
 LEGEND = "Tokens between [[ and ]] are learnt."

@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stageloom.trainer._data.columns import Columns
 from stageloom.trainer._data.config import DataConfig, Task
-from stageloom.trainer._data.fitting import Marked
-from stageloom.trainer._data.messages import is_missing
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._data.pieces import Piece, encode_pieces
-from stageloom.trainer._data.records import BadRecordError, lines_of, shown
-from stageloom.trainer._data.shapes import Fields, recognise
+from stageloom.trainer._data.records.columns import Columns
+from stageloom.trainer._data.records.messages import is_missing
+from stageloom.trainer._data.records.record import BadRecordError, lines_of, shown
+from stageloom.trainer._data.records.shapes import Fields, recognise
 from stageloom.trainer._data.split import Split
-from stageloom.trainer._data.store import ANSWER, StoreWriter, map_array
-from stageloom.trainer._data.tally import Tally
-from stageloom.trainer._data.tokenizer import Tokenizer
+from stageloom.trainer._data.stores.store import ANSWER, Marked, StoreWriter, map_array
+from stageloom.trainer._data.stores.tally import Tally
+from stageloom.trainer._data.tokens.pieces import Piece, encode_pieces
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
 from stageloom.trainer._data.rows import Examples, Row
-from stageloom.trainer._data.store import ANSWER, Store
+from stageloom.trainer._data.stores.store import ANSWER, Store
 
 if TYPE_CHECKING:
     import torch

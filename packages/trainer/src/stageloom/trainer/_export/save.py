@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from stageloom.core import UsageError
 from stageloom.schedules import Pipeline
-from stageloom.trainer._data.tokenizer import Tokenizer
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 from stageloom.trainer._export.saved import FOLDER, MANIFEST, TOKENIZER, VERSION
 from stageloom.trainer._model.build import Model
 from stageloom.trainer._parallel.pieces import whole

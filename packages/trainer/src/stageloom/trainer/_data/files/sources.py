@@ -10,10 +10,10 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._data.builtin import PythonDocs
 from stageloom.trainer._data.config import DataConfig
-from stageloom.trainer._data.files import File, Source, format_by_name
-from stageloom.trainer._data.megatron import prefix_of
+from stageloom.trainer._data.files.builtin import PythonDocs
+from stageloom.trainer._data.files.file import File, Source, format_by_name
+from stageloom.trainer._data.megatron.indexed import prefix_of
 from stageloom.trainer._text import counted, read_text
 
 _HUB = "hf:"
@@ -51,7 +51,7 @@ def find(name: str, key: str, split: str | None, config: DataConfig) -> Found:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return _folder(path, key, split, config)
     if name.startswith(_HUB) or _names_a_dataset(name):
-        from stageloom.trainer._data.hub import Dataset
+        from stageloom.trainer._data.files.hub import Dataset
 
         return Found([Dataset(name.removeprefix(_HUB), config.subset, split or "train", key)])
     if split or (config.subset and key == "data.path"):

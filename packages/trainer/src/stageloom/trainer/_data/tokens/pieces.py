@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from stageloom.trainer._data.tokenizer import BREAK, ByteTokenizer, Tokenizer
+from stageloom.trainer._data.tokens.tokenizer import BREAK, ByteTokenizer, Tokenizer
 
 # Longer than a word or a special token, which is as far as a tokenizer looks back.
 _CONTEXT = 48

@@ -1,26 +1,28 @@
 """The store of one path: from the cache, or built into it."""
 
 import gc
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.cache import Cache, digest, stamp
 from stageloom.trainer._data.config import DataConfig, Task
-from stageloom.trainer._data.files import Source
-from stageloom.trainer._data.intake import Intake
-from stageloom.trainer._data.megatron_stores import copy_examples, map_documents, open_sets
-from stageloom.trainer._data.progress import Progress
-from stageloom.trainer._data.records import BadRecordError
+from stageloom.trainer._data.files.file import Source
+from stageloom.trainer._data.files.sources import Found
+from stageloom.trainer._data.megatron.stores import copy_examples, map_documents, open_sets
+from stageloom.trainer._data.records.record import BadRecordError
 from stageloom.trainer._data.seq2seq import PairIntake, PairWriter
-from stageloom.trainer._data.sources import Found
-from stageloom.trainer._data.store import Store, StoreWriter
-from stageloom.trainer._data.tally import Tally
-from stageloom.trainer._data.tokenizer import Tokenizer
+from stageloom.trainer._data.stores.cache import Cache, digest, stamp
+from stageloom.trainer._data.stores.intake import Intake
+from stageloom.trainer._data.stores.store import Store, StoreWriter
+from stageloom.trainer._data.stores.tally import Tally
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
 AnyIntake = Intake | PairIntake
 #: Given the store's writer and its intake.
@@ -154,3 +156,26 @@ def _nothing_usable(name: str, tally: Tally) -> str:
         return f"{name} is empty: it has no text and no records"
     longer = " Raise data.sequence_length." if {"too long", "same once truncated"} & set(tally.dropped) else ""
     return f"{name} has nothing to train on. {'; '.join(tally.lines()[:2])}.{longer}"
+
+
+class Progress:
+    def __init__(self, total: int) -> None:
+        self._total = max(total, 1)
+        self._terminal = sys.stderr.isatty()
+        self._start = time.monotonic()
+        self._due = self._start + 1
+        self._shown = False
+
+    def update(self, done: Callable[[], int]) -> None:
+        """`done` gives the bytes read, and is called only when a line is due."""
+        if (now := time.monotonic()) < self._due:
+            return
+        share = min(max(done(), 1) / self._total, 1)
+        left = timedelta(seconds=round(min((now - self._start) * (1 - share) / share, 1e8)))
+        line = f"tokenising   {share:4.0%} of {self._total / 1e6:,.1f} MB, {left} left"
+        print(f"\r{line}\x1b[K" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+        self._due, self._shown = now + (0.2 if self._terminal else 5), True
+
+    def close(self) -> None:
+        if self._shown and self._terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import IO, Protocol, cast
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.columns import Columns
-from stageloom.trainer._data.json_records import read_json
-from stageloom.trainer._data.records import Numbered
-from stageloom.trainer._data.tables import read_table
+from stageloom.trainer._data.files.json_records import read_json
+from stageloom.trainer._data.files.tables import read_table
+from stageloom.trainer._data.records.columns import Columns
+from stageloom.trainer._data.records.record import Numbered
 from stageloom.trainer._text import decode, reading
 
 _SUFFIXES = {
@@ -104,7 +104,7 @@ class File:
         )
 
     def _columnar(self, columns: Columns) -> Iterator[Numbered]:
-        from stageloom.trainer._data.arrow import read_columnar
+        from stageloom.trainer._data.files.arrow import read_columnar
 
         with reading(self._path, self._key):
             for number, (share, record) in enumerate(read_columnar(self._path, self.format, columns), 1):

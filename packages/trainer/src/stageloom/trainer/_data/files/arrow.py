@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.columns import Columns, spelled
+from stageloom.trainer._data.records.columns import Columns, spelled
 
 _ROWS = 256
 

@@ -8,8 +8,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from stageloom.trainer._data.records import BadRecordError, shown
-from stageloom.trainer._data.tokenizer import Message
+from stageloom.trainer._data.records.record import BadRecordError, shown
+from stageloom.trainer._data.tokens.tokenizer import Message
 from stageloom.trainer._text import SAVE_AS_UTF8
 
 # Finding each answer renders the conversation up to it, so the work grows with the square of this.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stageloom.trainer._data.messages import MAX_MESSAGES, said
-from stageloom.trainer._data.records import BadRecordError
-from stageloom.trainer._data.shapes import Dialogue
-from stageloom.trainer._data.tokenizer import Message, Tokenizer
+from stageloom.trainer._data.records.messages import MAX_MESSAGES, said
+from stageloom.trainer._data.records.record import BadRecordError
+from stageloom.trainer._data.records.shapes import Dialogue
+from stageloom.trainer._data.tokens.tokenizer import Message, Tokenizer
 
 _MARKER = "\udbfe"
 # An answer with one of these set to 0 or false is read and not learnt.

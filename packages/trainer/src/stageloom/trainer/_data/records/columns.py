@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from stageloom.trainer._data.config import FIELDS
-from stageloom.trainer._data.records import BadRecordError, shown
+from stageloom.trainer._data.records.record import BadRecordError, shown
 
 _LAYOUTS_KEPT = 256
 

@@ -117,7 +117,7 @@ class ByteTokenizer(Tokenizer):
         return self.name
 
     def save(self, folder: Path) -> None:
-        from stageloom.trainer._data.pretrained import bytes_for_transformers
+        from stageloom.trainer._data.tokens.pretrained import bytes_for_transformers
 
         tokenizer = bytes_for_transformers()
         tokenizer.chat_template = self.plain_template if self.plain_chat else None

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.columns import spelled, unknown_columns
-from stageloom.trainer._data.records import MAX_RECORD_CHARACTERS, BadRecordError, Numbered, lines_of, shown
+from stageloom.trainer._data.records.columns import spelled, unknown_columns
+from stageloom.trainer._data.records.record import MAX_RECORD_CHARACTERS, BadRecordError, Numbered, lines_of, shown
 from stageloom.trainer._text import counted
 
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}

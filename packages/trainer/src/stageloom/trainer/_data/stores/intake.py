@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, pairwise
 
-from stageloom.trainer._data.chat import Chat, Draft
-from stageloom.trainer._data.columns import Columns
 from stageloom.trainer._data.config import DataConfig, Task
-from stageloom.trainer._data.fitting import Marked, truncate
-from stageloom.trainer._data.pieces import Piece, encode_pieces, in_chunks
-from stageloom.trainer._data.records import BadRecordError
-from stageloom.trainer._data.shapes import Dialogue, Fields, recognise
-from stageloom.trainer._data.store import ANSWER, SAME_RECORD, StoreWriter
-from stageloom.trainer._data.tally import Tally
-from stageloom.trainer._data.tokenizer import Tokenizer
+from stageloom.trainer._data.records.columns import Columns
+from stageloom.trainer._data.records.record import BadRecordError
+from stageloom.trainer._data.records.shapes import Dialogue, Fields, recognise
+from stageloom.trainer._data.stores.store import ANSWER, PROMPT, SAME_RECORD, Marked, StoreWriter
+from stageloom.trainer._data.stores.tally import Tally
+from stageloom.trainer._data.tokens.chat import Chat, Draft
+from stageloom.trainer._data.tokens.pieces import Piece, encode_pieces, in_chunks
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
 # A batch is big enough to keep the tokenizer's threads busy, and no bigger.
 _BATCH_CHARACTERS = 1 << 19
@@ -135,3 +134,18 @@ class Intake:
         if closes:
             self._writer.extend([self._tokenizer.eos_id])
         self._writer.end_document()
+
+
+def truncate(rows: list[Marked], limit: int, bos: int | None) -> list[Marked]:
+    """The prompt gives way to its answer from the front, down to half the row. What is still over comes off the end.
+
+    Both rows of a pair keep the same part of their prompt.
+    """
+    room = max(limit - max(len(row.first_answer) for row in rows), limit // 2)
+    fitted = []
+    for row in rows:
+        kept = int(room > 1 and row.tokens[:1] == [bos])
+        resume = kept + max(row.first_answer.start - room, 0)
+        marks = (row.marks[:kept] + row.marks[resume:])[:limit].rstrip(bytes([PROMPT]))
+        fitted.append(Marked((row.tokens[:kept] + row.tokens[resume:])[: len(marks)], marks))
+    return fitted

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.store import BLOCK
+from stageloom.trainer._data.stores.store import BLOCK
 from stageloom.trainer._text import reading
 
 _HEADER = struct.Struct("<9sQBQQ")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.arrow import records_of
-from stageloom.trainer._data.columns import Columns
-from stageloom.trainer._data.records import Numbered
+from stageloom.trainer._data.files.arrow import records_of
+from stageloom.trainer._data.records.columns import Columns
+from stageloom.trainer._data.records.record import Numbered
 
 
 class Dataset:

@@ -1,18 +1,29 @@
 """Recognising what a record is."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import Any
 
-from stageloom.trainer._data.columns import Columns, listed, spelled, unknown_columns
 from stageloom.trainer._data.config import Task
-from stageloom.trainer._data.messages import checked, holds_messages, is_missing, list_of, messages_of, said, text_of
-from stageloom.trainer._data.records import BadRecordError, shown
-from stageloom.trainer._data.tokenizer import Message
-from stageloom.trainer._data.transcripts import shared_prompt, turns
+from stageloom.trainer._data.records.columns import Columns, listed, spelled, unknown_columns
+from stageloom.trainer._data.records.messages import (
+    checked,
+    holds_messages,
+    is_missing,
+    list_of,
+    messages_of,
+    said,
+    text_of,
+)
+from stageloom.trainer._data.records.record import BadRecordError, shown
+from stageloom.trainer._data.tokens.tokenizer import Message
 
 # For each task, the fields that decide a record's shape, in order of preference.
 _DECIDING = {"pretrain": ("text",), "sft": ("messages", "completion", "chosen", "text")}
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_ANSWER = "\n\nAssistant:"
 
 
 @dataclass
@@ -197,3 +208,35 @@ def _history(entries: list[Any], what: str) -> list[Message]:
         return messages_of(entries, what)
     roles = ("user", "assistant")
     return [said(role, text_of(text, what)) for entry in entries for role, text in zip(roles, entry, strict=True)]
+
+
+def shared_prompt(texts: list[str]) -> str:
+    """What two texts open with: up to the last answer that both reach or, in other text, the last whole word."""
+    # An answer may itself contain the marker, so the last one in each text is not always the same one.
+    common = commonprefix(texts)  # noqa: RUF071 (these are not paths)
+    if is_transcript(common) and _ANSWER in common:
+        return common[: common.rindex(_ANSWER) + len(_ANSWER)]
+    if all(text[len(common) :][:1].isspace() or text == common for text in texts):
+        return common.rstrip()
+    return found[0].rstrip() if (found := re.match(r"(?s:.*)\W", common)) else ""
+
+
+def is_transcript(text: str) -> bool:
+    return bool((found := _SPEAKER.match(text)) and found[1] == "Human")
+
+
+def turns(prompt: str) -> list[Message] | None:
+    """The messages of a transcript that stops where the assistant is to speak. None for any other text."""
+    prompt = prompt.rstrip()
+    if not (is_transcript(prompt) and prompt.endswith(_ANSWER)):
+        return None
+    _, *parts = _SPEAKER.split(prompt.removesuffix(_ANSWER))
+    messages: list[Message] = []
+    for speaker, words in zip(parts[::2], parts[1::2], strict=True):
+        role = "user" if speaker == "Human" else "assistant"
+        # Many templates insist that the speakers alternate.
+        if messages and messages[-1]["role"] == role:
+            messages[-1]["content"] = f"{messages[-1]['content']}\n\n{words.strip()}".strip()
+        else:
+            messages.append(said(role, words.strip()))
+    return messages

@@ -1,0 +1,118 @@
+"""Tokenised documents, end to end in flat little-endian files, which are written as a stream and read by mapping.
+
+tokens.bin holds the tokens. offsets.bin holds, in int64, where each document starts, and then where the last ends.
+marks.bin, when only some tokens are learnt, holds a byte for each token.
+"""
+
+import hashlib
+import struct
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import accumulate, cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from stageloom.trainer._data.stores.cache import Entry
+
+PROMPT, ANSWER = 0, 1
+#: The mark on the first token of a document that comes from the same record as the one before it.
+SAME_RECORD = 2
+#: How many entries of a mapped array are worked on at once.
+BLOCK = 1 << 20
+
+
+class Marked(NamedTuple):
+    tokens: list[int]
+    #: A byte for each token.
+    marks: bytes
+
+    @classmethod
+    def of(cls, pieces: Sequence[Sequence[int]]) -> "Marked":
+        """From prompts and answers in turns."""
+        marks = (bytes([mark]) * len(piece) for mark, piece in zip(cycle((PROMPT, ANSWER)), pieces))
+        tokens: list[int] = []
+        for piece in pieces:
+            tokens += piece
+        return cls(tokens, b"".join(marks))
+
+    @property
+    def first_answer(self) -> range:
+        start = max(self.marks.find(ANSWER), 0)
+        stop = self.marks.find(PROMPT, start)
+        return range(start, len(self.marks) if stop < 0 else stop)
+
+
+def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    count = path.stat().st_size // np.dtype(dtype).itemsize
+    return np.asarray(np.memmap(path, dtype, "r", shape=count)) if count else np.empty(0, dtype)
+
+
+class StoreWriter(ExitStack):
+    def __init__(self, folder: Path, vocabulary: int, extra: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self._dtype = "u1" if vocabulary <= 1 << 8 else "<u2" if vocabulary <= 1 << 16 else "<i4"
+        names = ("tokens", "marks", "offsets", *extra)
+        self._files = {name: self.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
+        self._hashes = {name: hashlib.sha256() for name in names}
+        self._tokens = 0
+        self.documents = -1
+        self.end_document()
+
+    def extend(self, tokens: Sequence[int], marks: bytes = b"") -> None:
+        self._write("tokens", tokens if isinstance(tokens, bytes) else np.array(tokens, self._dtype).tobytes())
+        self._write("marks", marks)
+        self._tokens += len(tokens)
+
+    def end_document(self) -> None:
+        self._write("offsets", struct.pack("<q", self._tokens))
+        self.documents += 1
+
+    def add_mapped(self, ends: NDArray[np.int64]) -> None:
+        """Documents whose tokens stay in a file of the user's. `ends` count from the end of the last document."""
+        self._write("offsets", (ends + self._tokens).astype("<i8").tobytes())
+        self._tokens += int(ends[-1])
+        self.documents += len(ends)
+
+    def facts(self) -> dict[str, Any]:
+        content = hashlib.sha256(b"".join(each.digest() for each in self._hashes.values()))
+        return {"dtype": self._dtype, "content": content.hexdigest()}
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._files[name].write(data)
+        self._hashes[name].update(data)
+
+
+class Store:
+    """`shards` are the files that hold the tokens, with their dtypes, if the entry itself does not."""
+
+    def __init__(self, entry: Entry, shards: Sequence[tuple[Path, str]] = ()) -> None:
+        self.entry, self._shards = entry, shards
+        self.offsets = map_array(entry.folder / "offsets.bin", "<i8")
+        marks = map_array(entry.folder / "marks.bin", "u1")
+        self.marks = marks if len(marks) else None
+        files = shards or [(entry.folder / "tokens.bin", entry.facts["dtype"])]
+        self._arrays = [map_array(path, dtype) for path, dtype in files]
+        self._starts = [0, *accumulate(map(len, self._arrays))]
+
+    @property
+    def documents(self) -> int:
+        return len(self.offsets) - 1
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def span(self, document: int) -> tuple[int, int]:
+        return int(self.offsets[document]), int(self.offsets[document + 1])
+
+    def tokens(self, start: int, stop: int) -> NDArray[Any]:
+        """A range of tokens within one document."""
+        shard = bisect_right(self._starts, start) - 1
+        return self._arrays[shard][start - self._starts[shard] : stop - self._starts[shard]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A rank that is spawned, not forked, maps the files for itself.
+        return Store, (self.entry, self._shards)

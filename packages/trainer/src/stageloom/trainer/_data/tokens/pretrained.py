@@ -1,0 +1,94 @@
+"""Tokenizers from transformers."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from stageloom.core import UsageError
+from stageloom.trainer._config.checks import user_path
+from stageloom.trainer._data.tokens.tokenizer import BYTE_EOS, ByteTokenizer, Message, Tokenizer
+
+_PROBE = "A probe"
+_OTHERWISE = "Set data.tokenizer to a tokenizer's hub name or folder, or to bytes."
+
+
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, name: str, source: Any, chat_template: str | None) -> None:
+        self.name, self._source, self.chat_template = name, source, chat_template
+        if source.eos_token_id is None:
+            raise UsageError(f"the tokenizer {name} has no eos_token, which ends documents and answers. {_OTHERWISE}")
+        self.vocabulary = max(source.get_vocab().values()) + 1
+        self.eos, self.eos_id = source.eos_token, source.eos_token_id
+        added = [token.content for token in source.added_tokens_decoder.values() if token.special]
+        self.specials = tuple(sorted({*added, *source.all_special_tokens} - {""}))
+        if source.encode(_PROBE)[:1] == [source.bos_token_id]:
+            self.bos, self.bos_id = source.bos_token, source.bos_token_id
+        # The call above has turned off any padding and truncation that the tokenizer's file asked for.
+        self._backend = getattr(source, "backend_tokenizer", None)
+        if self._backend:
+            self._backend.encode_special_tokens = False
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Sequence[int]]:
+        if self._backend:
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [self._source.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        known = [token for token in tokens if token < self.vocabulary]
+        return str(self._source.decode(known, clean_up_tokenization_spaces=False))
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, *, to_answer: bool = False) -> str:
+        if self.chat_template is None:
+            return super().render(messages, to_answer=to_answer)
+        options = {"chat_template": self.chat_template, "add_generation_prompt": to_answer, "tokenize": False}
+        return str(self._source.apply_chat_template(messages, tools=tools, **options))
+
+    def identity(self) -> object:
+        if self._backend:
+            rules = self._backend.to_str()
+        else:
+            rules = json.dumps([type(self._source).__name__, sorted(self._source.get_vocab().items())])
+        return [hashlib.sha256(rules.encode()).hexdigest(), self.bos, self._source.special_tokens_map]
+
+    def save(self, folder: Path) -> None:
+        own = self._source.chat_template
+        self._source.chat_template = self.plain_template if self.plain_chat else self.chat_template or own
+        try:
+            self._source.save_pretrained(folder)
+        finally:
+            self._source.chat_template = own
+
+
+def open_pretrained(name: str, key: str) -> Any:
+    """`key` is the setting that named it."""
+    folder = user_path(name)
+    try:
+        source = AutoTokenizer.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
+    # The hub's client, the parsers and transformers each raise their own kinds.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(f"no tokenizer can be loaded from {key}={name}: {reason}. {_OTHERWISE}") from None
+    # Given a model's config alone, transformers makes a tokenizer that has nothing but special tokens.
+    if len(source) <= len(source.added_tokens_decoder) + 1:
+        raise UsageError(f"{key}={name} has no tokenizer files. {_OTHERWISE}")
+    return source
+
+
+def own_template(source: Any) -> str | None:
+    template = source.chat_template
+    return (template.get("default") if isinstance(template, dict) else template) or None
+
+
+def bytes_for_transformers() -> Any:
+    """The byte tokenizer's twin, with the same ids."""
+    names = {**bytes_to_unicode(), ByteTokenizer.eos_id: BYTE_EOS}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: byte for byte, name in names.items()}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=BYTE_EOS)
