@@ -10,8 +10,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stageloom.core import UsageError
+from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.families import Family
+from stageloom.trainer._model.spec import ModelSpec
 
 
 def lora_targets(model: nn.Module, family: Family, wanted: Sequence[str]) -> list[str]:
@@ -21,6 +23,10 @@ def lora_targets(model: nn.Module, family: Family, wanted: Sequence[str]) -> lis
     paths = [path for path, module in modules if isinstance(module, nn.Linear | Conv1D)]
     if family.experts:  # peft takes the names in a dense layer's MLP to mean the experts of the other layers.
         paths = [path for path in paths if ".self_attn." in path]
+    return choose_targets(paths, wanted)
+
+
+def choose_targets(paths: list[str], wanted: Sequence[str]) -> list[str]:
     chosen = {name: [path for path in paths if f".{path}".endswith(f".{name}")] for name in wanted}
     for name in (name for name, found in chosen.items() if not found):
         known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in paths))
@@ -30,9 +36,8 @@ def lora_targets(model: nn.Module, family: Family, wanted: Sequence[str]) -> lis
     return [path for path in paths if not wanted or any(path in found for found in chosen.values())]
 
 
-def add_adapters(model: Any, family: Family, config: ModelConfig) -> LoraConfig:
-    """Freeze the model, but for a score head, and wrap its linear layers in place."""
-    paths = lora_targets(model, family, config.lora_targets)
+def adapt(model: Any, paths: list[str], config: ModelConfig) -> LoraConfig:
+    """Freeze the model, but for a score head, and wrap these linear layers in place."""
     settings = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,  # type: ignore[arg-type, unused-ignore]
@@ -47,6 +52,14 @@ def add_adapters(model: Any, family: Family, config: ModelConfig) -> LoraConfig:
     if hasattr(model, "score"):
         model.score.requires_grad_(True)
     return settings
+
+
+def lora_record(spec: ModelSpec, config: ModelConfig, lora: LoraConfig) -> dict[str, Any]:
+    """What exporting needs: the adapters' settings, and how to find and recognise their base model."""
+    folder, name = str(spec.checkpoint.folder) if spec.checkpoint else "", config.name or ""
+    base = {"name": folder if user_path(name).is_dir() else name, "folder": folder, "fingerprint": spec.fingerprint()}
+    settings = {key: getattr(lora, key) for key in ("r", "lora_alpha", "lora_dropout", "fan_in_fan_out")}
+    return {"base": base, "lora": {**settings, "target_modules": sorted(lora.target_modules or ())}}
 
 
 def _shortest(paths: list[str], model: nn.Module) -> list[str]:

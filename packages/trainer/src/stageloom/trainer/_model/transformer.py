@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.blocks import EmbeddingBlock, ExpertsBlock, LayerBlock, PositionEmbeddingBlock
 from stageloom.trainer._model.config import ModelConfig
@@ -36,9 +35,9 @@ class Transformer:
         use_backend_operators(model)
         self._lora = None
         if config.lora_rank:
-            from stageloom.trainer._model.lora import add_adapters  # peft takes seconds to import.
+            from stageloom.trainer._model.lora import adapt, lora_targets  # peft takes seconds to import.
 
-            self._lora = add_adapters(model, family, config)
+            self._lora = adapt(model, lora_targets(model, family, config.lora_targets), config)
         self._trained = model.num_parameters(only_trainable=True)
         self._initializer = Initializer(self._sizes, centred_norms=family.centred_norms, checkpoint=spec.checkpoint)
         layers = [self._layer_block(layer, index) for index, layer in enumerate(self._layers)]
@@ -96,14 +95,11 @@ class Transformer:
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"head": self._head, "config": self.spec.settings}
         if checkpoint := self.spec.checkpoint:
-            name = self._config.name or ""
-            name = str(checkpoint.folder) if user_path(name).is_dir() else name
-            record["base"] = {"name": name, "folder": str(checkpoint.folder)}
             record["generation_config"] = _generation_config(checkpoint.folder)
-        if lora := self._lora:
-            record["base"]["fingerprint"] = self.spec.fingerprint()
-            record["lora"] = {key: getattr(lora, key) for key in ("r", "lora_alpha", "lora_dropout", "fan_in_fan_out")}
-            record["lora"]["target_modules"] = sorted(lora.target_modules or ())
+        if self._lora:
+            from stageloom.trainer._model.lora import lora_record
+
+            record |= lora_record(self.spec, self._config, self._lora)
         return record
 
     @property
