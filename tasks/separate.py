@@ -23,7 +23,7 @@ BACKENDS = [name for name in MEMBERS if name not in PACKAGES]
 LIBRARIES = ("schedules", "precision", "mup", "hiddens", "profiler")
 VERSIONS = ("3.11", "3.12", "3.13")
 CONSTRAINTS = ROOT / "constraints.txt"
-PROBLEM = "from stageloom.core import backend_states as f; print('problem:', *(s.problem or '' for s in f()))"
+PROBLEM = "from stageloom.core._internal import backend_states as f; print('problem:', *(s.problem or '' for s in f()))"
 
 
 def project(member: str) -> dict:
