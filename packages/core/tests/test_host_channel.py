@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stageloom.core import open_host_channel
+from stageloom.core.devices import open_host_channel
 from stageloom.core.testing import run_ranks
 
 

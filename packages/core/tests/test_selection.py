@@ -24,6 +24,7 @@ import importlib.metadata as metadata, os, sys
 every = metadata.entry_points
 metadata.entry_points = lambda group: [each for each in every(group=group) if "stageloom" not in each.value]
 from stageloom.core import *
+from stageloom.core._internal import backend_states, choose_backend
 """
 
 

@@ -1,5 +1,6 @@
 """What the stageloom packages share. Importing it does not import torch."""
 
+# ruff: noqa: F401
 from stageloom.core._auxiliary import AuxiliaryTerm, add_loss, add_metric, collect_auxiliary
 from stageloom.core._backend import Backend, Channel, Kernels, Mark, MemoryMeter, Transfer
 from stageloom.core._distributed import init_distributed, join_store
@@ -13,31 +14,20 @@ from stageloom.core._step import Step, TensorGroup, current_step
 __all__ = [
     "AuxiliaryTerm",
     "Backend",
-    "BackendChoice",
     "BackendError",
-    "BackendState",
-    "Channel",
     "DotGrad",
     "GradientSink",
-    "Kernels",
-    "Mark",
-    "MemoryMeter",
     "RankError",
     "StageloomError",
     "Step",
     "TensorGroup",
-    "Transfer",
     "UsageError",
     "WeightProducts",
     "add_loss",
     "add_metric",
-    "backend_states",
-    "choose_backend",
     "collect_auxiliary",
     "current_step",
     "get_backend",
     "init_distributed",
-    "join_store",
-    "open_host_channel",
     "weight_products",
 ]

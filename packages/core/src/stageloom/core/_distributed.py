@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 
-def init_distributed(timeout: float = 600) -> None:
+def init_distributed(*, timeout: float = 600) -> None:
     """Join the ranks that torchrun started, and claim this rank's device or cores.
 
-    Without torchrun's variables the group has one rank and needs no rendezvous. A group that is already up is kept.
+    Without torchrun's variables the group has one rank and needs no rendezvous. A group that is already up is kept,
+    and then nothing is claimed, since whoever made it may have chosen a device or threads of their own.
     """
     import torch.distributed as dist
 

@@ -30,7 +30,7 @@ class TensorGroup(Protocol):
         """The ranks' tensors, along a new first dimension."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Step:
     """One step on one rank. When a training step has succeeded, each module's `finish_step(step)` is called once."""
 
@@ -43,16 +43,17 @@ class Step:
     #: What modules have gathered from the step's microbatches, under keys of their own. It ends with the step.
     gathered: dict[object, Any] = field(default_factory=dict)
 
-    @contextmanager
-    def running(self) -> Iterator[Step]:
-        token = _step.set(self)
-        try:
-            yield self
-        finally:
-            _step.reset(token)
-
 
 _step: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+@contextmanager
+def running(step: Step) -> Iterator[None]:
+    token = _step.set(step)
+    try:
+        yield
+    finally:
+        _step.reset(token)
 
 
 def current_step() -> Step | None:

@@ -14,8 +14,8 @@ from stageloom.backends.cpu._kernels import build_kernels
 from stageloom.backends.cpu._memory import MemoryTracker
 from stageloom.backends.cpu._operators import CpuOperators
 from stageloom.backends.cpu._tuning import tune
-from stageloom.core import open_host_channel
-from stageloom.core.devices import check_local_rank, local_layout, seed_host
+from stageloom.core.devices import open_host_channel
+from stageloom.core.devices._internal import check_local_rank, local_layout, seed_host
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Mapping
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from torch._C._distributed_c10d import Store
 
-    from stageloom.core import Channel, Kernels, Mark, MemoryMeter
+    from stageloom.core.devices import Channel, Kernels, Mark, MemoryMeter
 
 _CPU = torch.device("cpu")
 

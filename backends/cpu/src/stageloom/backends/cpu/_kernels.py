@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from stageloom.backends.cpu._torch_private import onednn_linear, onednn_supports
-from stageloom.core.devices import TorchKernels, check_choices
+from stageloom.core.devices import TorchKernels
+from stageloom.core.devices._internal import check_choices
 
 if TYPE_CHECKING:
     from collections.abc import Mapping

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from stageloom.backends.cpu._torch_private import flash_backward, flash_forward, has_matrix_tiles
-from stageloom.core.devices import TorchOperators, autocast_inputs, join_causal
+from stageloom.core.devices import TorchOperators
+from stageloom.core.devices._internal import autocast_inputs, join_causal
 
 
 class CpuOperators(TorchOperators):

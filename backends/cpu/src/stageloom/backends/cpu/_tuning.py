@@ -14,7 +14,7 @@ from stageloom.backends.cpu._kernels import DTYPES, PRODUCTS, paths
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from stageloom.core import Kernels
+    from stageloom.core.devices import Kernels
 
 # Rows, inputs and outputs. The first shape only weeds out emulated paths, which can be fifty times slower.
 _PROBE, _SHAPE = (64, 128, 128), (256, 256, 512)

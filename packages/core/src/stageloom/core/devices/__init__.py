@@ -1,23 +1,24 @@
-"""The parts from which backends are built. Unlike `stageloom.core`, this imports torch."""
+"""For writing a backend: the protocols that it implements, and parts to build it from. This imports torch."""
 
-from stageloom.core._distributed import local_layout
+from stageloom.core._backend import Channel, Kernels, Mark, MemoryMeter, Transfer
+from stageloom.core._host_channel import open_host_channel
 from stageloom.core.devices._accelerator import Accelerator, Link
 from stageloom.core.devices._accelerator_kernels import ShortFloat32
-from stageloom.core.devices._checks import check_choices, check_local_rank
 from stageloom.core.devices._kernels import TorchKernels
-from stageloom.core.devices._operators import TorchOperators, autocast_inputs, join_causal
-from stageloom.core.devices._random import seed_host
+from stageloom.core.devices._operators import TorchOperators
 
 __all__ = [
     "Accelerator",
+    "Channel",
+    "Kernels",
     "Link",
+    "Mark",
+    "MemoryMeter",
     "ShortFloat32",
     "TorchKernels",
     "TorchOperators",
-    "autocast_inputs",
-    "check_choices",
-    "check_local_rank",
-    "join_causal",
-    "local_layout",
-    "seed_host",
+    "Transfer",
+    "open_host_channel",
 ]
+
+from stageloom.core.devices._internal import *  # noqa: F403  # until every caller has moved

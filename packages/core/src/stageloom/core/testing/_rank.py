@@ -53,6 +53,7 @@ class Outcome:
 
 def main(job: Job, rank: int, connection: Connection) -> None:
     gc.freeze()  # A collection would touch, and so copy, every page shared with the server.
+    gc.set_threshold(700)  # Python's own, which the server raised.
     orphaned = threading.Thread(target=_exit_with_parent, name="run_ranks", daemon=True)
     orphaned.start()
     faulthandler.enable()

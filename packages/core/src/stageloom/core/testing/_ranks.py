@@ -24,7 +24,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 # The first backward and the first optimizer import torch._dynamo and sympy, which takes seconds.
-_PRELOAD = ("torch", "torch._dynamo", "torch.distributed.tensor", "stageloom.core.testing", "stageloom.core.devices")
+_PRELOAD = (
+    "stageloom.core.testing._server",
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "stageloom.core.devices",
+)
 _PRELOAD_IF_USED = (
     "pytest",
     "torch.distributed.checkpoint",

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from stageloom.core import Backend, Step
+from stageloom.core._internal import running
 from stageloom.schedules._runtime import internals, structure
 from stageloom.schedules._runtime.blocks import Block, block_seed
 from stageloom.schedules._runtime.boundary import Packet
@@ -64,7 +65,7 @@ class StepContext:
         try:
             with (
                 torch.inference_mode(False),
-                self.step.running(),
+                running(self.step),
                 torch.set_grad_enabled(self.training),
                 self.products.attached(block.module for block in blocks),
             ):

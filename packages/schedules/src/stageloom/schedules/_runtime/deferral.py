@@ -17,7 +17,8 @@ from torch.autograd.function import Function
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from stageloom.core import GradientSink, Kernels, UsageError
+from stageloom.core import GradientSink, UsageError
+from stageloom.core.devices import Kernels
 from stageloom.schedules._runtime import internals
 from stageloom.schedules._runtime.internals import plain_tensors
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stageloom.core import Backend, Mark
+from stageloom.core import Backend
+from stageloom.core.devices import Mark
 from stageloom.schedules._plan.schedule import Op, Schedule, Stage
 from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.links import Links

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stageloom.core import Channel
+from stageloom.core.devices import Channel
 from stageloom.schedules._runtime.payload import host_bytes
 
 _FRAME_BYTES = 1024

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch.distributed import Store
 
-from stageloom.core import Backend, Channel, open_host_channel
+from stageloom.core import Backend
+from stageloom.core.devices import Channel, open_host_channel
 from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.grid import AXES, PIPELINE, Grid
 from stageloom.schedules._runtime.inbox import Door

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from stageloom.core import Backend, Kernels, get_backend
+from stageloom.core import Backend, get_backend
+from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost, Costs
 from stageloom.schedules._runtime import boundary, replay
 from stageloom.schedules._runtime.blocks import Block

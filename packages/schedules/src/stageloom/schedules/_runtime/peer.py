@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stageloom.core import Channel, Transfer
+from stageloom.core.devices import Channel, Transfer
 from stageloom.schedules._runtime import frames, inbox, payload
 from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.inbox import (

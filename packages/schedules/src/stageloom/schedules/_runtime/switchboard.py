@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 
 from torch.distributed import PrefixStore, Store
 
-from stageloom.core import Backend, Channel, RankError, StageloomError, UsageError
+from stageloom.core import Backend, RankError, StageloomError, UsageError
+from stageloom.core.devices import Channel
 from stageloom.schedules._runtime.inbox import ABORT, DATA, FLUSHED, GONE, LABEL, PROBE, STATUS, SUSPECT, Event, Inbox
 from stageloom.schedules._runtime.peer import Activity, Arrival, Peer
 

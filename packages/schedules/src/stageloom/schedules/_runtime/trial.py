@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stageloom.core import Backend, DotGrad, Kernels, Step, TensorGroup
+from stageloom.core import Backend, DotGrad, Step, TensorGroup
+from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost
 from stageloom.schedules._runtime import boundary, internals, replay
 from stageloom.schedules._runtime.blocks import Block, LocalModel

@@ -1,6 +1,5 @@
 """Run a function on every rank: on ranks started here through torch's elastic agent, or on torchrun's."""
 
-import gc
 import os
 import pickle
 import sys
@@ -17,6 +16,7 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec
 from stageloom.core import RankError, UsageError, get_backend, init_distributed
 from stageloom.trainer._launch import torchrun
 from stageloom.trainer._launch.agent import POLL_SECONDS, Agent, Policy
+from stageloom.trainer._launch.collector import collect_only_new_objects
 from stageloom.trainer._launch.failures import Cause, Failure, RanksFailedError
 from stageloom.trainer._launch.rendezvous import LoopbackRendezvous
 from stageloom.trainer._launch.signals import StopRequest, die_on_stop
@@ -98,10 +98,9 @@ def _rank_main(
 
 
 def _join_and_call(function: Callable[[Argument], Result], argument: Argument, timeout: float) -> Result:
-    # The imports leave so many objects that it takes a second to walk them, as collections and memory counts do.
-    gc.freeze()
+    collect_only_new_objects()
     try:
-        init_distributed(timeout)
+        init_distributed(timeout=timeout)
         result = _call(function, argument)
         dist.barrier()
         dist.destroy_process_group()

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.distributed import DistError
 
-from stageloom.core import UsageError, join_store
+from stageloom.core import UsageError
+from stageloom.core._internal import join_store
 from stageloom.trainer._launch import torchrun
 from stageloom.trainer._launch.failures import Cause, Failure, first_cause
 

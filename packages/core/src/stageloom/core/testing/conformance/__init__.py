@@ -8,7 +8,8 @@ from typing import ClassVar
 
 import pytest
 
-from stageloom.core import Backend, backend_states, get_backend
+from stageloom.core import Backend, get_backend
+from stageloom.core._internal import backend_states
 
 pytest.register_assert_rewrite(*(f"{__name__}._{part}" for part in ("channels", "device", "kernels", "operators")))
 

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined, unused-ignore]
 
-from stageloom.core import Backend, Channel, get_backend
+from stageloom.core import Backend, get_backend
+from stageloom.core.devices import Channel
 from stageloom.core.testing._ranks import run_ranks
 
 if TYPE_CHECKING:

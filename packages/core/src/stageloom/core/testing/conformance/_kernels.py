@@ -8,7 +8,8 @@ import json
 import pytest
 import torch
 
-from stageloom.core import Backend, Kernels, UsageError
+from stageloom.core import Backend, UsageError
+from stageloom.core.devices import Kernels
 from stageloom.core.testing.conformance._reference import assert_rounds_to, exact, sample
 
 

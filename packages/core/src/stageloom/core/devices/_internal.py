@@ -1,0 +1,8 @@
+"""What only stageloom's own backends need. They are pinned to this version, so nothing here is a promise."""
+
+from stageloom.core._distributed import local_layout
+from stageloom.core.devices._checks import check_choices, check_local_rank
+from stageloom.core.devices._operators import autocast_inputs, join_causal
+from stageloom.core.devices._random import seed_host
+
+__all__ = ["autocast_inputs", "check_choices", "check_local_rank", "join_causal", "local_layout", "seed_host"]
