@@ -23,6 +23,8 @@ BACKENDS = [name for name in MEMBERS if name not in PACKAGES]
 LIBRARIES = ("schedules", "precision", "mup", "hiddens", "profiler")
 VERSIONS = ("3.11", "3.12", "3.13")
 CONSTRAINTS = ROOT / "constraints.txt"
+# After `name @`, pip 23 takes a URL with no host for a path.
+GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost")
 PROBLEM = "from stageloom.core._internal import backend_states as f; print('problem:', *(s.problem or '' for s in f()))"
 
 
@@ -87,7 +89,7 @@ class Apart:
         # torch_npu is left out where there is no CANN, since it would make `import torch` fail.
         extra = "[npu]" * (member == "ascend" and "ASCEND_HOME_PATH" in os.environ)
         if source == "git":
-            where = f"git+{ROOT.as_uri()}#subdirectory={MEMBERS[member].relative_to(ROOT)}"
+            where = f"{GIT_URL}#subdirectory={MEMBERS[member].relative_to(ROOT)}"
         else:
             wheels = self.folder / "wheels" / member
             with self.session.chdir(MEMBERS[member]):
@@ -184,5 +186,5 @@ def whole(session: nox.Session) -> None:
     """Install the root from a git URL, and run the trainer's example."""
     require_commit(session)
     with apart(session, sysconfig.get_python_version()) as place:
-        place.install(f"git+{ROOT.as_uri()}")
+        place.install(GIT_URL)
         place.try_readme("trainer")
