@@ -166,7 +166,8 @@ def separate(session: nox.Session, package: str, backend: str, version: str, sou
         if problem := place.run(place.python, "-c", PROBLEM, silent=True).rpartition("problem:")[2].strip():
             session.skip(f"the {backend} backend installs, but cannot run here: {problem}")
         place.install_members(with_siblings(package) - base, source)
-        if package == "megatron":  # It leaves megatron-core to the user.
+        # Core's example is of its test helper, and the adapters leave megatron-core to the user.
+        if package in ("core", "megatron"):
             place.install(*testing_extra(MEMBERS[package]))
         place.try_readme(package)
         place.test([package, backend] if package == "core" else [package])
