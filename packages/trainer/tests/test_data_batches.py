@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import zlib
 from collections import Counter
 from itertools import pairwise
 
@@ -11,6 +12,7 @@ from packages.trainer.tests.data_samples import HOST, configured, documents, jso
 from stageloom.core import UsageError
 from stageloom.trainer._data import batches
 from stageloom.trainer._data.batches import TrainingBatches, shuffle
+from stageloom.trainer._data.prepare import prepare_data
 
 END, NONE = 255, -100
 
@@ -129,3 +131,24 @@ def test_each_epoch_has_every_example_once_in_any_layout(order, monkeypatch, tab
 def test_a_computed_order_is_a_permutation(monkeypatch, size):
     monkeypatch.setattr(batches, "_LONGEST_TABLE", 1)
     assert sorted(map(shuffle(size, 0, 0), range(size))) == list(range(size))
+
+
+@pytest.mark.parametrize(
+    ("kind", "packed", "expected"),
+    [
+        ("pretrain", True, "c7cb0790d52153d27e7e5c6e0f628319 652737163"),
+        ("pretrain", False, "02f121c58d487b115ae795cbee988a4d 291953737"),
+        ("sft", True, "3493b03dead21a3a7a88d8b53de5782c 3492843768"),
+        ("dpo", False, "1d4afcbb79841aad67dc85d5b374fbf0 948742492"),
+    ],
+)
+def test_a_run_of_any_release_meets_the_same_rows(tmp_path, kind, packed, expected):
+    """Checkpoints hold the fingerprint and a position in the order. If either changes, old runs cannot resume."""
+    records = [{"text": "t" * n, "prompt": "p" * n, "chosen": f"c{n}", "rejected": "r"} for n in range(1, 30)]
+    config = configured(jsonl(tmp_path, records), kind, 20, 24, packing=packed)
+    config.train.global_batch, config.train.micro_batch, config.run.seed = 4, 2, 0
+    train = prepare_data(config).train
+    steps = TrainingBatches(train, config, HOST)
+    rows = [each[key].tolist() for step in (1, 9) for each in steps.at(step) for key in ("input_ids", "labels")]
+    assert f"{train.fingerprint} {zlib.crc32(repr(rows).encode())}" == expected
+    assert [shuffle(10**7, 0, 1)(index) for index in range(3)] == [3641723, 3659391, 8879842]

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import pytest
 
 from packages.trainer.tests.data_samples import CHATML, chat, jsonl, prepared, saved_tokenizer, seen, stored
 from stageloom.core import UsageError
+from stageloom.trainer._commands.cache import cache as cache_command
 from stageloom.trainer._data.stores import cache
 from stageloom.trainer._data.stores.intake import Intake
 
@@ -79,7 +81,7 @@ def test_the_same_content_is_tokenised_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("remembered", [False, True])
 def test_an_edit_that_keeps_the_size_and_time_is_noticed(tmp_path, monkeypatch, remembered):
     if remembered:
-        monkeypatch.setattr(cache, "_REMEMBERED_FROM_BYTES", 0)
+        monkeypatch.setattr(cache, "_LARGE_BYTES", 0)
         monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0.02)
     fingerprints = set()
     for text in ("one", "two"):
@@ -120,6 +122,40 @@ def test_an_entry_that_was_cut_short_is_built_again(tmp_path, name):
     path = jsonl(tmp_path, RECORDS)
     os.truncate(entry(prepared(path)) / name, 16)
     assert stored(prepared(path)) == DOCUMENTS
+
+
+def test_an_entry_with_a_changed_token_or_version_is_built_again(tmp_path):
+    path = jsonl(tmp_path, RECORDS)
+    for name, old, new in (("tokens.bin", b"150", b"151"), ("manifest.json", b'"version": 1', b'"version": 2')):
+        file = entry(prepared(path)) / name
+        good = file.read_bytes()
+        file.write_bytes(good.replace(old, new))
+        assert cache.read_entry(file.parent) is None
+        assert (stored(prepared(path)), file.read_bytes()) == (DOCUMENTS, good)
+
+
+def test_clearing_spares_what_is_in_use_being_built_recent_or_not_ours(tmp_path, root, writer, capsys):
+    def command(**options):
+        cache_command(**options)
+        return capsys.readouterr().out
+
+    building = writer()
+    assert building.stdout.readline() == "halfway\n"
+    used, old, recent = (prepared(jsonl(tmp_path, RECORDS[:n], f"{n}.jsonl"), length=4) for n in (1, 2, 3))
+    # A spawned rank has only a copy.
+    used, old, recent = pickle.loads(pickle.dumps(used)), entry(old), entry(recent)
+    for path in (old, *old.iterdir()):
+        os.utime(path, (0, time.time() - 3 * 86400))
+    (root / "mine").mkdir()
+    assert "2.jsonl, pretrain, bytes\n" in command()
+    assert ": 1 entry removed" in command(clear=True, older_than=2)
+    assert (old.exists(), recent.exists()) == (False, True)
+    assert command(clear=True).count("in use") == 2
+    assert (recent.exists(), stored(used)) == (False, DOCUMENTS[:1])
+    assert "300 records" in building.communicate("\n", timeout=60)[0]
+    del used
+    assert ": 2 entries removed" in command(clear=True)
+    assert folders(root) == [root / "mine"]
 
 
 def test_a_failure_leaves_nothing(tmp_path, root):

@@ -119,6 +119,33 @@ def test_tool_calls(tmp_path):
         prepared(path, "sft", tokenizer=saved_tokenizer(tmp_path)[0])
 
 
+@pytest.mark.parametrize(
+    ("template", "record", "message"),
+    [
+        (THINKING.replace("m.content if loop.last else ", ""), {"messages": chat("Q", "x</think>A")}, "its reasoning"),
+        (CHATML, {"tools": [{"name": "f"}], "messages": chat("Q", "A")}, "tools need.*data.columns=tools:none"),
+        *(
+            (
+                CHATML.replace("in messages", "in messages if m.role in ('user', 'assistant')"),
+                {"messages": [*chat("Q", "A"), {"role": role, "content": "T"}, *chat("R", "B")]},
+                f"leaves out the {role} message",
+            )
+            for role in ("tool", "system")
+        ),
+    ],
+)
+def test_what_a_template_would_pass_over_is_refused(tmp_path, template, record, message):
+    folder, _ = saved_tokenizer(tmp_path, template=template)
+    with pytest.raises(UsageError, match=message):
+        prepared(jsonl(tmp_path, [record]), "sft", tokenizer=folder)
+
+
+def test_a_template_that_writes_the_date_gets_the_same_one_every_day(tmp_path):
+    folder, _ = saved_tokenizer(tmp_path, template="{{ strftime_now('%d %b %Y') }}" + CHATML)
+    (text,) = seen(prepared(jsonl(tmp_path, [{"messages": chat("Q", "A")}]), "sft", tokenizer=folder))
+    assert text.startswith("01 Jan 2025<|im_start|>user")
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_a_special_string_in_a_message_does_not_end_the_turn(tmp_path, style):
     folder, tokenizer = saved_tokenizer(tmp_path, style)

@@ -153,7 +153,7 @@ BAD_FILES = [
     ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 4: .* never closed"),
     ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: a quote that opens a cell is not closed"),
     ("a.csv", "text,Text\na,b\n", "two columns are called"),
-    ("a.csv", "type,body\ntext,Hello\ntext,Goodbye\n", 'no header .* Line 1 has "type", "body"'),
+    ("a.csv", "type,body\ntext,Hello\ntext,Goodbye\n", 'no column whose .* Line 1 has "type", "body"'),
     ("a.csv", "id,text\n", "is empty"),
     ("a.csv", "```csv\ntext\na\n```\n", "code fence"),
 ]

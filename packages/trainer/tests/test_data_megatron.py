@@ -145,3 +145,11 @@ def test_we_read_megatrons_examples(tmp_path, theirs):
     labels = [[[-100, -100, *b"CD"]], [[-100, *b"F", -100, *b"H"]]]
     build(theirs, tmp_path / "theirs_packed_labels_document", np.int64, labels)
     assert seen(prepared(tmp_path / "theirs", "sft")) == ["ab«CD»", "e«F»g«H»"]
+
+
+def test_held_out_examples_are_left_out_of_a_pattern(tmp_path):
+    for name in "ab":
+        data = prepared(jsonl(tmp_path, [{"prompt": "Q", "completion": name}]), "sft")
+        write_store(data.train.store, tmp_path / name, 256, Task("sft"))
+    data = prepared(tmp_path / "*.bin", "sft", 10, held_out_path=str(tmp_path / "b"))
+    assert (seen(data), seen(data, data.held_out)) == (["Q«a<|end|>»"], ["Q«b<|end|>»"])

@@ -30,6 +30,10 @@ EXAMPLES = {
     "sharegpt": ({"system": "S", "conversations": sharegpt("Q", "A", "R", "B")}, f"System: S\n\n{TWO_TURNS}"),
     "completion": ({"prompt": "The sky is", "completion": " blue"}, "The sky is« blue<|end|>»"),
     "completion of messages": ({"prompt": chat("Q", "A", "R"), "completion": chat("", "B")[1:]}, LAST_TURN),
+    "completion that opens with a tool": (
+        {"prompt": chat("Q", "A"), "completion": [{"role": "tool", "content": "R"}, *chat("", "B")[1:]]},
+        LAST_TURN.replace("User: R", "Tool: R"),
+    ),
     "messages and a response": ({"messages": chat("Q", "A", "R"), "response": "B"}, LAST_TURN),
     "json answer": ({"prompt": "Q", "completion": '[{"value": 3}]'}, 'Q«[{"value": 3}]<|end|>»'),
     "alpaca": ({"instruction": "Q", "input": "", "output": "A", "text": "ignored"}, ASKED),
@@ -123,6 +127,7 @@ def test_a_table_of_several_shapes(tmp_path):
         ("sft", [{"messages": chat([{"type": "image"}], "A")}], "a part that is not text"),
         ("sft", [{"messages": chat(*"QA" * 501)}], "the limit is 1,000"),
         ("sft", [{"messages": "[{'role': 'user', 'content': 'cut"}], "should be a list"),
+        ("sft", [{"messages": [*chat("Q"), {**chat("", "A")[1], "weight": "0"}]}], 'has the weight "0"; use 1'),
         ("sft", [chat("Q", "A")], "a single message"),
         ("sft", [{"prompt": "Q", "completion": "A"}, {"text": "T"}], "line 2: this is plain text"),
     ],
@@ -135,6 +140,13 @@ def test_a_record_that_does_not_fit(tmp_path, kind, records, message):
 def test_a_mapped_column_must_exist(tmp_path):
     with pytest.raises(UsageError, match='names "reply", and the record has "prompt", "completion"'):
         prepared(jsonl(tmp_path, [{"prompt": "Q", "completion": "A"}]), "sft", columns={"completion": "reply"})
+
+
+def test_an_optional_column_may_be_absent_from_some_records_or_turned_off(tmp_path):
+    path = jsonl(tmp_path, [{"question": "Q", "answer": "A", **more} for more in ({}, {"rule": "S", "context": "C"})])
+    assert seen(prepared(path, "sft", columns={"system": "rule", "input": "none"})) == [ASKED, f"System: S\n\n{ASKED}"]
+    with pytest.raises(UsageError, match='names "rules", which no record'):
+        prepared(path, "sft", columns={"system": "rules"})
 
 
 def test_truncated_and_dropped_examples_are_counted(tmp_path):

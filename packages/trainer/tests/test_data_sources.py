@@ -40,6 +40,23 @@ def test_a_folder_with_splits_is_not_trained_on_whole(tmp_path):
     assert names(tmp_path, split="train-2")[0] == ["train-2.jsonl"]
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train_test/train.jsonl", "train_test/test.jsonl"), ("train/train-0.jsonl", "test/train-0.jsonl")],
+)
+def test_the_word_train_elsewhere_in_a_path_does_not_let_a_test_file_in(tmp_path, train, test):
+    files(tmp_path, train, test)
+    assert (names(tmp_path)[0], names(tmp_path, split="test")[0]) == ([train], [test])
+
+
+def test_a_test_file_that_a_pattern_takes_in_is_pointed_out(tmp_path):
+    files(tmp_path, "train.jsonl", "test.jsonl")
+    assert "test.jsonl is trained on too" in names(tmp_path / "*.jsonl")[1]
+    # With evaluation turned off, as here, it is still kept out.
+    found, notes = names(tmp_path / "*.jsonl", held_out_path=str(tmp_path / "test.jsonl"))
+    assert (found, "trained on" in notes) == (["train.jsonl"], False)
+
+
 def test_held_out_files_are_not_trained_on(tmp_path):
     files(tmp_path, "a.jsonl", "b.jsonl", "test.jsonl")
     for apart in ({"held_out_split": "test"}, {"held_out_path": str(tmp_path / "test.jsonl")}):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from packages.trainer.tests import model_samples as samples
+from packages.trainer.tests.data_samples import CHATML, HOST, chat, jsonl, prepared, saved_tokenizer
 from packages.trainer.tests.model_samples import assert_near, token_loss
 from stageloom.core import UsageError
 from stageloom.precision import Policy
@@ -22,7 +23,7 @@ TOKENS = BATCH["input_ids"]
 TOKENS[0, -1] = ByteTokenizer.eos_id
 
 
-def trained(tmp_path, kind="pretrain", policy=None, base="base", **model):
+def trained(tmp_path, kind="pretrain", policy=None, base="base", tokenizer=None, **model):
     """The last position's logits, or the scores, after two steps. The weights are saved in `run`."""
     model = samples.built(base and tmp_path / base, kind, **model)
     with samples.pipeline(model, policy) as pipe:
@@ -33,7 +34,7 @@ def trained(tmp_path, kind="pretrain", policy=None, base="base", **model):
                 for parameter in (p for p in pipe.parameters() if p.requires_grad):
                     parameter -= 0.02 * parameter.grad.sign()
             pipe.zero_grad()
-        save_weights(pipe, model, ByteTokenizer(), tmp_path / "run")
+        save_weights(pipe, model, tokenizer or ByteTokenizer(), tmp_path / "run")
         after = samples.outputs(pipe, {"input_ids": TOKENS})
     assert (after - before).norm() > 1e-3 * before.norm()
     return after
@@ -143,6 +144,35 @@ def test_a_reward_model_scores_at_the_end_token(rank, apart, tmp_path):
     assert_near(torch.cat(samples.logits_of(model, BATCH)), expected, 1e-5)
 
 
+def test_an_export_stops_at_the_token_that_ended_its_answers(tmp_path):
+    folder, theirs = saved_tokenizer(tmp_path)
+    data = prepared(jsonl(tmp_path, [{"messages": chat("the cat", "sat")}]), "sft", tokenizer=folder)
+    samples.pretrained("llama", tmp_path / "base", eos_token_id=theirs.eos_token_id)
+    (tmp_path / "base/generation_config.json").unlink()
+    trained(tmp_path, tokenizer=data.tokenizer)
+    export(tmp_path / "run", tmp_path / "out", Options())
+    ends = loaded(AutoModelForCausalLM, tmp_path / "out").generation_config.eos_token_id
+    assert ends == theirs.convert_tokens_to_ids(["</s>", "<|im_end|>"])
+
+
+@pytest.mark.parametrize("template", [CHATML, CHATML.replace("{{ '\\n' }}", "")], ids=["line end", "end token"])
+def test_a_reward_model_scores_a_padded_batch_of_chats_as_it_did_in_training(tmp_path, template):
+    folder, theirs = saved_tokenizer(tmp_path, template=template)
+    theirs.pad_token = "<|im_end|>"
+    theirs.save_pretrained(folder)
+    chats = [chat("the cat", "sat on a mat"), chat("the cat", "ran")]
+    data = prepared(jsonl(tmp_path, [{"chosen": chats[0], "rejected": chats[1]}]), "orm", tokenizer=folder)
+    samples.pretrained("llama", tmp_path / "base", pad_token_id=theirs.pad_token_id)
+    model = samples.built(tmp_path / "base", "orm")
+    with samples.pipeline(model) as pipe:
+        expected = samples.outputs(pipe, *data.train.microbatches([0], 1, HOST))
+        save_weights(pipe, model, data.tokenizer, tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "out", Options())
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    inputs = tokenizer.apply_chat_template(chats, padding=True, return_dict=True, return_tensors="pt")
+    assert_near(loaded(AutoModelForSequenceClassification, tmp_path / "out")(**inputs).logits[:, 0], expected, 1e-5)
+
+
 def test_merging_checks_that_the_base_is_the_same(tmp_path):
     samples.pretrained("llama", tmp_path / "base")
     expected = trained(tmp_path, lora_rank=2)
@@ -175,6 +205,7 @@ def edit_manifest(weights, **changes):
         (lambda weights: edit_manifest(weights, version=2), "version 2"),
         (lambda weights: edit_manifest(weights, save="other"), "from another run"),
         (lambda weights: edit_manifest(weights, files=["../x.safetensors"]), "damaged"),
+        (lambda weights: edit_manifest(weights, head="score"), "lm_head.weight, for which weights.json has no place"),
         (lambda weights: shutil.copytree(weights, weights.parents[1] / "out"), "already exists"),
     ],
 )

@@ -49,6 +49,15 @@ def frozen():
 def whole():
     return nn.Linear(4, 4)
 
+def sized(vocabulary, intermediate_size=5, **others):
+    return [nn.Embedding(vocabulary, intermediate_size), nn.Linear(intermediate_size, others["hidden_size"])]
+
+def needy(width):
+    pass
+
+def short():
+    return [nn.Embedding(256, 4), nn.Sequential(nn.Linear(4, 255))]
+
 def broken():
     return 1 / 0
 """
@@ -113,9 +122,22 @@ def test_a_reward_model_swaps_the_last_linear_layer_for_an_fp32_score():
         ("mine.py:few", "embeds 100 tokens of a vocabulary of 256"),
         ("mine.py:frozen", "nothing to train"),
         ("mine.py:whole", "must return a list"),
+        ("mine.py:needy", "parameter width, which needs a default.*vocabulary, sequence_length, num_hidden"),
         ("mine.py:broken", r"mine\.py, line \d+: ZeroDivisionError"),
     ],
 )
 def test_refusals(function, message):
     with pytest.raises(UsageError, match=message):
         samples.built(None, function=function)
+
+
+def test_a_null_key_leaves_the_functions_default():
+    for size, expected in ((None, 5), (7, 7)):
+        model = samples.built(None, function="mine.py:sized", hidden_size=300, intermediate_size=size)
+        assert model.module[1].weight.shape == (300, expected)
+
+
+def test_too_few_logits_from_a_block_that_is_not_a_linear_layer():
+    model = samples.built(None, function="mine.py:short")
+    with pytest.raises(UsageError, match="gives 255 logits for a vocabulary of 256"):
+        model.blocks[1](model.blocks[0](BATCH), BATCH)

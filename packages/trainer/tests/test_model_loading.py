@@ -13,6 +13,7 @@ from packages.trainer.tests import model_samples as samples
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.precision import Policy
+from stageloom.schedules import measure_costs
 from stageloom.trainer._model import hub
 from stageloom.trainer._model.checkpoint import Checkpoint
 from stageloom.trainer._model.spec import describe_model
@@ -75,8 +76,8 @@ def keys_read_by_a_rank(folder):
     Checkpoint.read = lambda self, key: keys.append(key) or read(self, key)
     config = samples.configured(folder)
     model = samples.build_model(pickle.loads(pickle.dumps(describe_model(config, 256))), config)
-    measuring = {"sample": samples.microbatch(((4,),)), "trial_initialize": model.initialize_randomly}
-    with samples.pipeline(model, None, "1f1b", split=[2, 2], **measuring) as pipe:
+    costs = measure_costs(model.blocks, samples.microbatch(((4,),)), initialize=model.initialize_randomly)
+    with samples.pipeline(model, None, "1f1b", split=[2, 2], costs=costs) as pipe:
         Checkpoint.read = read
         return sorted(keys), sorted(name for name, _ in pipe.named_parameters())
 
@@ -106,6 +107,7 @@ def indexed(folder, file):
         (lambda f: configure(f, auto_map={"AutoModelForCausalLM": "own.Model"}), "its own code"),
         (lambda f: configure(f, quantization_config={"bits": 4}), "quantized"),
         (lambda f: configure(f, use_bidirectional_attention=True), "only causal"),
+        (lambda f: configure(f, is_causal=False), "only causal"),
         (lambda f: configure(f, num_hidden_layers=10**9), "from 1 to 1,024"),
         (lambda f: configure(f, hidden_size="wide"), "cannot build"),
         (lambda f: configure(f, num_hidden_layers=1), r"have model.layers.1.\S+ and 8 more.*no place"),
@@ -181,3 +183,11 @@ def test_a_name_that_cannot_be_found(monkeypatch, tmp_path):
     monkeypatch.setattr(hub, "snapshot_download", offline)
     with pytest.raises(UsageError, match=r"could not be downloaded: no connection$"):
         hub.locate("someone/model", [])
+
+
+def test_a_mistral_with_layer_types_has_windows_only_where_they_say(tmp_path):
+    samples.pretrained("mistral", tmp_path)
+    configure(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    stock, tokens = samples.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(12)[None]
+    with samples.pipeline(samples.built(tmp_path)) as pipe:
+        samples.assert_near(samples.outputs(pipe, {"input_ids": tokens}), stock(tokens).logits[:, -1], 1e-5)

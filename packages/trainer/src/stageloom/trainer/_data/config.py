@@ -44,11 +44,6 @@ class DataConfig:
     skip_bad_records: bool = False
     cache_dir: str | None = None
 
-    @property
-    def cache_folder(self) -> Path:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        return user_path(self.cache_dir or os.environ.get("STAGELOOM_CACHE") or f"{home}/stageloom")
-
     def check(self) -> None:
         if not self.path.strip():
             raise UsageError("data.path is empty; name a file, a folder or a pattern")
@@ -61,6 +56,12 @@ class DataConfig:
         self.too_long = choose("data.too_long", self.too_long, ("truncate", "drop"))
         order = ", and write the field first, as in data.columns=prompt:my_column"
         self.columns = {choose("data.columns", name, FIELDS, otherwise=order): to for name, to in self.columns.items()}
+
+
+def cache_folder(named: str | None) -> Path:
+    """`named` is data.cache_dir."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return user_path(named or os.environ.get("STAGELOOM_CACHE") or f"{home}/stageloom")
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ class Divider:
         self, key: object, store: Store, part: range, rows: Callable[[Store, range, int], Iterator[Row]]
     ) -> Planned:
         build = partial(write_plan, rows(store, part, self.config.sequence_length))
-        return Planned(self.cache.entry(["rows", key], build))
+        about = f"rows of {self.config.sequence_length:,} tokens, for {self.config.path}"
+        return Planned(self.cache.entry(["rows", key], about, build))
 
 
 def _text_boundary(store: Store, tokens: int) -> int:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import spelling, user_path
 from stageloom.trainer._config.schema import Config
-from stageloom.trainer._data.config import Task
+from stageloom.trainer._data.config import DataConfig, Task, cache_folder
 from stageloom.trainer._data.files.sources import Found, find
 from stageloom.trainer._data.holding_out import Divider
+from stageloom.trainer._data.records.columns import listed
 from stageloom.trainer._data.split import Split
 from stageloom.trainer._data.stores.cache import Cache
 from stageloom.trainer._data.stores.tally import Tally
@@ -36,9 +37,9 @@ def prepare_data(config: Config, tokenizer: Tokenizer | None = None) -> Data:
     if data.packing and task.rows == 2:
         raise UsageError(f"pairs are not packed, so leave data.packing out with objective.kind={task.kind}")
     found = find(data.path, "data.path", data.split, data)
-    if apart := _held_out_source(config):
+    if apart := _held_out_source(data):
         found.leave_out(apart)
-    tokenizer, cache = tokenizer or load_tokenizer(config), Cache(data.cache_folder)
+    tokenizer, cache = tokenizer or load_tokenizer(config), Cache(cache_folder(data.cache_dir))
     tokenising = Tokenising(data, task, tokenizer, cache)
     divider = Divider(data, task, cache, "byte" if tokenizer.name == ByteTokenizer.name else "token")
 
@@ -46,7 +47,13 @@ def prepare_data(config: Config, tokenizer: Tokenizer | None = None) -> Data:
     train, held_out = divider.divide(store, 0 if apart else config.evaluation.tokens)
     tally = Tally(**store.entry.facts["tally"])
     tokenizer.plain_chat = tally.used_template and tokenizer.chat_template is None
-    notes = [*found.notes, *tally.lines()]
+    if store.marks is not None:
+        tokenizer.end_ids = tuple(tally.end_ids)
+    notes = [*found.notes, *found.like_held_out(), *tally.lines()]
+    if tally.never_found:
+        raise UsageError(
+            f"data.columns names {listed(tally.never_found)}, which no record of {data.path} has. Check the spelling."
+        )
     if task.classes and not store.entry.facts["labelled"]:
         raise UsageError(
             f"a loss under hiddens.loss reads classes, and no record of {data.path} has one. "
@@ -54,10 +61,12 @@ def prepare_data(config: Config, tokenizer: Tokenizer | None = None) -> Data:
         )
     if task.kind == "sft" and store.marks is None:
         notes.append("this is plain text, so every token is learnt")
-    if apart:
+    if apart and config.evaluation.tokens:
         name = (data.held_out_path or data.path) + (f" ({data.held_out_split})" if data.held_out_split else "")
         other = tokenising.store(apart, f"the held-out data {name}")
         held_out = divider.whole(other) or None
+        if other.entry.facts["content"] == store.entry.facts["content"]:
+            notes.append("the held-out data is also trained on")
         notes += [f"held out, {name}: {line}" for line in (*apart.notes, *Tally(**other.entry.facts["tally"]).lines())]
     sizes = f"{data.path}: {train.size} to train on, {held_out.size if held_out else 'none'} held out"
     return Data(tokenizer, train, held_out, (sizes, *notes))
@@ -93,9 +102,9 @@ def _read_template(name: str) -> str:
     return template
 
 
-def _held_out_source(config: Config) -> Found | None:
-    data = config.data
-    if not config.evaluation.tokens or not (data.held_out_path or data.held_out_split):
+def _held_out_source(data: DataConfig) -> Found | None:
+    """Even with evaluation turned off, it must not be trained on."""
+    if not (data.held_out_path or data.held_out_split):
         return None
     key = "data.held_out_path" if data.held_out_path else "data.path"
     return find(data.held_out_path or data.path, key, data.held_out_split, data)

@@ -1,12 +1,14 @@
 """A run's LoRA adapters, added to their base model's weights or written apart for peft."""
 
+import os
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
-from stageloom.trainer._export.saved import Saved
+from stageloom.trainer._config.checks import user_path
+from stageloom.trainer._export.saved import MANIFEST, Saved
 from stageloom.trainer._export.shards import write_tensors
 from stageloom.trainer._model.checkpoint import INDEX, Checkpoint
 from stageloom.trainer._model.hub import locate
@@ -19,7 +21,7 @@ _ADAPTER = ".default"
 def open_base(saved: Saved, name: str | None) -> Checkpoint:
     """The weights that the adapters were trained on: where they were then, unless `name` says that they have moved."""
     base = saved.manifest["base"]
-    name = name or (base["folder"] if Path(base["folder"]).is_dir() else base["name"])
+    name = name or (base["folder"] if os.path.isdir(base["folder"]) else base["name"])  # noqa: PTH112
     try:
         checkpoint = open_checkpoint(name, locate(name, ["config.json", INDEX]))
     except UsageError as error:
@@ -41,19 +43,26 @@ def merged(name: str, weight: Tensor, saved: Saved) -> Tensor:
         return weight
     wide = torch.promote_types(weight.dtype, torch.float32)
     scale: float = lora["lora_alpha"] / lora["r"]
+    outputs, inputs = weight.shape[:: -1 if lora["fan_in_fan_out"] else 1]
+    shapes = [entry.shape for key in (up, down) if (entry := saved.tensors.entries.get(key))]
+    if shapes != [(outputs, lora["r"]), (lora["r"], inputs)]:
+        raise UsageError(f"the adapters of {path} in {saved.tensors.folder} are not as {MANIFEST} describes them")
     change = saved.tensors.read(up).to(wide) @ saved.tensors.read(down).to(wide) * scale
     return weight.to(wide) + (change.T if lora["fan_in_fan_out"] else change)
 
 
-def write_adapters(saved: Saved, folder: Path, dtype: torch.dtype | None) -> None:
+def write_adapters(saved: Saved, folder: Path, dtype: torch.dtype | None, base: str | None = None) -> None:
+    """`base` replaces the name of the model that peft will load them onto."""
     from peft import LoraConfig
 
+    if base and user_path(base).is_dir():
+        base = str(open_base(saved, base).folder)
     scores = saved.manifest["head"] == "score"
     settings = LoraConfig(
         **saved.manifest["lora"],
         task_type="SEQ_CLS" if scores else "CAUSAL_LM",
         modules_to_save=["score"] if scores else None,
-        base_model_name_or_path=saved.manifest["base"]["name"],
+        base_model_name_or_path=base or saved.manifest["base"]["name"],
         inference_mode=True,
     )
     settings.save_pretrained(str(folder))

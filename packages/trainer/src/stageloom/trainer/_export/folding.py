@@ -1,6 +1,6 @@
 """Folds a muP run's multipliers into its weights, so that a stock model gives the same logits."""
 
-import math
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,8 @@ class Folding:
         self.folds: dict[str, list[Fold]] = {}
         try:
             for fold in (Fold(**entry) for entry in record["folds"]):
-                if self.stored_as(fold.parameter) not in saved.tensors.entries or not 0 < fold.factor < math.inf:
+                in_range = 0 < fold.factor < 1e30 and fold.offset in (0, 1) and 0 < index(fold.stop or 1) < 1 << 31
+                if self.stored_as(fold.parameter) not in saved.tensors.entries or not in_range or fold.stop == 0:
                     raise ValueError(fold)
                 self.folds.setdefault(fold.parameter, []).append(fold)
         except (KeyError, TypeError, ValueError):

@@ -16,14 +16,15 @@ from torch.distributed.tensor import DTensor
 from stageloom.core import UsageError
 from stageloom.schedules import Pipeline
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
-from stageloom.trainer._export.saved import FOLDER, MANIFEST, TOKENIZER, VERSION
+from stageloom.trainer._export.saved import MANIFEST, TOKENIZER, VERSION
 from stageloom.trainer._model.build import Model
 from stageloom.trainer._parallel.pieces import whole
+from stageloom.trainer._run.folder import WEIGHTS
 
 
 def save_weights(pipe: Pipeline, model: Model, tokenizer: Tokenizer, run: Path) -> Path:
     """Every rank calls this. Under LoRA the frozen weights are left in the base model's checkpoint."""
-    folder, rank = run / FOLDER, dist.get_rank() if dist.is_initialized() else 0
+    folder, rank = run / WEIGHTS, dist.get_rank() if dist.is_initialized() else 0
     names = _names(model.module)
     held = {id(tensor) for _, tensor in (*pipe.named_parameters(), *pipe.named_buffers())}
     own = {
@@ -45,7 +46,7 @@ def save_weights(pipe: Pipeline, model: Model, tokenizer: Tokenizer, run: Path) 
     if rank == 0:
         ties = {alias: found[0] for found in names.values() for alias in found[1:]}
         manifest = {"version": VERSION, "save": save, "files": list(files.values()), "ties": ties, **model.record()}
-        problem = _write_manifest(folder, {**manifest, "eos_token_id": tokenizer.eos_id}, tokenizer)
+        problem = _write_manifest(folder, manifest, tokenizer)
     _raise_any(pipe, problem, folder)
     return folder
 
@@ -79,8 +80,12 @@ def _write_tensors(path: Path, tensors: dict[str, Tensor], save: str) -> str | N
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> str | None:
+    # transformers reads a score at the last token that is not padding, so the two must never be the same.
+    pad_id = tokenizer.spare_id() if manifest["head"] == "score" else None
+    ends = list(dict.fromkeys((tokenizer.eos_id, *tokenizer.end_ids)))
+    manifest = {**manifest, "end_token_ids": ends, "pad_token_id": pad_id}
     try:
-        tokenizer.save(folder / TOKENIZER)
+        tokenizer.save(folder / TOKENIZER, pad_id=pad_id)
         partial = folder / f"{MANIFEST}.partial"
         partial.write_text(json.dumps(manifest, indent=2) + "\n")
         partial.replace(folder / MANIFEST)

@@ -11,7 +11,6 @@ from stageloom.trainer._model.hub import read_json
 from stageloom.trainer._run.folder import WEIGHTS
 
 VERSION = 1
-FOLDER = WEIGHTS
 MANIFEST = "weights.json"
 TOKENIZER = "tokenizer"
 
@@ -24,7 +23,7 @@ class Saved:
     @classmethod
     def read(cls, run: Path) -> "Saved":
         """`run` is a run's folder, or the weights' folder in it."""
-        folder = run if (run / MANIFEST).exists() else run / FOLDER
+        folder = run if (run / MANIFEST).exists() else run / WEIGHTS
         if not run.is_dir():
             raise UsageError(f"{run} is not a folder; name a run's folder, which is its run.dir")
         if not (folder / MANIFEST).exists():
@@ -43,13 +42,55 @@ class Saved:
 def _check(manifest: dict[str, Any], path: Path) -> None:
     if manifest.get("version") != VERSION:
         raise UsageError(f"{path} has version {manifest.get('version')!r}, and this stageloom reads {VERSION}")
+    if part := next((name for name, is_whole in _PARTS.items() if not is_whole(manifest)), None):
+        raise UsageError(f"{path} is damaged: it does not describe its {part}")
+
+
+def _has_files(manifest: dict[str, Any]) -> bool:
     match manifest:
-        case {"files": list(files), "save": str(), "head": "lm" | "score"} if all(map(is_file_name, files)):
-            match manifest:
-                case {"function": str(), "ties": dict()}:
-                    return
-                case {"hiddens": dict(), "config": {"model_type": "t5"}}:
-                    return
-                case {"config": {"model_type": str(kind)}} if kind in FAMILIES:
-                    return
-    raise UsageError(f"{path} is damaged: it does not describe a model and its files")
+        case {"files": [*files], "save": str(), "ties": dict(ties)}:
+            return bool(files) and all(map(is_file_name, files)) and all(map(_is_name, (*ties, *ties.values())))
+    return False
+
+
+def _has_model(manifest: dict[str, Any]) -> bool:
+    match manifest:
+        case {"head": "lm", "hiddens": dict(), "config": {"model_type": "t5"}}:
+            return True
+        case {"head": "lm" | "score", "function": str()}:
+            return "hiddens" not in manifest
+        case {"head": "lm" | "score", "config": {"model_type": str(kind)}}:
+            return kind in FAMILIES and not {"hiddens", "function"} & set(manifest)
+    return False
+
+
+def _has_tokens(manifest: dict[str, Any]) -> bool:
+    match manifest:
+        case {"end_token_ids": [_, *_] as ends, "pad_token_id": pad}:
+            return all(type(token) is int and 0 <= token < 1 << 31 for token in (*ends, 0 if pad is None else pad))
+    return False
+
+
+def _has_adapters(manifest: dict[str, Any]) -> bool:
+    match manifest:
+        case {
+            "base": {"name": name, "folder": folder, "fingerprint": str()},
+            "lora": {
+                "r": int(rank),
+                "lora_alpha": int(alpha) | float(alpha),
+                "lora_dropout": int(dropout) | float(dropout),
+                "fan_in_fan_out": bool(),
+                "target_modules": [_, *_] as targets,
+                **others,
+            },
+        }:
+            in_range = 0 < rank < 1 << 31 and 0 < alpha < 1e30 and 0 <= dropout < 1
+            return in_range and not others and all(map(_is_name, (name, folder, *targets)))
+    return "lora" not in manifest
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) < 4096 and "\0" not in value
+
+
+_PARTS = {"files": _has_files, "model": _has_model, "end tokens": _has_tokens, "adapters": _has_adapters}

@@ -3,7 +3,6 @@
 import inspect
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 import torch
@@ -11,11 +10,22 @@ from torch import Tensor, nn
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.schema import Config
+from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
 from stageloom.trainer._model.blocks import EmbeddingBlock
 from stageloom.trainer._model.heads import HeadBlock, ScoreBlock, at_least_fp32, last_positions
 from stageloom.trainer._model.spec import ModelSpec
 from stageloom.trainer._user_code import import_named
+
+_OFFERED_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+    "dropout",
+)
 
 
 def describe_custom(config: Config, vocabulary: int) -> ModelSpec:
@@ -35,6 +45,7 @@ class CustomModel:
 
     def __init__(self, spec: ModelSpec, config: Config, head: str) -> None:
         self.spec, self._name, self._head = spec, config.model.function or "", head
+        self._packs = Task(config.objective.kind).packs if config.data.packing is None else config.data.packing
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.run.seed)
             own = call_function(config, spec.vocabulary)
@@ -76,7 +87,7 @@ class CustomModel:
 
     def describe(self) -> str:
         parameters = sum(parameter.numel() for parameter in self.module.parameters())
-        blind = _is_plain(self._own[0], nn.Embedding) and not any(map(_takes_batch, self._own))
+        blind = self._packs and _is_plain(self._own[0], nn.Embedding) and not any(map(_takes_batch, self._own))
         note = ". No block takes `batch`, so documents packed into one row see each other" if blind else ""
         return f"{self._name}: {len(self.blocks)} blocks, {parameters:,} parameters{note}"
 
@@ -97,7 +108,7 @@ class CustomModel:
             )
         if _is_plain(last, nn.Linear) and last.bias is None and not last._forward_hooks | last._forward_pre_hooks:
             return HeadBlock(nn.Identity(), last)
-        return LogitsBlock(last)
+        return LogitsBlock(last, self.spec.vocabulary)
 
     def _refuse(self) -> NoReturn:
         raise UsageError("multi-token prediction adds layers of the model's own kind, so it cannot use model.function")
@@ -106,14 +117,20 @@ class CustomModel:
 class LogitsBlock(nn.Module):
     """A user's last block, which gives every logit, made to give what `HeadBlock` does."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, vocabulary: int) -> None:
         super().__init__()
         self.block = block
+        self._vocabulary = vocabulary
 
     def forward(self, hidden: object, batch: Microbatch) -> Tensor:
         logits = call_block(self.block, hidden, batch)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != batch["input_ids"].shape:
             raise UsageError("the last block of model.function must return logits, as [rows, length, vocabulary]")
+        if logits.shape[-1] < self._vocabulary:
+            raise UsageError(
+                f"the last block of model.function gives {logits.shape[-1]:,} logits for a vocabulary of "
+                f"{self._vocabulary:,}. With tensor ranks, only a plain nn.Linear without a bias can be a column head."
+            )
         if "labels" not in batch:
             return at_least_fp32(last_positions(logits, batch))
         labels, flat = batch["labels"], at_least_fp32(logits).flatten(0, 1)
@@ -122,13 +139,10 @@ class LogitsBlock(nn.Module):
 
 
 def call_function(config: Config, vocabulary: int) -> nn.Sequential | nn.ModuleList:
-    """The function gets those of the offered values that its parameters name."""
     name = config.model.function or ""
-    offered = {**asdict(config.model), "vocabulary": vocabulary, "sequence_length": config.data.sequence_length}
     try:
         function = _find(name)
-        parameters = inspect.signature(function).parameters
-        blocks = function(**{key: value for key, value in offered.items() if key in parameters})
+        blocks = function(**_arguments(function, config, vocabulary))
     except UsageError:
         raise
     except Exception as error:
@@ -141,6 +155,25 @@ def call_function(config: Config, vocabulary: int) -> nn.Sequential | nn.ModuleL
     if not is_sequence or len(blocks) < 2 or not all(isinstance(block, nn.Module) for block in blocks):
         raise UsageError(f"model.function={name} must return a list or an nn.Sequential of at least two modules")
     return blocks if isinstance(blocks, nn.Sequential | nn.ModuleList) else nn.ModuleList(blocks)
+
+
+def _arguments(function: Callable[..., Any], config: Config, vocabulary: int) -> dict[str, Any]:
+    """Those of the offered values that its parameters name. A key that is null leaves a parameter's default."""
+    offered = {"vocabulary": vocabulary, "sequence_length": config.data.sequence_length}
+    offered |= {key: getattr(config.model, key) for key in _OFFERED_KEYS}
+    arguments = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        required = parameter.default is parameter.empty
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments |= {key: value for key, value in offered.items() if value is not None}
+        elif name in offered and (required or offered[name] is not None):
+            arguments[name] = offered[name]
+        elif required and parameter.kind is not parameter.VAR_POSITIONAL:
+            raise UsageError(
+                f"model.function={config.model.function} has the parameter {name}, which needs a default. "
+                f"The values that it can be given are {', '.join(offered)}."
+            )
+    return arguments
 
 
 def _find(name: str) -> Callable[..., Any]:

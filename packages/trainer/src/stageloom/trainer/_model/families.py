@@ -24,6 +24,7 @@ class Family:
 FAMILIES = {
     "llama": Family("Llama", "LlamaForCausalLM", "LlamaForSequenceClassification"),
     "mistral": Family("Mistral", "MistralForCausalLM", "MistralForSequenceClassification"),
+    "ministral": Family("Ministral", "MinistralForCausalLM", "MinistralForSequenceClassification"),
     "qwen2": Family("Qwen2", "Qwen2ForCausalLM", "Qwen2ForSequenceClassification"),
     "qwen3": Family("Qwen3", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification"),
     "gemma": Family("Gemma", "GemmaForCausalLM", "GemmaForSequenceClassification", centred_norms=True),

@@ -1,11 +1,14 @@
 """From `model.name` to a folder, and the JSON files in it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
@@ -23,7 +26,9 @@ def locate(name: str, files: list[str], revision: str | None = None) -> Path:
     if path.exists():
         raise UsageError(f"model.name={name} is a file; name the folder that holds config.json and the weights")
     try:
-        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+        # Only weights take long enough to need a progress bar.
+        with nullcontext() if any(file.endswith(".safetensors") for file in files) else _without_progress():
+            return Path(snapshot_download(name, allow_patterns=files, revision=revision))
     except HFValidationError:
         raise UsageError(f"model.name={name} is not a folder (looked from {Path.cwd()}), nor a hub name") from None
     except GatedRepoError:
@@ -38,6 +43,19 @@ def locate(name: str, files: list[str], revision: str | None = None) -> Path:
             f"model.name={name} is not a folder (looked from {Path.cwd()}), and could not be downloaded: "
             f"{first_line(error)}"
         ) from None
+
+
+@contextmanager
+def _without_progress() -> Iterator[None]:
+    # HF_HUB_DISABLE_PROGRESS_BARS, if it is set, has the last word.
+    if constants.HF_HUB_DISABLE_PROGRESS_BARS is not None or are_progress_bars_disabled():
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
 
 
 def read_json(path: Path, role: str) -> dict[str, Any]:

@@ -22,8 +22,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import logsigmoid
 
-from stageloom.core import Kernels, TensorGroup, weight_products
-from stageloom.core.devices import TorchKernels
+from stageloom.core import TensorGroup, weight_products
+from stageloom.core.devices import Kernels, TorchKernels
 
 # Few slices mean few kernel launches, and narrow ones stay in a CPU's cache.
 _MOST_SLICES = 48

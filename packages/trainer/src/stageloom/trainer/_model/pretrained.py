@@ -8,13 +8,14 @@ from stageloom.core import UsageError
 from stageloom.trainer._config.schema import Config
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.checkpoint import INDEX, SINGLE, Checkpoint, weight_files
-from stageloom.trainer._model.families import FAMILIES, Family
+from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.hub import first_line, locate, read_json
 from stageloom.trainer._model.keys import find_parts
 from stageloom.trainer._model.spec import ModelSpec
 
-_MAX_LAYERS = 1024
-_NOT_CAUSAL = ("add_cross_attention", "use_bidirectional_attention")
+#: Of layers, and of experts in a layer.
+_MOST = 1024
+_CAUSAL = {"add_cross_attention": False, "use_bidirectional_attention": False, "is_causal": True}
 
 
 def describe_pretrained(config: Config, vocabulary: int) -> ModelSpec:
@@ -22,12 +23,9 @@ def describe_pretrained(config: Config, vocabulary: int) -> ModelSpec:
     # The config comes first, so that nothing large is downloaded for a model that will be refused.
     folder = locate(name, ["config.json", "generation_config.json", INDEX])
     settings = _read_settings(name, folder)
-    family = _family(name, settings)
     head = "score" if config.objective.kind == "orm" else "lm"
-    try:
-        model = empty_model(settings, head)
-    except Exception as error:
-        raise UsageError(f"transformers cannot build {folder / 'config.json'}: {first_line(error)}") from None
+    model = checked_model(settings, head, f"model.name={name}")
+    family = FAMILIES[settings["model_type"]]
     sizes = model.config
     _check_fits(name, sizes, vocabulary, config.data.sequence_length)
     if config.model.lora_rank:
@@ -54,37 +52,54 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     return Checkpoint.of(folder, files)
 
 
+def checked_model(settings: dict[str, Any], head: str, what: str) -> Any:
+    """The empty model, unless it cannot be cut into blocks. `what` names where the settings are from."""
+    _check_kind(settings, what)
+    for key, least in {"num_hidden_layers": 1, "n_layer": 1, "num_experts": 0, "num_local_experts": 0}.items():
+        if not isinstance(count := settings.get(key, 1), int) or not least <= count <= _MOST:
+            raise UsageError(f"{what} has {key}={count!r}; from {least} to {_MOST:,} are supported")
+    try:
+        return empty_model(settings, head)
+    # Each config class and module raises its own kinds.
+    except Exception as error:
+        raise UsageError(f"transformers cannot build the config of {what}: {first_line(error)}") from None
+
+
 def _read_settings(name: str, folder: Path) -> dict[str, Any]:
     if (folder / "config.json").exists():
-        return read_json(folder / "config.json", "the model's config")
+        settings = read_json(folder / "config.json", "the model's config")
+        # transformers' own rule. Mistral's class would give every layer the sliding window.
+        if settings.get("model_type") == "mistral" and "layer_types" in settings:
+            settings["model_type"] = "ministral"
+        return settings
     if (folder / "adapter_config.json").exists():
-        raise UsageError(f"model.name={name} holds only LoRA adapters; merge them into their base model first")
+        raise UsageError(
+            f"model.name={name} holds only LoRA adapters; merge them into their base model first, "
+            "as `stageloom export RUN OUT` does without --lora apart"
+        )
     if (folder / "weights").is_dir():
         raise UsageError(f"model.name={name} looks like a run's folder; `stageloom export {name} OUT` makes a model")
     raise UsageError(f"model.name={name} has no config.json; name a folder that save_pretrained wrote")
 
 
-def _family(name: str, settings: dict[str, Any]) -> Family:
+def _check_kind(settings: dict[str, Any], what: str) -> None:
     kind, classes = settings.get("model_type"), settings.get("architectures")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        what = f"{classes[0]} (model_type {kind})" if isinstance(classes, list) and classes else f"model_type {kind}"
+        own = f"{classes[0]} (model_type {kind})" if isinstance(classes, list) and classes else f"model_type {kind}"
         raise UsageError(
-            f"model.name={name} has the architecture {what}, which is not supported. The supported types are "
+            f"{what} has the architecture {own}, which is not supported. The supported types are "
             f"{', '.join(FAMILIES)}. Any other model can be cut into blocks with model.function."
         )
     if "AutoModelForCausalLM" in str(settings.get("auto_map")):
         raise UsageError(
-            f"model.name={name} brings its own code, which is never run. If it is a plain {FAMILIES[kind].title}, "
+            f"{what} brings its own code, which is never run. If it is a plain {FAMILIES[kind].title}, "
             "remove auto_map from a copy of its config.json. Otherwise cut it into blocks with model.function."
         )
     if settings.get("quantization_config"):
-        raise UsageError(f"model.name={name} is quantized; name its 16-bit or 32-bit release")
-    if option := next((key for key in _NOT_CAUSAL if settings.get(key)), None):
-        raise UsageError(f"model.name={name} has {option}, and only causal decoders are supported")
-    layers = settings.get("num_hidden_layers", settings.get("n_layer", 1))
-    if not isinstance(layers, int) or not 1 <= layers <= _MAX_LAYERS:
-        raise UsageError(f"model.name={name} has {layers!r} layers; from 1 to {_MAX_LAYERS:,} are supported")
-    return FAMILIES[kind]
+        raise UsageError(f"{what} is quantized; name its 16-bit or 32-bit release")
+    for key, causal in _CAUSAL.items():
+        if bool(settings.get(key, causal)) != causal:
+            raise UsageError(f"{what} has {key}={settings[key]}, and only causal decoders are supported")
 
 
 def _check_fits(name: str, sizes: Any, vocabulary: int, length: int) -> None:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def build_objective(job: Job) -> Objective:
     config = job.config.objective
     if job.config.hiddens.enabled:
-        return Reconstruction(job.config.hiddens.tokens_loss_weight, cast("LatentSpec", job.model).figures)
+        figures = cast("LatentSpec", job.model).figures
+        return Reconstruction(job.config.hiddens.tokens_loss_weight, figures, config.mtp_depth)
     if config.kind == "orm":
         return Reward()
     return Preference(config) if config.compares_pairs else NextToken(config.mtp_depth)

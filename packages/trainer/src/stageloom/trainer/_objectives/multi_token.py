@@ -10,10 +10,10 @@ from torch.nn.functional import cross_entropy, pad
 
 from stageloom.core import UsageError, add_loss
 from stageloom.trainer._config.checks import check_range
+from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._objectives.config import MTP_WEIGHT
 
 Batch = Mapping[str, Any]
-_IGNORED = -100
 
 
 class MultiTokenLoss(NamedTuple):
@@ -68,7 +68,7 @@ class MultiTokenPrediction(nn.Module):
         self.depths = nn.ModuleList(Depth(layer, width, norm or (lambda: nn.RMSNorm(width, 1e-6))) for layer in layers)
         if not self.depths:
             raise UsageError("layers is empty; give one for each depth")
-        self.loss_weight = weight
+        self._weight = weight
 
     def forward(
         self, hidden: Tensor, batch: Batch, embedding: Callable[[Tensor], Tensor], head: Callable[[Tensor], Tensor]
@@ -79,7 +79,7 @@ class MultiTokenPrediction(nn.Module):
             hidden, labels = _advance(module, depth, hidden, batch, embedding)
             sums.append(_cross_entropy(head(hidden), labels))
         totals, counts = map(torch.stack, zip(*sums, strict=True))
-        return MultiTokenLoss(self.loss_weight * (totals / counts.clamp(min=1)).mean(), totals, counts)
+        return MultiTokenLoss(self._weight * (totals / counts.clamp(min=1)).mean(), totals, counts)
 
     def blocks(self, embedding: nn.Module, head: nn.Module) -> list[nn.Module]:
         """A Pipeline block for each depth, to go between the last layer and the block with the final norm."""
@@ -100,7 +100,7 @@ class MultiTokenBlock(nn.Module):
         self.head = head
         self._depth = depth
         self._is_deepest = depth == len(owner.depths)
-        self._weight = owner.loss_weight / len(owner.depths)
+        self._weight = owner._weight / len(owner.depths)
 
     def forward(self, state: Any, batch: Batch) -> Any:
         if "labels" not in batch:
@@ -119,11 +119,11 @@ def loss_name(depth: int) -> str:
 
 
 def count_targets(labels: Tensor, positions: Tensor | None, depths: int) -> dict[str, Tensor]:
-    return {loss_name(depth): (labels_ahead(labels, positions, depth) != _IGNORED).sum() for depth in range(depths + 1)}
+    return {loss_name(depth): (labels_ahead(labels, positions, depth) != IGNORED).sum() for depth in range(depths + 1)}
 
 
 def labels_ahead(labels: Tensor, positions: Tensor | None, depth: int) -> Tensor:
-    return _ahead(labels, positions, depth, _IGNORED)
+    return _ahead(labels, positions, depth, IGNORED)
 
 
 def _ahead(values: Tensor, positions: Tensor | None, depth: int, fill: int) -> Tensor:
@@ -151,4 +151,4 @@ def _advance(
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
-    return cross_entropy(wide, labels.flatten(), ignore_index=_IGNORED, reduction="sum"), (labels != _IGNORED).sum()
+    return cross_entropy(wide, labels.flatten(), ignore_index=IGNORED, reduction="sum"), (labels != IGNORED).sum()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from stageloom.core import UsageError
+from stageloom.trainer._config.checks import check_range
 from stageloom.trainer._objectives.config import DPO_BETA, SIMPO_BETA, SIMPO_GAMMA, check_margin_options
 
 
@@ -49,6 +50,7 @@ def simpo_loss(
 ) -> PairLoss:
     """SimPO, which has no reference. A reward is `beta` times the mean log-probability, and should win by `gamma`."""
     check_margin_options(beta, loss_type, label_smoothing, sft_weight)
+    check_range("gamma", gamma, 0)
     log_probs, lengths = _rows(log_probs=log_probs, lengths=lengths)
     means = log_probs / lengths.clamp(min=1)
     losses = _margin_losses(_margins(means) - gamma / beta, beta, loss_type, label_smoothing)

@@ -13,6 +13,7 @@ from stageloom.schedules import Pipeline
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._data.microbatch import Microbatch
+from stageloom.trainer._data.stores.cache import digest
 from stageloom.trainer._job import Job
 from stageloom.trainer._launch.together import on_first_rank
 from stageloom.trainer._objectives.initial_weights import fingerprint_weights
@@ -21,6 +22,7 @@ from stageloom.trainer._objectives.reference_file import StaleCacheError, Tables
 from stageloom.trainer._run.folder import REFERENCE_CACHE
 
 _SECONDS_BETWEEN_SAVES = 30
+_NOT_THE_MODEL = ("transformers_version", "_name_or_path")
 # How far a cached log-probability may be from a new one, a token, on average. Padding and kernels change the rounding.
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 
@@ -136,8 +138,9 @@ def _origin(job: Job, pipe: Pipeline) -> dict[str, str]:
     precision, held_out = job.config.precision, job.data.held_out
     return {
         "data": f"{job.data.train.fingerprint} {'' if held_out is None else held_out.fingerprint}",
-        "precision": repr((precision.dtype, precision.keep_fp32, precision.overrides)),
         "weights": fingerprint_weights(pipe),
+        "model settings": digest({k: v for k, v in job.model.settings.items() if k not in _NOT_THE_MODEL}),
+        "precision": repr((precision.dtype, precision.keep_fp32, precision.overrides)),
     }
 
 

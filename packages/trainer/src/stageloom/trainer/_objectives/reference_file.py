@@ -40,6 +40,8 @@ def read_tables(path: Path, origin: Mapping[str, str]) -> Tables | None:
         with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call, unused-ignore]
             notes = file.metadata() or {}
             _check_notes(path, notes, origin)
+            if any(file.get_slice(name).get_dtype() != "F32" for name in file.keys()):  # noqa: SIM118
+                raise StaleCacheError(path, "is damaged")
             tables = {name: np.array(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
     except SafetensorError:
         raise StaleCacheError(path, "is damaged, or is another kind of file") from None

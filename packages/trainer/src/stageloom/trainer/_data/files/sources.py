@@ -13,13 +13,14 @@ from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.files.builtin import PythonDocs
 from stageloom.trainer._data.files.file import File, Source, format_by_name
-from stageloom.trainer._data.megatron.indexed import prefix_of
+from stageloom.trainer._data.megatron.indexed import prefix_of, stem_of
 from stageloom.trainer._text import counted, read_text
 
 _HUB = "hf:"
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|citation)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
-_SPLITS = {"train", "training", "test", "validation", "valid", "val", "dev", "eval"}
+_HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval", "heldout", "holdout"}
+_SPLITS = {"train", "training", *_HELD_OUT}
 
 
 @dataclass
@@ -34,15 +35,19 @@ class Found:
         """A folder or a pattern may take in the held-out files too."""
         taken = {path.resolve() for path in held_out._paths()}
         shared = {path for path in self._paths() if path.resolve() in taken}
-        if shared and shared == set(self._paths()):
-            self.notes.append("the held-out data is also trained on")
-        elif shared:
+        if shared and shared != set(self._paths()):
             self.sources = [source for source in self.sources if source.files[0] not in shared]
-            self.indexed = [prefix for prefix in self.indexed if prefix not in shared]
+            self.indexed = [prefix for prefix in self.indexed if stem_of(prefix) not in shared]
             self.notes.append(f"{counted(len(shared), 'held-out file')} left out, such as {min(shared)}")
 
+    def like_held_out(self) -> list[str]:
+        """A note, if a pattern or a folder has taken in a file such as test.jsonl among others."""
+        paths = set(self._paths())
+        named = {path for path in paths if _words(path.name).split("_")[1] in _HELD_OUT}
+        return [f"{min(named)} is trained on too; data.held_out_path leaves it out"] if set() < named < paths else []
+
     def _paths(self) -> list[Path]:
-        return [*self.indexed, *(source.files[0] for source in self.sources if isinstance(source, File))]
+        return [*map(stem_of, self.indexed), *(source.files[0] for source in self.sources if isinstance(source, File))]
 
 
 def find(name: str, key: str, split: str | None, config: DataConfig) -> Found:
@@ -129,9 +134,16 @@ def _of_split(paths: list[Path], folder: Path, key: str, split: str | None) -> l
     """A folder that has train.jsonl beside test.jsonl must not be trained on whole."""
     if split and not re.fullmatch(r"[\w.-]+", split):
         raise UsageError(f"the split {split} is not a name. A slice needs the datasets library: {key}=hf:{folder}")
-    names = {path: _words(str(path.relative_to(folder))) for path in paths}
+    # A folder that all of them are in tells none apart, whatever it is called.
+    common = os.path.commonpath([path.parent for path in paths])
+    names = {path: _words(os.path.relpath(path, common)) for path in paths}
     wanted = [_words(split)] if split else ["_train_", "_training_"]
     chosen = [path for path in paths if any(word in names[path] for word in wanted)]
+    # test/train-0.parquet is not for training, if there is also a train/train-0.parquet.
+    others = _SPLITS - set("".join(wanted).split("_"))
+    chosen = [path for path in chosen if not others & set(names[path].split("_"))] or chosen
+    if split and not chosen and _words(split) in _words(os.path.relpath(common, folder)):
+        return paths
     if split and not chosen:
         raise UsageError(f"{key} {folder} has no file with {split} in its name; check the split")
     rest = set(paths) - set(chosen)

@@ -58,7 +58,7 @@ def _find_header(top: list[str], name: str, tabs: bool, known: Callable[[Sequenc
         ((index, _cells(line, separator)) for index, line in enumerate(top[:5]) for separator in separators),
         key=lambda each: _filled(each[1]),
     )
-    raise UsageError(f"{name} has no header that names its columns. Line {index + 1} {unknown_columns(cells)}")
+    raise UsageError(f"{name} has no column whose name is known. Line {index + 1} {unknown_columns(cells)}")
 
 
 def _below(top: list[str], index: int) -> str:

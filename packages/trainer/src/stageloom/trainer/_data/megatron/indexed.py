@@ -5,6 +5,7 @@ int64 the first sequence of each document followed by the number of sequences.
 """
 
 import os
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from stageloom.trainer._text import reading
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_PART = re.compile(r"_packed_(chosen_|rejected_)?(input_ids|labels|attention_mask)_document$")
 #: The sets that hold examples with answers, for each number of rows in an example.
 SIDES = {1: ("",), 2: ("chosen_", "rejected_")}
 
@@ -31,6 +33,11 @@ def file_of(prefix: Path, suffix: str) -> Path:
 def part_of(prefix: Path, side: str, part: str) -> Path:
     """The prefix of the `input_ids` or the `labels` of examples with answers."""
     return Path(f"{prefix}_packed_{side}{part}_document")
+
+
+def stem_of(prefix: Path) -> Path:
+    """What `part_of` was given, or the prefix itself if it is that of plain text."""
+    return Path(_PART.sub("", str(prefix)))
 
 
 def prefix_of(path: Path) -> Path | None:

@@ -1,6 +1,5 @@
 """Stores from Megatron's files, and Megatron's files from a store."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,22 +13,21 @@ from numpy.typing import NDArray
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.config import Task
-from stageloom.trainer._data.megatron.indexed import SIDES, Indexed, file_of, part_of, write_indexed
+from stageloom.trainer._data.megatron.indexed import SIDES, Indexed, file_of, part_of, stem_of, write_indexed
 from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._data.stores.intake import Intake
 from stageloom.trainer._data.stores.store import ANSWER, BLOCK, Marked, Store, StoreWriter
 from stageloom.trainer._data.stores.tally import Tally
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
-_PART = re.compile(r"_packed_(chosen_|rejected_)?(input_ids|labels|attention_mask)_document$")
 _PARTS = ("input_ids", "labels")
 _LONGEST_SEQUENCE = (1 << 31) - 1
 
 
 def open_sets(prefixes: list[Path], task: Task) -> tuple[list[Indexed], bool]:
     """The sets in order, and whether they hold answers: input_ids then labels, for each side of each prefix."""
-    stems = list(dict.fromkeys(Path(_PART.sub("", str(prefix))) for prefix in prefixes))
-    plain = all(file_of(prefix, ".bin").exists() and not _PART.search(prefix.name) for prefix in prefixes)
+    stems = list(dict.fromkeys(map(stem_of, prefixes)))
+    plain = all(file_of(prefix, ".bin").exists() and stem_of(prefix) == prefix for prefix in prefixes)
     rows = next((rows for rows, sides in SIDES.items() if _has_side(stems[0], sides[0])), 0)
     if (plain or not rows) and task.rows == 1:
         return [Indexed(prefix) for prefix in prefixes], False

@@ -1,6 +1,7 @@
 """Finding a record's fields among its columns."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -23,22 +24,34 @@ def listed(columns: Iterable[str]) -> str:
 
 
 def unknown_columns(columns: Iterable[str]) -> str:
+    names = [name.strip() for name in columns if name.strip()]
+    own = [name for name in names[-2:] if re.fullmatch(r"\w[\w .-]{0,39}", name)]
+    example = f"text:{own[0]}" if len(own) == len(names) == 1 else "prompt:my_question,completion:my_answer"
+    example = f"prompt:{own[0]},completion:{own[1]}" if len(own) == 2 else example
     return (
-        f"has {listed(columns)}. Use the names text; messages; prompt and completion; or chosen and rejected. "
-        "Or map your own, as in data.columns=prompt:my_question,completion:my_answer"
+        f"has {listed(names)}. Say which is which, as in {shlex.quote(f'data.columns={example}')}. "
+        "Or use the names text; messages; prompt and completion; or chosen and rejected"
     )
 
 
 class Columns:
     def __init__(self, mapping: Mapping[str, str]) -> None:
-        self.mapping = mapping
-        taken = {spelled(column) for column in mapping.values()}
+        """`mapping` is data.columns. A field that is mapped to `none` is not read."""
+        self.mapping = {field: column for field, column in mapping.items() if spelled(column) != "none"}
+        taken = {spelled(column) for column in self.mapping.values()}
         self._names = {
             field: (mapping[field],) if field in mapping else tuple(name for name in names if name not in taken)
             for field, names in FIELDS.items()
+            if field in self.mapping or field not in mapping
         }
+        self._found: set[str] = set()
         self._known = {spelled(name) for names in self._names.values() for name in names}
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+
+    @property
+    def never_found(self) -> list[str]:
+        """Some records may lack an optional field. If all do, its column is misspelt."""
+        return [column for field, column in self.mapping.items() if field not in self._found]
 
     def known(self, columns: Sequence[str]) -> int:
         return len({spelled(column) for column in columns} & self._known)
@@ -61,4 +74,5 @@ class Columns:
                 layout[field] = found[0]
             elif field in self.mapping and field not in ("system", "history", "input", "tools"):
                 raise BadRecordError(f"data.columns names {shown(names[0])}, and the record has {listed(columns)}")
+        self._found.update(layout)
         return layout

@@ -22,6 +22,8 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
+# An answer with one of these set to 0 or false is read and not learnt.
+_SWITCHES = ("weight", "loss", "train")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # An answer may be JSON of its own, so a string counts as messages only if it has a speaker and their words.
 _OBJECTS = re.compile(r"\s*(\[\s*)?\{")
@@ -82,6 +84,10 @@ def said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and all(message.get(key, 1) for key in _SWITCHES)
+
+
 def checked(value: Any, what: str, depth: int = 0) -> Any:
     """Nested values, such as tool calls, once every string in them is known to be text."""
     if depth > _MAX_NESTING:
@@ -110,6 +116,9 @@ def _message(value: object, what: str) -> Message:
     speaker, content = rest.pop("role", rest.pop("from", None)), rest.pop("content", rest.pop("value", None))
     if not isinstance(speaker, str) or (role := _ROLES.get(speaker.strip().lower())) is None:
         raise BadRecordError(f"{what} has the role {shown(speaker)}; use system, user, assistant or tool")
+    for key in _SWITCHES if role == "assistant" else ():
+        if rest.get(key, 1) not in (0, 1):
+            raise BadRecordError(f"{what} has the {key} {shown(rest[key])}; use 1 to learn it, or 0 not to")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("text") is not None for part in content):
             raise BadRecordError(f"{what} has a part that is not text")

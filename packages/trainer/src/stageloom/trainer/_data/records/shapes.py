@@ -142,6 +142,8 @@ def _unfit(fields: Fields, task: Task) -> str:
 def _answered(fields: Fields, answers: list[str]) -> Dialogue:
     endings = [fields.messages(name, "assistant") for name in answers]
     if any(ending and ending[0]["role"] != "assistant" for ending in endings):
+        if _go_on_from_prompt(endings, fields):
+            return Dialogue(fields.messages("prompt", "user"), endings)
         return _whole_conversations(endings)
     texts = [] if any(holds_messages(fields.get(name)) for name in answers) else [fields.text(name) for name in answers]
     # An input only adds to a prompt, even if it is the column that the user named.
@@ -159,6 +161,15 @@ def _answered(fields: Fields, answers: list[str]) -> Dialogue:
     # Only these names suggest text that runs straight on, as a completion does. A question is put to an assistant.
     runs_on = fields.layout[source].strip().lower() == "prompt" and "input" not in fields.layout
     return _transcript(prompt, texts) or Dialogue(context, endings, [prompt, *texts] if runs_on else None)
+
+
+def _go_on_from_prompt(endings: list[list[Message]], fields: Fields) -> bool:
+    """As a tool's reply follows a call. Most endings that open with another speaker repeat the prompt instead."""
+    if not holds_messages(fields.peek("prompt")):
+        return False
+    prompt = messages_of(fields.peek("prompt"), fields.label("prompt"))
+    repeated = any(ending[: len(prompt)] == prompt for ending in endings)
+    return not repeated and prompt[-1]["role"] in ("assistant", "tool")
 
 
 def _whole_conversations(conversations: list[list[Message]]) -> Dialogue:

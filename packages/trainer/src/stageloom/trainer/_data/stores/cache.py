@@ -1,5 +1,6 @@
 """Folders that are built once and never change. One appears whole, by a rename, or not at all."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -7,9 +8,10 @@ import shutil
 import sys
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,28 @@ from stageloom.trainer._text import reading
 
 #: Raise it whenever the same input would be stored differently.
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
-_REMEMBERED_FROM_BYTES = 64 << 20
+MANIFEST = "manifest.json"
+# Hashing a file of this size on every start would be felt.
+_LARGE_BYTES = 64 << 20
 # File times are coarse: a file written within this many seconds can change again without its times doing so.
 _SETTLED_SECONDS = 3
+
+
+class _Hold:
+    """A shared lock, which keeps `stageloom cache --clear` off an entry for as long as this object lives."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # The cache may be read-only, or on a file system that has no locks.
+        with suppress(OSError):
+            descriptor = os.open(folder / MANIFEST, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with suppress(OSError):
+            os.utime(folder / MANIFEST)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hold, (self._folder,)
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,7 @@ class Entry:
     folder: Path
     #: What its builder returned.
     facts: dict[str, Any]
+    hold: _Hold = field(compare=False, repr=False)
 
 
 def digest(value: object) -> str:
@@ -48,15 +69,18 @@ class Cache:
     def __init__(self, folder: Path) -> None:
         self._root = folder.absolute() / f"data-v{FORMAT_VERSION}"
 
-    def entry(self, key: object, build: Callable[[Path], dict[str, Any]]) -> Entry:
-        """The entry for `key`. If there is none, one process calls `build` on an empty folder while others wait."""
+    def entry(self, key: object, about: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
+        """The entry for `key`. If there is none, one process calls `build` on an empty folder while others wait.
+
+        `about` is what `stageloom cache` calls it.
+        """
         folder = self._root / digest(key)
         try:
-            if entry := _whole(folder):
+            if entry := read_entry(folder):
                 return entry
             self._root.mkdir(parents=True, exist_ok=True)
             with _locked(folder):
-                return _whole(folder) or _build(folder, build)
+                return read_entry(folder) or _build(folder, about, build)
         except OSError as error:
             raise UsageError(
                 f"the data cache {self._root.parent} cannot be written: {error.strerror}. "
@@ -66,19 +90,37 @@ class Cache:
     def content(self, path: Path) -> str:
         """A digest of the file's bytes. A large file is read again only when it has been touched."""
         _, size, _, changed = before = stamp(path)
-        if size < _REMEMBERED_FROM_BYTES or time.time() - changed / 1e9 < _SETTLED_SECONDS:
-            return _hash(path)
-        return str(self.entry(["content", path.resolve(), before], lambda _: {"sha256": _hash(path)}).facts["sha256"])
+        if size >= _LARGE_BYTES and time.time() - changed / 1e9 >= _SETTLED_SECONDS:
+            key, about = ["content", path.resolve(), before], f"the hash of {path.absolute()}"
+            # A read-only cache may still hold the tokens.
+            with suppress(UsageError):
+                return str(self.entry(key, about, lambda _: {"sha256": _hash(path)}).facts["sha256"])
+        return _hash(path)
 
 
-def _hash(path: Path) -> str:
-    with reading(path, "the file"), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def read_entry(folder: Path) -> Entry | None:
+    """None if it is absent, damaged or of another version, so that it is built again."""
+    hold, manifest = _Hold(folder), read_manifest(folder)
+    if manifest is None or not all(_intact(folder / name, **noted) for name, noted in manifest["files"].items()):
+        return None
+    return Entry(folder, manifest["facts"], hold)
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, ValueError, RecursionError):
+        match json.loads((folder / MANIFEST).read_bytes()):
+            case {"checksum": checksum, **rest} if rest.get("version") == FORMAT_VERSION and checksum == digest(rest):
+                return dict(rest)
+    return None
+
+
+def build_lock(folder: Path) -> FileLock:
+    """The system releases the lock of a process that is killed."""
+    return FileLock(folder.with_suffix(".lock"))
 
 
 def _locked(folder: Path) -> Any:
-    # The system releases the lock of a process that is killed.
-    lock = FileLock(folder.with_suffix(".lock"))
+    lock = build_lock(folder)
     try:
         return lock.acquire(timeout=5)
     except Timeout:
@@ -87,30 +129,36 @@ def _locked(folder: Path) -> Any:
         return lock.acquire()
 
 
-def _whole(folder: Path) -> Entry | None:
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in manifest["files"].items()):
-            return Entry(folder, manifest["facts"])
-    return None
-
-
-def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def _build(folder: Path, about: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
     for leftover in (folder, *folder.parent.glob(f"{folder.name}.*.partial")):
         shutil.rmtree(leftover, ignore_errors=True)
     partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
     partial.mkdir()
     try:
-        facts = build(partial)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        manifest = json.dumps({"version": FORMAT_VERSION, "files": sizes, "facts": facts}, indent=2)
-        (partial / _MANIFEST).write_text(manifest)
+        facts = json.loads(json.dumps(build(partial)))
+        files = {file.name: _noted(file) for file in sorted(partial.iterdir())}
+        manifest = {"version": FORMAT_VERSION, "about": about, "files": files, "facts": facts}
+        (partial / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest(manifest)}, indent=2))
         for path in partial.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
         # Where locks do not reach between hosts, another may have finished first, with the same content.
-        if not _whole(folder):
+        if not read_entry(folder):
             partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return Entry(folder, json.loads(manifest)["facts"])
+    return Entry(folder, facts, _Hold(folder))
+
+
+def _noted(path: Path) -> dict[str, Any]:
+    size = path.stat().st_size
+    return {"size": size, "sha256": _hash(path) if size < _LARGE_BYTES else None}
+
+
+def _intact(path: Path, size: int, sha256: str | None) -> bool:
+    return path.is_file() and path.stat().st_size == size and (sha256 is None or _hash(path) == sha256)
+
+
+def _hash(path: Path) -> str:
+    with reading(path, "the file"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -25,7 +25,8 @@ class Intake:
         self.tally = Tally()
         self.columns = Columns(config.columns)
         self._writer, self._tokenizer, self._config, self._task = writer, tokenizer, config, task
-        self._chat = Chat(tokenizer, parse_specials=config.special_tokens == "parse")
+        self._chat = Chat(tokenizer, parse_specials=config.special_tokens == "parse", scored=task.scored)
+        self._special_ids = {tokens[-1] for tokens in tokenizer.encode_batch(tokenizer.specials) if tokens}
         self._holds_text: bool | None = None
         self._pieces: list[Piece] = []
         self._waiting: list[tuple[int, Callable[[Encoded], None]]] = []
@@ -64,14 +65,15 @@ class Intake:
         long = any(len(row.tokens) > limit for rows in examples for row in rows)
         if long and self._config.too_long == "drop":
             return self.tally.drop("too long")
-        bos = self._tokenizer.bos_id if self._tokenizer.bos else None
-        fitted = [truncate(rows, limit, bos) for rows in examples] if long else examples
+        fitted = [truncate(rows, limit, self._tokenizer.bos_id) for rows in examples] if long else examples
         kept = [rows for rows in fitted if all(ANSWER in row.marks[1:] for row in rows)]
         if not kept:
             return self.tally.drop("no answer")
         if self._task.rows == 2 and kept[0][0].tokens == kept[0][1].tokens:
             return self.tally.drop("same answers" if examples[0][0] == examples[0][1] else "same once truncated")
         self.tally.truncated += long
+        last = {token for rows in examples for row in rows for token in row.tokens[-1:]}
+        self.tally.end_ids += sorted((last & self._special_ids).difference(self.tally.end_ids))
         self.tally.divided += len(kept) > 1
         for index, rows in enumerate(kept):
             for row in rows:

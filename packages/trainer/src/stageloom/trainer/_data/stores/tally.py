@@ -25,7 +25,11 @@ class Tally:
     columns: list[str] = field(default_factory=list)
     #: Those that could have been read, and were not.
     unused: list[str] = field(default_factory=list)
+    #: Those that data.columns names, and no record has.
+    never_found: list[str] = field(default_factory=list)
     used_template: bool = False
+    #: The special tokens that examples end with.
+    end_ids: list[int] = field(default_factory=list)
 
     def drop(self, reason: str) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1

@@ -69,6 +69,7 @@ class Tokenising:
                 intake = PairIntake(writer, *given) if isinstance(writer, PairWriter) else Intake(writer, *given)
                 fill(writer, intake)
                 intake.flush()
+                intake.tally.never_found = intake.columns.never_found if intake.tally.columns else []
             for file, before in zip(files, stamps, strict=True):
                 if stamp(file) != before:
                     raise UsageError(f"{file} changed while it was being read; run again when it is complete")
@@ -80,7 +81,11 @@ class Tokenising:
                 "tally": asdict(intake.tally),
             }
 
-        return Store(self.cache.entry(["store", contents, described, self._settings()], build), shards or ())
+        key, about = (
+            ["store", contents, described, self._settings()],
+            f"{name}, {self.task.kind}, {self.tokenizer.name}",
+        )
+        return Store(self.cache.entry(key, about, build), shards or ())
 
     def _settings(self) -> list[object]:
         config = self.config

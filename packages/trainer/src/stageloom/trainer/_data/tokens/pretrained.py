@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
+from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,9 @@ from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.tokens.tokenizer import BYTE_EOS, ByteTokenizer, Message, Tokenizer
 
 _PROBE = "A probe"
+# For templates that write the date. The tokens must be the same on every host, and when a run is resumed.
+_TODAY = date(2025, 1, 1)
+_NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _OTHERWISE = "Set data.tokenizer to a tokenizer's hub name or folder, or to bytes."
 
 
@@ -27,8 +33,8 @@ class PretrainedTokenizer(Tokenizer):
         self.eos, self.eos_id = source.eos_token, source.eos_token_id
         added = [token.content for token in source.added_tokens_decoder.values() if token.special]
         self.specials = tuple(sorted({*added, *source.all_special_tokens} - {""}))
-        if source.encode(_PROBE)[:1] == [source.bos_token_id]:
-            self.bos, self.bos_id = source.bos_token, source.bos_token_id
+        self.bos_id, self.end_ids = source.bos_token_id, (self.eos_id,)
+        self.bos = source.bos_token if source.encode(_PROBE)[:1] == [self.bos_id] else ""
         # The call above has turned off any padding and truncation that the tokenizer's file asked for.
         self._backend = getattr(source, "backend_tokenizer", None)
         if self._backend:
@@ -46,7 +52,7 @@ class PretrainedTokenizer(Tokenizer):
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, to_answer: bool = False) -> str:
         if self.chat_template is None:
             return super().render(messages, to_answer=to_answer)
-        options = {"chat_template": self.chat_template, "add_generation_prompt": to_answer, "tokenize": False}
+        options = {"chat_template": _dated(self.chat_template), "add_generation_prompt": to_answer, "tokenize": False}
         return str(self._source.apply_chat_template(messages, tools=tools, **options))
 
     def identity(self) -> object:
@@ -54,15 +60,29 @@ class PretrainedTokenizer(Tokenizer):
             rules = self._backend.to_str()
         else:
             rules = json.dumps([type(self._source).__name__, sorted(self._source.get_vocab().items())])
-        return [hashlib.sha256(rules.encode()).hexdigest(), self.bos, self._source.special_tokens_map]
+        return [hashlib.sha256(rules.encode()).hexdigest(), self.bos, self.specials, self._source.special_tokens_map]
 
-    def save(self, folder: Path) -> None:
-        own = self._source.chat_template
-        self._source.chat_template = self.plain_template if self.plain_chat else self.chat_template or own
+    def save(self, folder: Path, *, pad_id: int | None = None) -> None:
+        source, template, pad = self._source, self._source.chat_template, self._source.pad_token
+        used = self.plain_template if self.plain_chat else self.chat_template
+        # Its own may be several, by name.
+        source.chat_template = template if used in (None, own_template(source)) else used
+        source.pad_token = pad if pad_id is None else source.convert_ids_to_tokens(pad_id)
         try:
-            self._source.save_pretrained(folder)
+            source.save_pretrained(folder)
         finally:
-            self._source.chat_template = own
+            source.chat_template, source.pad_token = template, pad
+
+    def spare_id(self) -> int | None:
+        names = [name for name in (self._source.pad_token, self._source.unk_token, *self.specials) if name]
+        spare = (each for each in self._source.convert_tokens_to_ids(names) if each not in (self.eos_id, *self.end_ids))
+        return next(spare, None)
+
+
+@cache
+def _dated(template: str) -> str:
+    """With a fixed date where it asks for today's, which transformers has no option for."""
+    return _NOW.sub(lambda call: f"{call[1]}{_TODAY.strftime(call[2])}{call[1]}", template)
 
 
 def open_pretrained(name: str, key: str) -> Any:
@@ -73,6 +93,8 @@ def open_pretrained(name: str, key: str) -> Any:
     # The hub's client, the parsers and transformers each raise their own kinds.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
+        if folder.is_dir() and not any(folder.glob("tokenizer*")):
+            reason = "the folder has no tokenizer files"
         raise UsageError(f"no tokenizer can be loaded from {key}={name}: {reason}. {_OTHERWISE}") from None
     # Given a model's config alone, transformers makes a tokenizer that has nothing but special tokens.
     if len(source) <= len(source.added_tokens_decoder) + 1:

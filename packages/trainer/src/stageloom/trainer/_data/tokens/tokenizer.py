@@ -31,13 +31,16 @@ class Tokenizer(ABC):
     eos: str
     #: What the tokenizer puts before a text of its own accord, such as a BOS token.
     bos: str = ""
-    bos_id: int
+    #: Known also where only the chat template writes it.
+    bos_id: int | None = None
     #: The strings that stand for special tokens.
     specials: tuple[str, ...]
     #: The tokenizer's own, or the one that data.chat_template names.
     chat_template: str | None = None
     #: Whether the data was rendered with the plain template, which is then saved with the tokenizer.
     plain_chat = False
+    #: The special tokens that the training examples end with. A chat template's need not be the EOS.
+    end_ids: tuple[int, ...]
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[Sequence[int]]:
@@ -52,8 +55,12 @@ class Tokenizer(ABC):
         """Everything that decides the tokens, in a form that JSON can hold."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Write the files that transformers' AutoTokenizer loads."""
+    def save(self, folder: Path, *, pad_id: int | None = None) -> None:
+        """Write the files that transformers' AutoTokenizer loads. `pad_id` replaces its own padding token."""
+
+    def spare_id(self) -> int | None:
+        """A special token that no example ends with, the padding token if that will do."""
+        return None
 
     def encode(self, text: str) -> list[int]:
         """The start of a document: with the tokenizer's BOS, if it adds one, and no end token."""
@@ -67,7 +74,7 @@ class Tokenizer(ABC):
 
     def opening(self, text: str) -> list[int]:
         """The BOS that `text` lacks."""
-        return [] if text.startswith(self.bos) else [self.bos_id]
+        return [] if self.bos_id is None or text.startswith(self.bos) else [self.bos_id]
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, to_answer: bool = False) -> str:
         return self.bos + self._plain.render(messages=messages, add_generation_prompt=to_answer, eos_token=self.eos)
@@ -104,6 +111,7 @@ class ByteTokenizer(Tokenizer):
     eos_id = 255
     eos = BYTE_EOS
     specials = (BYTE_EOS,)
+    end_ids = (eos_id,)
 
     def encode_batch(self, texts: Sequence[str]) -> list[Sequence[int]]:
         return [text.encode(errors="replace").replace(BYTE_EOS.encode(), b"\xff") for text in texts]
@@ -116,7 +124,7 @@ class ByteTokenizer(Tokenizer):
     def identity(self) -> object:
         return self.name
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, pad_id: int | None = None) -> None:
         from stageloom.trainer._data.tokens.pretrained import bytes_for_transformers
 
         tokenizer = bytes_for_transformers()
