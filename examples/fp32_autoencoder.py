@@ -86,7 +86,7 @@ def main():
     init_distributed()
     torch.manual_seed(0)
     model = Denoiser()
-    say(find_range_fault(model, lambda: model(noisy_images()), "fp16"))
+    say(find_range_fault(model, lambda: model(noisy_images()), dtype="fp16"))
 
     blocks = [model.ae.encoder, *model.layers, model.ae.decoder]
     policy = Policy(dtype="fp16", reduce_dtype="fp32", keep_fp32=[] if arguments.no_island else ["ae"])

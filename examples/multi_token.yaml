@@ -3,7 +3,7 @@
 #   stageloom train examples/multi_token.yaml
 #   stageloom train examples/multi_token.yaml objective.mtp_depth=1 data.path=book.txt
 #
-# docs/objectives.md explains the objective, and docs/training.md lists the other keys.
+# docs/objectives.md explains the objective, and docs/config.md lists the other keys.
 
 run:
   dir: runs/multi_token

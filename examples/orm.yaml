@@ -3,7 +3,7 @@
 #   stageloom train examples/orm.yaml
 #   stageloom train examples/orm.yaml model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.path=pairs.jsonl
 #
-# docs/objectives.md explains the objective, and docs/training.md lists the other keys.
+# docs/objectives.md explains the objective, and docs/config.md lists the other keys.
 
 run:
   dir: runs/orm

@@ -5,7 +5,7 @@
 #   stageloom train examples/quickstart.yaml objective.kind=dpo data.path=examples/data/pairs.jsonl
 #   stageloom train examples/quickstart.yaml model.name=HuggingFaceTB/SmolLM2-135M data.path=book.txt
 #
-# docs/training.md lists every key.
+# docs/config.md lists every key.
 
 run:
   dir: runs/quickstart

@@ -3,7 +3,7 @@
 #   stageloom train examples/simpo.yaml
 #   stageloom train examples/simpo.yaml model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.path=pairs.jsonl
 #
-# docs/objectives.md explains the objective, and docs/training.md lists the other keys.
+# docs/objectives.md explains the objective, and docs/config.md lists the other keys.
 
 run:
   dir: runs/simpo

@@ -1,11 +1,15 @@
-import random
+import os
 import re
 from pathlib import Path
 
 import pytest
+import yaml
+from omegaconf import OmegaConf
 
 from stageloom.core import UsageError
+from stageloom.core._fuzz import fuzz, mutate_text
 from stageloom.trainer._config.load import config_text, key_types, load_config
+from stageloom.trainer._config.schema import Config
 from stageloom.trainer._job import prepare_job
 
 
@@ -25,6 +29,44 @@ def test_choices_may_be_spelt_loosely(config_file):
     config = load_config(config_file, [*overrides, "pipeline.memory_limit=1.5 GiB"])
     assert (config.pipeline.schedule, config.pipeline.recompute, config.precision.dtype) == ("zb-h1", "none", "fp32")
     assert config.pipeline.memory_bytes == 3 << 29
+
+
+def test_a_config_needs_no_file():
+    assert load_config(Path(os.devnull), ["data.path=book.txt"]).data.path == "book.txt"
+
+
+def test_an_entry_of_a_mapping_is_set_or_removed_alone(config_file):
+    roles = ["mup.base_width=8", "mup.base_heads=2", "mup.roles=a:input,b:fixed"]
+    config = load_config(config_file, [*roles, "mup.roles.layers.0.up=hidden", "mup.roles.a=null"])
+    assert config.mup.roles == {"b": "fixed", "layers.0.up": "hidden"}
+
+
+def test_entries_keep_their_punctuation(config_file):
+    globs, columns = ["[ab]*.norm[12]", "layers.[0,1].mlp"], {"prompt": "Q: what, exactly", "completion": "Agents'"}
+    given = [f"precision.keep_fp32={','.join(globs)}", """data.columns=prompt:"Q: what, exactly",completion:Agents'"""]
+    config = load_config(config_file, given)
+    assert (config.precision.keep_fp32, config.data.columns) == (globs, columns)
+    assert load_config(config_file, [f"precision.keep_fp32={globs[0]}"]).precision.keep_fp32 == globs[:1]
+    assert load_config(config_file, [f"precision.keep_fp32={globs}"]).precision.keep_fp32 == globs
+    config_file.write_text(config_text(config), "utf-8")
+    assert load_config(config_file) == config
+
+
+def test_epochs_become_steps_and_the_command_line_wins(config_file, tmp_path):
+    (tmp_path / "ten.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 10)
+    data = ["objective.kind=sft", f"data.path={tmp_path / 'ten.jsonl'}", "evaluation.tokens=0"]
+    assert prepare_job(config_file, [*data, "train.epochs=2.1"]).config.train.steps == 3  # of 7 rows
+    config_file.write_text(config_file.read_text().replace("steps: 5", "epochs: 7"))
+    assert prepare_job(config_file, data).config.train.steps == 10
+    assert prepare_job(config_file, [*data, "train.steps=4"]).config.train.steps == 4
+
+
+@pytest.mark.parametrize("part", ["", "weights", "checkpoints/step-00000002"])
+def test_a_run_is_not_taken_for_a_model(config_file, tmp_path, part):
+    (tmp_path / "sft" / part).mkdir(parents=True)
+    (tmp_path / "sft/config.resolved.yaml").touch()
+    with pytest.raises(UsageError, match=f"stageloom export {tmp_path / 'sft'} my-model"):
+        load_config(config_file, [f"model.name={tmp_path / 'sft' / part}"])
 
 
 def test_references(config_file, monkeypatch):
@@ -52,7 +94,16 @@ def test_references(config_file, monkeypatch):
         ("optimizer.lr=nan", "finite"),
         ("optimizer.lr=inf", "finite"),
         ("train.global_batch=100000", "limit is 4,096"),
-        ("pipeline.schedule=zbv", "Did you mean zb-v"),
+        ("pipeline.schedule=interleave", "Did you mean interleaved"),
+        ("optimizer.learning_rate=1", "Did you mean optimizer.lr"),
+        ("data.max_length=512", "Did you mean data.sequence_length"),
+        ("lora.rank=8", "Did you mean model.lora_rank"),
+        ("precision=bf16", "Did you mean precision.dtype"),
+        ("mup.roles.lm_head=head", "Choose from fixed"),
+        ("mup.roles.lm_head=", "name:value"),
+        ("data.columns.prompt=${run.dir}", "cannot hold"),
+        ("pipeline.memory_limit=80", "Give a unit"),
+        ("pipeline.schedule=zb-w", "Choose from auto, gpipe"),
         ("pipeline.schedule=missing.json", "missing.json"),
         ("pipeline.kernels=tiny.yaml", "no kernel choices"),
         ("pipeline.recompute=some", "none, full, advance, bubble"),
@@ -88,6 +139,9 @@ def test_a_mistake_is_named(config_file, override, message, monkeypatch):
     ("text", "message"),
     [
         ("", "data.path is not set"),
+        ("lora:\n  r: 8\n", "Did you mean model.lora_rank"),
+        ("train: {steps: 1, epochs: 1}\n", "both set the run's length"),
+        ("precision:\n  keep_fp32: {lm_head: true}\n", "must be a list"),
         ("- a\n- b\n", "not a config"),
         ("train:\n  steps: 1\n  stepz: 2\n", "line 3: unknown key train.stepz"),
         ("train:\n  steps: 1\ntrain.steps: 2\n", "line 3: train.steps is set a second time"),
@@ -122,19 +176,46 @@ def test_the_stored_config_loads_as_it_was(config_file, prompt):
     assert load_config(config_file) == config
 
 
-def test_any_value_loads_or_is_refused_plainly(config_file):
-    pieces = ["1", "-", ".", "e9", "${", "}", "run.seed", "train", "null", "???", " ", "\\", "é", "9" * 30, "~", ":"]
-    generator, keys, refused = random.Random(0), list(key_types()), 0
-    for _ in range(200):
-        value = "".join(generator.choices(pieces, k=generator.randint(0, 3)))
-        try:
-            load_config(config_file, [f"{generator.choice(keys)}={value}"])
-        except UsageError:
-            refused += 1
-    assert 0 < refused < 200
+def loads_and_stores(path, overrides=()):
+    config = load_config(path, overrides)
+    config.train.count_steps(100)
+    (stored := path.with_name("stored.yaml")).write_text(config_text(config), "utf-8")
+    try:
+        assert load_config(stored) == config
+    except UsageError as refusal:
+        raise AssertionError("the stored config is refused") from refusal
 
 
-def test_the_docs_list_every_key_and_no_other():
-    pages = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("*.md"))
-    tables = re.findall(r"^\| Key \| Default \|.*\n((?:\|.*\n)+)", pages, re.MULTILINE)
-    assert set(re.findall(r"^\| `([\w.]+)` \|", "".join(tables), re.MULTILINE)) == set(key_types())
+def test_a_damaged_file_loads_or_is_refused(config_file):
+    entries = "precision: {keep_fp32: [a, b], overrides: {c: bf16}}\nsample:\n  prompt: ${run.dir}\n"
+    latents = (
+        "hiddens:\n  transform:\n    - q: {cls_name: cond_gaussian}\n  loss: {kl: {cls_name: vae, loss_weight: 1}}\n"
+    )
+    samples = [(config_file.read_text() + more).encode() for more in (entries, latents)]
+    assert len(fuzz(loads_and_stores, samples, config_file, mutate_text, cases=40)) == 2
+
+
+def test_any_setting_loads_or_is_refused(config_file):
+    pieces = ["1", "-", ".", "e9", "${", "}", "${run.seed}", "${train}", "null", "???", " ", "\\", "é", "9" * 30]
+    pieces += ["~", ":", ",", "[", "]", "{", "'", "=", "²", "٣", "nan", "true", "9" * 5000, "*a", "\n", "\x85", "/"]
+    keys = [*key_types(), "data.columns.prompt", "precision.overrides.a.b", "hiddens.loss.kl.x", "hiddens.classes.c"]
+
+    def add_setting(data, random):
+        value = "".join(random.choices(pieces, k=random.randint(0, 4)))
+        key = random.choice(keys) + random.choice(pieces) * (random.random() < 0.1)
+        return data + f"\0{key}={value}".encode()
+
+    def read(path):
+        loads_and_stores(config_file, path.read_bytes().decode().split("\0"))
+
+    assert len(fuzz(read, [b"run.seed=1"], config_file.with_name("settings"), add_setting, cases=80)) == 2
+
+
+def test_the_docs_list_every_key_with_its_default():
+    if not (page := Path(__file__).parents[3] / "docs/config.md").exists():
+        pytest.skip("the docs are not beside these tests")
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? \|", page.read_text("utf-8"), re.MULTILINE))
+    assert set(rows) == set(key_types())
+    defaults = OmegaConf.structured(Config)
+    for key, written in rows.items():
+        assert OmegaConf.select(defaults, key, default="required") == yaml.safe_load(written), key

@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 
 from stageloom.core import UsageError
+from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.profiler import Layout, price, read_plan, read_profile
 from stageloom.trainer._cli import main
 from stageloom.trainer._job import prepare_job
+from stageloom.trainer._pipeline.config import ParallelConfig
+from stageloom.trainer._report.pages import run_page
 
 MODEL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 2}
 ESTIMATE = "profile model.json --device a100 --sequence-lengths 16 --prof-path estimate"
@@ -84,13 +87,56 @@ def test_plan_prints_the_best_and_why_the_rest_lost(run):
 
 
 def test_a_plan_sets_the_data_and_tensor_sizes_and_the_sharding(run, config_file):
-    output = run("simulate estimate --global-batch 8 --data 2 --tensor 2 --shard-optimizer --out plan.json")
+    output = run("simulate estimate --global-batch 8 --data 2 --tensor 2 --shard optimizer --out plan.json")
     assert "Run it with" in output
     job = prepare_job(config_file, ["pipeline.plan=plan.json"])
-    assert vars(job.config.parallel) == {"pipeline": 1, "data": 2, "tensor": 2, "shard": "optimizer"}
+    assert job.config.parallel == ParallelConfig(pipeline=1, data=2, tensor=2, shard="optimizer")
     assert job.plan.schedule == read_plan("plan.json").schedule
     with pytest.raises(UsageError, match=r"decides parallel\.data"):
         prepare_job(config_file, ["pipeline.plan=plan.json", "parallel.data=1"])
+
+
+def test_a_plan_for_several_nodes_says_how_to_start_it_and_what_the_trainer_lacks(run):
+    arguments = "plan estimate --devices 6 --devices-per-node 2 --global-batch 6 --data 3 --tensor 2 --schedule 1f1b"
+    output = run(f"{arguments} --sequence-parallel --memory-limit 8GiB")
+    assert "torchrun --nnodes 3 --nproc-per-node 2 " in output
+    assert "add --no-sequence-parallel" in output
+    assert "sequence parallelism" not in run(f"{arguments} --no-sequence-parallel --shard optimizer")
+    layout = read_plan("plan.json").layout
+    assert (layout.sequence_parallel, layout.shard) == (False, "optimizer")
+
+
+def test_a_model_is_estimated_with_no_config_and_no_data(run):
+    Path("model").mkdir()
+    Path("model.json").rename("model/config.json")
+    output = run("profile model.name=model data.sequence_length=32 --device h100 --out named")
+    assert "in fp32, not measured" in output
+    assert "add --dtype bf16" in output
+    assert (len(read_profile("named").kinds), read_profile("named").sequence_length()) == (4, 32)
+
+
+def test_a_runs_page_sets_each_measurement_beside_its_own_prediction(run):
+    run("simulate estimate --global-batch 8 --pipeline 2 --data 2 --schedule 1f1b --out pairs/prediction.json")
+    Path("pairs/metrics.jsonl").write_text('{"step": 1, "loss": 0.7, "rewards/accuracies": 0.5}\n')
+    summary = {"version": 1, "measured_step_seconds": 2, "predicted_step_seconds": 3}
+    peaks = [size * 2**30 for size in (5, 6, 8, 7)]
+    Path("pairs/summary.json").write_text(json.dumps({**summary, "measured_peak_bytes": peaks}))
+    run("report pairs")
+    lines = Page("pairs/report.html").text.splitlines()
+    assert {"predicted 3 s (+50.0%)", "Accuracy"} <= set(lines)
+    assert [line for line in lines if ", measured: " in line] == ["rank 0, measured: 6", "rank 1, measured: 8"]
+
+
+def test_a_damaged_run_gets_a_page_or_a_refusal(tmp_path):
+    line = {"step": 1, "loss": 2.5, "held_out_loss": 3, "grad_norm": None, "step_seconds": 0.1}
+    summary = {"version": 1, "measured_step_seconds": 2, "predicted_step_seconds": 3, "measured_peak_bytes": [9]}
+    metrics = "".join(json.dumps(line | {"step": step}) + "\n" for step in (1, 2, 3, 4))
+    for name, text, mutate in (
+        ("metrics.jsonl", metrics, mutate_text),
+        ("summary.json", json.dumps(summary), mutate_json),
+    ):
+        assert len(fuzz(lambda path: run_page(path.parent), [text.encode()], tmp_path / name, mutate, cases=100)) == 2
+        (tmp_path / name).write_text(text)
 
 
 def test_a_plan_replaces_the_files_settings_and_the_command_line_only_some_of_the_plans(run, config_file):
@@ -169,6 +215,12 @@ def test_the_page_of_a_long_unfinished_run_is_small_and_keeps_its_spike(run):
         ("plan estimate --devices 2 --global-batch 4 --out estimate/profile.json", "is not a plan"),
         ("simulate estimate --global-batch 4 --micro-batch 4", "microbatch sizes 1, 2"),
         ("train tiny.yaml --plan estimate/profile.json", "not a stageloom plan"),
+        ("train tiny.yaml --learning-rate 1e-4", "with no dashes, as optimizer.lr=VALUE"),
+        ("train tiny.yaml --train.steps=3", "as train.steps=VALUE"),
+        ("train tiny.yaml --plam plan.json", "--plan"),
+        ("train train.steps=3", "data.path is not set. Pass data.path=VALUE."),
+        ("profile owner/Model-1.5B --device h100", "write model.name=owner/Model-1.5B"),
+        ("export absent out", "absent is not a folder"),
         ("report estimate", "has no metrics.jsonl"),
     ],
 )

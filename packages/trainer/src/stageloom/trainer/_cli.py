@@ -1,15 +1,16 @@
-"""The `stageloom` command."""
+"""The `stageloom` command. Each command imports what it needs when it runs, so that --help answers at once."""
 
 import io
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from stageloom.core import StageloomError
 from stageloom.trainer._commands import hiddens, mup
+from stageloom.trainer._commands._arguments import TakesSettings
 from stageloom.trainer._commands.backends import backends
+from stageloom.trainer._commands.cache import cache
 from stageloom.trainer._commands.check import check
 from stageloom.trainer._commands.export import export
 from stageloom.trainer._commands.plan import plan
@@ -19,12 +20,14 @@ from stageloom.trainer._commands.report import report as report_command
 from stageloom.trainer._commands.schedule import schedule
 from stageloom.trainer._commands.simulate import simulate
 from stageloom.trainer._commands.train import train
+from stageloom.trainer._launch.collector import collecting_rarely
 from stageloom.trainer._launch.failures import Failure, report
-from stageloom.trainer._profiling.options import SpacedLists
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         typer.echo(f"stageloom {version('stageloom-trainer')}")
         raise typer.Exit
 
@@ -35,8 +38,9 @@ def _options(
     """Train models too large for one device, on the fastest pipeline schedule that fits.
 
     \b
-    Example:
+    Examples, in a clone of the repository:
       stageloom train examples/quickstart.yaml
+      stageloom export runs/quickstart my-model
     """
 
 
@@ -47,10 +51,12 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for command in (train, check, prepare, export, profile, plan, simulate, report_command, schedule, backends):
-        app.command(cls=SpacedLists if command is profile else None)(command)
+    for reads_config in (train, check, prepare, profile):
+        app.command(cls=TakesSettings)(reads_config)
+    for command in (plan, simulate, schedule, export, report_command, cache, backends):
+        app.command()(command)
     app.add_typer(mup.app, name="mup")
     app.add_typer(hiddens.app, name="hiddens")
     return app
@@ -61,6 +67,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        build_app()(prog_name="stageloom")
+        with collecting_rarely():
+            build_app()(prog_name="stageloom")
     except StageloomError as error:
         sys.exit(report(Failure.of(error)))

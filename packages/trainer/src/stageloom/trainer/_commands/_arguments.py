@@ -1,12 +1,64 @@
 """The arguments of the commands that read a run's config."""
 
+import os
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-ConfigFile = Annotated[Path, typer.Argument(help="The run's YAML file.", show_default=False, readable=False)]
+from stageloom.core import UsageError
+from stageloom.trainer._config.checks import exists
+
+ConfigFile = Annotated[
+    str,
+    typer.Argument(metavar="CONFIG", help="A YAML file, or with no file the first key=value.", show_default=False),
+]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(help="Settings, written key=value, that replace the file's.", show_default=False),
+    typer.Argument(metavar="KEY=VALUE", help="Settings that replace the file's: docs/config.md.", show_default=False),
 ]
+
+_HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)")
+_SPACED_LISTS = ("--prof-mbs-list", "--prof-repeat-times", "--sequence-lengths", "--widths", "--layers")
+
+
+def file_and_settings(config: str, overrides: list[str] | None) -> tuple[Path, list[str]]:
+    from stageloom.trainer._run.folder import CONFIG
+
+    if re.match(r"[\w.+-]+=", config) and not exists(config):
+        return Path(os.devnull), [config, *(overrides or [])]
+    if exists(resolved := Path(config, CONFIG)):
+        raise UsageError(f"{config} is a run's folder. To go on with that run, give its config: {resolved}")
+    if _HUB_NAME.fullmatch(config) and not exists(Path(config).parent):
+        raise UsageError(f"the config {config} does not exist. For a model on the hub, write model.name={config}")
+    return Path(config), overrides or []
+
+
+class TakesSettings(TyperCommand):
+    """A command with key=value settings among its options."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {name for each in self.get_params(ctx) for name in (*each.opts, *each.secondary_opts)}
+        joined: list[str] = []
+        for word in args:
+            # Tinker writes `--prof-mbs-list 1 2 4`, which typer would take for one value and two settings.
+            if len(joined) > 1 and joined[-2] in _SPACED_LISTS and word.strip(",").isdecimal():
+                joined[-1] += f",{word}"
+                continue
+            if word.startswith("--") and (name := word.partition("=")[0]) not in options:
+                _refuse_if_key(name, options)
+            joined.append(word)
+        return super().parse_args(ctx, joined)
+
+
+def _refuse_if_key(name: str, options: set[str]) -> None:
+    from difflib import get_close_matches
+
+    from stageloom.trainer._config.hints import nearest_key
+    from stageloom.trainer._config.load import key_types
+
+    key = nearest_key(name[2:], key_types())
+    if key and "." in key and not get_close_matches(name, options, cutoff=0.85):
+        raise UsageError(f"{name} is not an option. Settings are written with no dashes, as {key}=VALUE.")

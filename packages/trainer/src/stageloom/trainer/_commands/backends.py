@@ -12,7 +12,7 @@ def backends() -> None:
     Example:
       STAGELOOM_BACKEND=cpu stageloom backends
     """
-    from stageloom.core import backend_states, choose_backend
+    from stageloom.core._internal import backend_states, choose_backend
 
     states = backend_states()
     width = max((len(state.name) for state in states), default=0)

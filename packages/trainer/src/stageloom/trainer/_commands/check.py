@@ -2,14 +2,14 @@
 
 import typer
 
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides
+from stageloom.trainer._commands._arguments import ConfigFile, Overrides, file_and_settings
 
 
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Compare pipelined gradients with the unsplit model's.
 
-    Runs the config's first batch through the pipeline and through transformers' own forward, in float64 where the
-    backend has it. Prints the worst differences, and exits 1 if any is more than rounding. Writes no files.
+    Runs the config's first batch through the pipeline and through the unsplit model, in float64 where the
+    backend has it. Prints the worst differences, and exits 1 if any is more than rounding. Leaves run.dir alone.
 
     \b
     Example:
@@ -17,7 +17,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """
     from stageloom.trainer._job import prepare_job
 
-    job = prepare_job(config, overrides or [])
+    job = prepare_job(*file_and_settings(config, overrides))
 
     from stageloom.trainer._launch.ranks import launch
     from stageloom.trainer._training.check import check_rank

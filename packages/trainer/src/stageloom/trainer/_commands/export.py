@@ -6,34 +6,38 @@ from typing import Annotated
 import typer
 
 from stageloom.core import UsageError
-from stageloom.schedules import parse_bytes
-from stageloom.trainer._config.checks import choose
-from stageloom.trainer._precision.config import dtype_name
+from stageloom.trainer._config.checks import byte_size, choose, exists
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A finished run's folder.", show_default=False, readable=False)],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A finished run's folder.", show_default=False, readable=False)
+    ],
     out: Annotated[
-        Path, typer.Argument(help="The folder to write. New, or empty.", show_default=False, readable=False)
+        Path,
+        typer.Argument(metavar="OUT", help="The folder to write. New, or empty.", show_default=False, readable=False),
     ],
     lora: Annotated[str, typer.Option(help="merged into the weights, or apart as a peft adapter.")] = "merged",
     dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default nothing is rounded.")] = None,
-    base: Annotated[str | None, typer.Option(help="The adapters' base model, if it has moved since the run.")] = None,
+    base: Annotated[str | None, typer.Option(help="The adapters' base model, if it has moved or has another name.")] = None,
     shard_size: Annotated[str, typer.Option(help="The size of each weights file.")] = "5GB",
 ) -> None:
-    """Write a run's model and tokenizer for transformers' from_pretrained.
+    """Write a run's model and tokenizer for from_pretrained.
+
+    A later run can start from the result, with model.name=OUT.
 
     \b
-    Examples:
-      stageloom export runs/quickstart my-model
-      stageloom export runs/lora my-adapter --lora apart
+    Example:
+      stageloom train examples/quickstart.yaml
+      stageloom export runs/quickstart my-model --dtype bf16
     """
+    from stageloom.trainer._precision.config import dtype_name
+
     apart = choose("--lora", lora, ("merged", "apart")) == "apart"
     name = dtype and dtype_name("--dtype", dtype)
-    try:
-        shard_bytes = int(parse_bytes(shard_size))
-    except UsageError as error:
-        raise UsageError(f"--shard-size: {error}") from None
+    shard_bytes = byte_size("--shard-size", shard_size)
+    if not exists(run):  # Before the slow imports.
+        raise UsageError(f"{run} is not a folder; name a run's folder, which is its run.dir")
 
     from stageloom.precision import Policy
     from stageloom.trainer._export import export as exporting

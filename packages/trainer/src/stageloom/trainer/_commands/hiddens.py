@@ -13,38 +13,44 @@ if TYPE_CHECKING:
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="""Encode, decode, sample and interpolate with a model that has latents.
+    help="""Encode, decode and sample with a model that has latents.
 
     \b
     Example:
+      stageloom train examples/sentence_vae.yaml
       stageloom hiddens sample runs/sentence_vae
     """,
 )
 
 Run = Annotated[
-    Path, typer.Argument(help="A finished run's folder, or its export.", show_default=False, readable=False)
+    Path,
+    typer.Argument(metavar="RUN", help="A finished run's folder, or its export.", show_default=False, readable=False),
 ]
 Classes = Annotated[
     list[str] | None,
     typer.Option("--class", metavar="NAME=FILE.py:CLASS", help="A transform of your own that the run uses."),
 ]
-Temperature = Annotated[float, typer.Option(min=0, help="For drawing tokens. At 0, each is the likeliest.")]
-Seed = Annotated[int, typer.Option(min=0)]
+Temperature = Annotated[
+    float, typer.Option(min=0, metavar="T", help="For drawing tokens. At 0, each is the likeliest.")
+]
+Seed = Annotated[int, typer.Option(min=0, max=(1 << 32) - 1, metavar="N", help="For the random draws.")]
 
 
 @app.command()
 def encode(
     run: Run,
-    texts: Annotated[list[str] | None, typer.Argument(help="The texts to encode.", show_default=False)] = None,
+    texts: Annotated[
+        list[str] | None, typer.Argument(metavar="TEXT", help="The texts to encode.", show_default=False)
+    ] = None,
     file: Annotated[Path | None, typer.Option(help="A text on each line, or - for stdin.", readable=False)] = None,
     classes: Classes = None,
 ) -> None:
     """Print each text's latent, as a line of JSON.
 
     \b
-    Examples:
+    Examples, after `stageloom train examples/sentence_vae.yaml`:
       stageloom hiddens encode runs/sentence_vae "To be, or not to be"
-      stageloom hiddens encode runs/sentence_vae --file lines.txt > latents.jsonl
+      stageloom hiddens encode runs/sentence_vae --file README.md > latents.jsonl
     """
     from stageloom.trainer._hiddens.lines import latent_line, read_texts
 
@@ -58,7 +64,10 @@ def encode(
 def decode(
     run: Run,
     latents: Annotated[
-        Path, typer.Argument(help="What `encode` printed, or - for stdin.", show_default=False, readable=False)
+        Path,
+        typer.Argument(
+            metavar="LATENTS", help="What `encode` printed, or - for stdin.", show_default=False, readable=False
+        ),
     ],
     temperature: Temperature = 0.0,
     seed: Seed = 0,
@@ -67,7 +76,8 @@ def decode(
     """Print a line of text for each latent.
 
     \b
-    Example:
+    Example, after `stageloom train examples/sentence_vae.yaml`:
+      stageloom hiddens encode runs/sentence_vae "To be, or not to be" > latents.jsonl
       stageloom hiddens decode runs/sentence_vae latents.jsonl
     """
     from stageloom.trainer._hiddens.lines import read_latents
@@ -87,8 +97,10 @@ def decode(
 @app.command()
 def sample(
     run: Run,
-    count: Annotated[int, typer.Option(min=1)] = 8,
-    positions: Annotated[int | None, typer.Option(min=1, help="Latents in each, if no Perceiver fixes that.")] = None,
+    count: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="How many texts.")] = 8,
+    positions: Annotated[
+        int | None, typer.Option(min=1, max=4096, metavar="N", help="Latents in each, if no Perceiver fixes that.")
+    ] = None,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     classes: Classes = None,
@@ -96,7 +108,7 @@ def sample(
     """Draw latents from the prior, and print their texts.
 
     \b
-    Example:
+    Example, after `stageloom train examples/sentence_vae.yaml`:
       stageloom hiddens sample runs/sentence_vae --count 20 --temperature 0.7
     """
     model = _open(run, classes)
@@ -106,9 +118,9 @@ def sample(
 @app.command()
 def interpolate(
     run: Run,
-    start: Annotated[str, typer.Argument(help="The first text.", show_default=False)],
-    end: Annotated[str, typer.Argument(help="The last text.", show_default=False)],
-    steps: Annotated[int, typer.Option(min=2, help="How many points, with both ends.")] = 7,
+    start: Annotated[str, typer.Argument(metavar="START", help="The first text.", show_default=False)],
+    end: Annotated[str, typer.Argument(metavar="END", help="The last text.", show_default=False)],
+    steps: Annotated[int, typer.Option(min=2, max=100_000, metavar="N", help="How many points, with both ends.")] = 7,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     classes: Classes = None,
@@ -116,7 +128,7 @@ def interpolate(
     """Print the texts along the line between two texts' latents.
 
     \b
-    Example:
+    Example, after `stageloom train examples/sentence_vae.yaml`:
       stageloom hiddens interpolate runs/sentence_vae "Good morrow, sir." "I will not stay."
     """
     model = _open(run, classes)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides
+from stageloom.trainer._commands._arguments import ConfigFile, Overrides, TakesSettings, file_and_settings
 from stageloom.trainer._config.checks import check_range, choose
+from stageloom.trainer._launch import torchrun
 from stageloom.trainer._mup import grid
 
 if TYPE_CHECKING:
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="""Tune a small model, and train a large one with the same rate.
+    help="""Tune a small model, and train a large one at its rate.
 
     \b
     Example:
@@ -37,11 +40,13 @@ _WIDEST = 1 << 17
 _PLOTS = (".png", ".svg", ".pdf")
 
 
-@app.command()
+@app.command(cls=TakesSettings)
 def check(
     config: ConfigFile,
     overrides: Overrides = None,
-    widths: Annotated[str | None, typer.Option(help="By default 1, 2, 4 and 8 times the base width, or 64.")] = None,
+    widths: Annotated[
+        str | None, typer.Option(metavar="N,...", help="By default 1, 2, 4 and 8 times the base width, or 64.")
+    ] = None,
     layers: Annotated[int, typer.Option(help="The most layers to build.")] = 2,
     lr: Annotated[str, typer.Option(help="Large, so that a few updates outweigh the initial values.")] = "0.01",
     steps: Annotated[int, typer.Option(help="Updates, all on one microbatch.")] = 3,
@@ -68,8 +73,6 @@ def check(
         check_range(option, value, 1, 1024)
     check_range("--tolerance", tolerance, 0.01, 1)
 
-    from stageloom.trainer._launch import torchrun
-
     if torchrun.is_rank():
         raise UsageError("`stageloom mup check` runs on one rank; start it without torchrun")
     job = _prepare(config, overrides, plot)
@@ -86,18 +89,21 @@ def check(
     typer.echo(str(result))
     if job.config.mup.base_width is None:
         typer.echo("The config has no mup.base_width, so this is the standard parametrization.")
-    result.plot(path := _with_folder(plot or job.config.run.folder / "mup-check.png"))
-    typer.echo(f"Wrote {path}.")
+    _write_plot(result.plot, plot or job.config.run.folder / "mup-check.png")
     if not result.passed:
         raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=TakesSettings)
 def sweep(
     config: ConfigFile,
     overrides: Overrides = None,
-    widths: Annotated[str | None, typer.Option(help="By default 1, 2 and 4 times the base width.")] = None,
-    layers: Annotated[str | None, typer.Option(help="Depths to try. By default the base's, or the model's.")] = None,
+    widths: Annotated[
+        str | None, typer.Option(metavar="N,...", help="By default 1, 2 and 4 times the base width.")
+    ] = None,
+    layers: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Depths to try. By default the base's, or the model's.")
+    ] = None,
     lrs: Annotated[str, typer.Option(help="Rates with commas between, or LOW:HIGH by factors of 2.")] = "2^-10:2^-4",
     seeds: Seeds = 1,
     compare: Annotated[bool, typer.Option("--compare", help="Also run the standard parametrization.")] = False,
@@ -105,10 +111,10 @@ def sweep(
     grow: Grow = None,
     plot: PlotFile = None,
 ) -> None:
-    """Find the best learning rate on small models, and print the config for the large one.
+    """Find the best learning rate on small models.
 
-    Trains for train.steps at each size and rate, in the config's layout. Results go to run.dir/sweep, and the same
-    command carries on from them.
+    Trains for train.steps at each size and rate, in the config's layout, and prints the config for the large model.
+    Results go to run.dir/sweep, and the same command carries on from them.
 
     \b
     Examples:
@@ -144,19 +150,21 @@ def sweep(
         raise UsageError("a sweep over depths needs mup.base_layers, such as the smallest of them")
     trials = list(plan_trials(job, sizes, rates, seeds, compare))
     found = curves.collect(trials, launch(sweep_rank, trials, ranks=job.config.parallel.ranks))
-    if os.environ.get("RANK", "0") != "0":
+    if torchrun.is_rank() and os.environ["RANK"] != "0":
         return
     for kind, own in found.items():
         typer.echo(f"\n{curves.describe(kind, own)}")
-    curves.plot(found, path := _with_folder(plot or sweep_folder(job) / "sweep.png"))
-    typer.echo(f"\nWrote {path}.")
+    typer.echo()
+    _write_plot(partial(curves.plot, found), plot or sweep_folder(job) / "sweep.png")
     if MUP in found:
         typer.echo(f"\n{curves.target_config(job, found[MUP], target)}")
 
 
-@app.command()
+@app.command(cls=TakesSettings)
 def show(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Print each parameter's role, and its factors on the initial values, the learning rate and the decay.
+    """Print each parameter's role and factors.
+
+    The factors are on its initial values, its learning rate and its decay.
 
     \b
     Example:
@@ -164,42 +172,39 @@ def show(config: ConfigFile, overrides: Overrides = None) -> None:
     """
     from stageloom.trainer._job import prepare_job
 
-    job = prepare_job(config, overrides or [], weights=False)
+    job = prepare_job(*file_and_settings(config, overrides), weights=False)
     if job.config.mup.base_width is None:
-        raise UsageError(f"{config} does not use muP; set mup.base_width and mup.base_heads")
+        raise UsageError("the config does not use muP; set mup.base_width and mup.base_heads")
 
     from stageloom.precision import Policy
-    from stageloom.trainer._mup.build import scaling_of
+    from stageloom.trainer._mup.build import describe_scaling
     from stageloom.trainer._pipeline.build import build_blocks
 
-    typer.echo(str(scaling_of(job, build_blocks(job, Policy())[0])))
-    if not job.config.mup.scale_weight_decay:
-        typer.echo("\nWith mup.scale_weight_decay=false, the factors on the decay are not used.")
+    typer.echo(describe_scaling(job, build_blocks(job, Policy())[0]))
 
 
 def _growth(grow: str | None) -> str | None:
     return None if grow is None else choose("--grow", grow, ("heads", "head-size"))
 
 
-def _prepare(config: Path, overrides: list[str] | None, plot: Path | None) -> Job:
+def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> Job:
     if plot and plot.suffix.lower() not in _PLOTS:
         raise UsageError(f"--plot {plot} must end in {', '.join(_PLOTS)}")
 
     from stageloom.trainer._job import prepare_job
     from stageloom.trainer._run.folder import check_writable
 
-    job = prepare_job(config, overrides or [], weights=False)
+    job = prepare_job(*file_and_settings(config, overrides), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:
         raise UsageError("pretrained weights have only one width; set model.from_scratch=true to use the architecture")
-    if job.config.hiddens.enabled:
-        raise UsageError("muP does not cover a model with a hiddens section; remove that section")
     check_writable(job.config.run.folder)
     return job
 
 
-def _with_folder(path: Path) -> Path:
+def _write_plot(draw: Callable[[Path], object], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        draw(path)
     except OSError as error:
-        raise UsageError(f"the plot cannot be written to {path}: {error.strerror}") from None
-    return path
+        raise UsageError(f"the plot cannot be written to {path}: {error.strerror}. Name another --plot.") from None
+    typer.echo(f"Wrote {path}.")

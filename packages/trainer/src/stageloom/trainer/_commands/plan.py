@@ -1,20 +1,15 @@
 """`stageloom plan`. Nothing here imports torch."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from stageloom.core import UsageError
-from stageloom.profiler import Ranking, find_plans, write_plan
-from stageloom.trainer._profiling import options, tables
-from stageloom.trainer._profiling.options import whole_numbers
-from stageloom.trainer._profiling.printing import say, show, show_heading, show_megatron, show_notes, show_written
-from stageloom.trainer._text import counted
+from stageloom.trainer._commands import _options as options
+from stageloom.trainer._config.checks import whole_numbers
 
 _Sizes = Annotated[str | None, typer.Option(metavar="N,...", help="Try only these sizes.")]
-_SHOWN_A_CAUSE = 3
 
 
 def plan(
@@ -30,7 +25,12 @@ def plan(
     data: _Sizes = None,
     tensor: _Sizes = None,
     micro_batch: _Sizes = None,
-    shard_optimizer: Annotated[bool | None, typer.Option(help="By default both are tried.")] = None,
+    sequence_parallel: Annotated[
+        bool | None, typer.Option(help="By default both are tried. Megatron-LM has it, and `stageloom train` has not.")
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Of none, optimizer and weights. By default the first two.")
+    ] = None,
     schedule: Annotated[str | None, typer.Option(metavar="NAME,...", help="Try only these schedules.")] = None,
     recompute: options.Recompute = None,
     devices_per_node: options.PerNode = None,
@@ -38,21 +38,22 @@ def plan(
     between_nodes: options.BetweenNodes = None,
     rejected: Annotated[bool, typer.Option("--rejected", help="List every layout that was rejected.")] = False,
 ) -> None:
-    """Find the fastest way to divide a profiled model among devices.
+    """Find the fastest way to divide a model among devices.
 
     Searches the pipeline, data and tensor sizes, the microbatch size, optimizer sharding, the split, recomputation and
-    the schedule. Without --memory, a device has as much as the profiled one.
+    the schedule.
 
     \b
-    Examples:
-      stageloom plan runs/profile --devices 2 --memory 64MiB --global-batch 16
-      stageloom plan runs/70b --devices 1024 --memory 72GiB --global-batch 1024
+    Example:
+      stageloom profile examples/llama-70b.json --device h100 --sequence-lengths 8192 --out runs/70b
+      stageloom plan runs/70b --devices 64 --memory 72GiB --global-batch 64 --tensor 8
     """
-    read = options.on_cluster(profile, devices_per_node, within_node, between_nodes)
-    limit, length = options.memory_limit(memory, read), read.sequence_length(sequence_length)
-    options.check_plan_path(out)
-    sizes = {"pipeline": pipeline, "data": data, "tensor": tensor}
-    allowed = {name: whole_numbers(f"--{name}", text) for name, text in sizes.items()}
+    from stageloom.profiler import find_plans, write_plan
+    from stageloom.trainer._profiling import cluster, printing
+
+    read = cluster.on_cluster(profile, devices_per_node, within_node, between_nodes)
+    limit, length = cluster.memory_limit(memory, read), read.sequence_length(sequence_length)
+    cluster.check_plan_path(out)
     ranking = find_plans(
         read,
         devices=devices,
@@ -60,47 +61,25 @@ def plan(
         memory_limit=limit,
         sequence_length=length,
         headroom=headroom,
-        micro_batch=whole_numbers("--micro-batch", micro_batch),
-        shard_optimizer=shard_optimizer,
-        schedules=schedule.replace(",", " ").split() if schedule else None,
-        recompute=recompute,
-        progress=_show_progress,
         top=top,
-        pipeline=allowed["pipeline"],
-        data=allowed["data"],
-        tensor=allowed["tensor"],
+        pipeline=whole_numbers("--pipeline", pipeline),
+        data=whole_numbers("--data", data),
+        tensor=whole_numbers("--tensor", tensor),
+        micro_batch=whole_numbers("--micro-batch", micro_batch),
+        sequence_parallel=sequence_parallel,
+        shard=_names(shard),
+        schedules=_names(schedule),
+        recompute=recompute,
+        progress=printing.show_progress,
     )
-    _show_progress("")
-    show_heading(read, devices, global_batch, length, limit)
-    if ranking.plans:
-        show(tables.plans(ranking.plans))
-    if ranking.rejected:
-        show(tables.rejections(ranking, None if rejected else _SHOWN_A_CAUSE), left=3)
+    printing.show_progress("")
+    printing.show_heading(read, devices, global_batch, length, limit)
+    printing.show_ranking(ranking, every_rejection=rejected)
     if not ranking.plans:
-        raise UsageError(_why_none(ranking, devices, len(read.kinds)))
-    best = ranking.plans[0]
-    say(
-        f"The best: {best.layout}, {tables.schedule_name(best.layout)}, split {','.join(map(str, best.schedule.split))}"
-    )
-    say(f"Peak of each rank: {tables.peaks(best)}\n")
-    show_notes(best)
-    show_megatron(best)
-    write_plan(out, best, ranking)
-    show_written(out, best)
+        raise UsageError(printing.why_no_plan(ranking, devices, len(read.kinds)))
+    write_plan(out, ranking.plans[0], ranking)
+    printing.show_written(out, ranking.plans[0])
 
 
-def _show_progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text[:79]}", end="", file=sys.stderr, flush=True)
-
-
-def _why_none(ranking: Ranking, devices: int, blocks: int) -> str:
-    causes = {each.cause for each in ranking.rejected}
-    if "memory" in causes:
-        return "No plan fits. Raise --memory or --devices, or profile a smaller microbatch or sequence."
-    if causes:
-        return "No layout can run this batch. Choose a --global-batch that the data and microbatch sizes divide."
-    return (
-        f"No layout of the sizes that were profiled and asked for uses exactly {counted(devices, 'device')}. "
-        f"Pipeline x data x tensor must equal --devices, with a pipeline of at most {blocks} ranks."
-    )
+def _names(text: str | None) -> list[str] | None:
+    return text.replace(",", " ").split() if text else None

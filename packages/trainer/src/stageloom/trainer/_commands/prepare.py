@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides
+from stageloom.trainer._commands._arguments import ConfigFile, Overrides, file_and_settings
 
 
 def prepare(
@@ -17,26 +17,25 @@ def prepare(
         typer.Option(metavar="PREFIX", help="Also write the tokens as Megatron's .bin and .idx.", readable=False),
     ] = None,
 ) -> None:
-    """Tokenise a run's data into the cache, and show what will be learnt.
+    """Tokenise a run's data, and show what will be learnt.
 
     Training does the same for itself. Run this first to check a chat template, or to prepare a large corpus once.
 
     \b
     Examples:
-      stageloom prepare examples/quickstart.yaml
-      stageloom prepare examples/quickstart.yaml data.path=chats.jsonl objective.kind=sft --show 3
-      stageloom prepare examples/quickstart.yaml data.path=book.txt --megatron corpus/book
+      stageloom prepare examples/sft.yaml --show 3
+      stageloom prepare data.path=README.md --megatron corpus/readme
     """
     from rich.console import Console
 
     from stageloom.trainer._config.load import load_config
     from stageloom.trainer._data.config import Task
-    from stageloom.trainer._data.megatron_stores import check_prefix, write_store
+    from stageloom.trainer._data.megatron.stores import check_prefix, write_store
     from stageloom.trainer._data.prepare import prepare_data
     from stageloom.trainer._data.preview import LEGEND, preview
     from stageloom.trainer._text import printable
 
-    settings = load_config(config, overrides or [])
+    settings = load_config(*file_and_settings(config, overrides))
     prefix = megatron and check_prefix(megatron)
     data = prepare_data(settings)
     tokenizer, store = data.tokenizer, data.train.store

@@ -1,34 +1,33 @@
 """`stageloom profile`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from stageloom.core import UsageError
-from stageloom.profiler import Profile, Repeats
-from stageloom.trainer._commands._arguments import Overrides
-from stageloom.trainer._launch.torchrun import is_rank, leads_host
-from stageloom.trainer._profiling.options import whole_numbers
-from stageloom.trainer._profiling.printing import say, show_profile
-from stageloom.trainer._profiling.sweep import JSON, Sweep, micro_batches
-
-#: A profile is of the blocks, however the config would schedule them. Any batch then has a microbatch for each replica.
-_ANY_LAYOUT = ["pipeline.schedule=auto", "pipeline.plan=null", "train.global_batch=4096", "train.micro_batch=1"]
+from stageloom.trainer._commands._arguments import Overrides, file_and_settings
+from stageloom.trainer._config.checks import whole_numbers
+from stageloom.trainer._launch.torchrun import leads_host
 
 
 def profile(
     config: Annotated[
-        Path,
+        str,
         typer.Argument(
-            help="The run's YAML file or, with --device, a config.json.", show_default=False, readable=False
+            metavar="CONFIG", help="A run's YAML file or, with --device, a model's config.json.", show_default=False
         ),
     ],
     overrides: Overrides = None,
-    prof_path: Annotated[Path, typer.Option(help="The folder to write to, or to resume.")] = Path("runs/profile"),
+    prof_path: Annotated[
+        Path, typer.Option("--out", "--prof-path", help="The folder to write to, or to resume.")
+    ] = Path("runs/profile"),
     prof_model_name: Annotated[str, typer.Option(help="A label. By default model.name.", show_default=False)] = "",
     prof_model_size: Annotated[str, typer.Option(help="A label, such as 7b.", show_default=False)] = "",
-    prof_warmup_times: Annotated[int, typer.Option(min=0, max=10**6, help="Untimed laps, beyond the first.")] = 0,
+    prof_warmup_times: Annotated[
+        int, typer.Option(min=0, max=10**6, metavar="N", help="Untimed laps, beyond the first.")
+    ] = 0,
     prof_repeat_times: Annotated[
         str | None, typer.Option(metavar="N", help="Timed laps. By default, until the mean is steady.")
     ] = None,
@@ -47,18 +46,23 @@ def profile(
         str | None, typer.Option(help="For an estimate: flash (the default), explicit or selective.")
     ] = None,
 ) -> None:
-    """Measure one block of each kind, or estimate them for another device.
+    """Measure a model's blocks, or estimate them for a device.
 
-    Measures on parallel.pipeline x parallel.tensor ranks at once, and needs none of the model's weights. Blocks are
-    measured whole, and split among each number of ranks that divides parallel.tensor. Running it again measures only
-    the sizes that are missing.
+    Measures one block of each kind, on parallel.pipeline x parallel.tensor ranks at once, with random weights. Blocks
+    are measured whole, and split among each number of ranks that divides parallel.tensor. Running it again measures
+    only the sizes that are missing. The --prof options are Tinker's.
 
     \b
     Examples:
-      stageloom profile examples/quickstart.yaml
-      stageloom profile examples/quickstart.yaml precision.dtype=bf16 --prof-path runs/bf16 --prof-mbs-list 2 4
-      stageloom profile examples/llama-70b.json --device h100 --sequence-lengths 8192 --prof-path runs/70b
+      stageloom profile examples/quickstart.yaml --prof-mbs-list 2 4
+      stageloom profile examples/llama-70b.json --device h100 --sequence-lengths 8192 --out runs/70b
+      stageloom profile model.name=HuggingFaceTB/SmolLM2-135M --device a100 --dtype bf16 --out runs/smol
     """
+    from stageloom.profiler import Repeats
+    from stageloom.trainer._profiling.printing import say, show_profile
+    from stageloom.trainer._profiling.sweep import Sweep, measure, micro_batches
+
+    file, settings = file_and_settings(config, overrides)
     sizes = micro_batches(whole_numbers("--prof-mbs-list", prof_mbs_list), prof_mbs_limit)
     counts = whole_numbers("--prof-repeat-times", prof_repeat_times)
     repeats = Repeats(warmup=prof_warmup_times, count=counts[0] if counts else None)
@@ -69,30 +73,16 @@ def profile(
         from stageloom.trainer._profiling.estimating import estimate
 
         found = estimate(
-            config, overrides or [], sweep, device=device, lengths=lengths, dtype=dtype, attention=attention or "flash"
+            file, settings, sweep, device=device, lengths=lengths, dtype=dtype, attention=attention or "flash"
         )
-    elif attention is not None or config.is_dir() or config.name == "config.json":
+    elif attention is not None or file.is_dir() or file.name == "config.json":
         what = "--attention" if attention is not None else "A model's own config"
         raise UsageError(f"{what} is for an estimate. Add --device, or measure a run's YAML file as it is.")
     else:
-        found = _measure(config, [*(overrides or []), *([f"precision.dtype={dtype}"] if dtype else [])], sweep, lengths)
+        found = measure(file, [*settings, f"precision.dtype={dtype}"] if dtype else settings, sweep, lengths)
     if leads_host():
         if not found.measurements:
             raise UsageError(f"One block ran out of memory at {min(found.out_of_memory)}. Try a smaller size.")
         show_profile(found)
         say("\n".join(sweep.save(found)))
-
-
-def _measure(config: Path, overrides: list[str], sweep: Sweep, lengths: list[int] | None) -> Profile:
-    from stageloom.trainer._job import prepare_job
-
-    each_length = [[f"data.sequence_length={length}"] for length in sorted(set(lengths))] if lengths else [[]]
-    overrides = [*overrides, *_ANY_LAYOUT, *([] if is_rank() else ["parallel.data=1"])]
-    jobs = [prepare_job(config, [*overrides, *length], weights=False) for length in each_length]
-    if leads_host() and (sweep.folder / JSON).exists():
-        say(f"Resuming {sweep.folder / JSON}: the sizes that it has are not measured again.")
-
-    from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._profiling.measuring import profile_rank
-
-    return launch(profile_rank, (jobs, sweep), ranks=jobs[0].config.parallel.ranks)
+        say(f"Next: stageloom plan {shlex.quote(str(prof_path))} --devices N --global-batch B")

@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from stageloom.core import UsageError
-from stageloom.trainer._profiling.printing import say
+from stageloom.trainer._text import printable
 
 
 def report(
     source: Annotated[
-        Path, typer.Argument(help="A run's folder, or a plan's file.", show_default=False, readable=False)
+        Path,
+        typer.Argument(metavar="SOURCE", help="A run's folder, or a plan's file.", show_default=False, readable=False),
     ],
     out: Annotated[
         Path | None, typer.Option(help="By default report.html in the folder, or the plan's name with .html.")
@@ -22,9 +23,9 @@ def report(
     The page has no scripts and loads nothing, so it can be sent as it is. A run need not have finished.
 
     \b
-    Examples:
-      stageloom report runs/quickstart
-      stageloom report plan.json --out plan.html
+    Example:
+      stageloom train examples/quickstart.yaml
+      stageloom report runs/quickstart --out quickstart.html
     """
     from stageloom.trainer._report.pages import plan_page, run_page
     from stageloom.trainer._run.folder import REPORT
@@ -38,4 +39,4 @@ def report(
         out.write_text(page, "utf-8", "backslashreplace")
     except OSError as error:
         raise UsageError(f"{out} cannot be written: {error.strerror}. Choose another with --out.") from None
-    say(f"Wrote {out}")
+    print(printable(f"Wrote {out}"))

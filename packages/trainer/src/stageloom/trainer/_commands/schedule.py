@@ -6,32 +6,23 @@ from typing import Annotated
 import typer
 
 from stageloom import schedules
-from stageloom.schedules import KINDS, RECOMPUTE_MODES
-from stageloom.trainer._planning.arguments import (
-    check_combination,
-    check_outputs,
-    check_shape,
-    known_name,
-    overridden,
-    parse_split,
-    unit_blocks,
-    unit_case,
-)
-from stageloom.trainer._planning.plans import Options, make_plan, priced
-from stageloom.trainer._planning.report import Report, write_outputs
+from stageloom.trainer._commands._options import MODES, SCHEDULES, Split, StagesPerRank
+from stageloom.trainer._config.checks import choose, whole_numbers
 
 
 def schedule(
-    case_file: Annotated[Path | None, typer.Argument(metavar="CASE.json", help="Block costs and a limit.")] = None,
-    kind: Annotated[str | None, typer.Option(help=f"auto (the default), {', '.join(KINDS)}.")] = None,
-    recompute: Annotated[
-        str | None, typer.Option(help=f"{', '.join(RECOMPUTE_MODES)}. By default none, or searched for auto.")
+    case_file: Annotated[
+        Path | None, typer.Argument(metavar="CASE", help="A JSON file of block costs and a limit.")
     ] = None,
+    kind: Annotated[str | None, typer.Option(help=f"{SCHEDULES}. By default auto.")] = None,
+    recompute: Annotated[str | None, typer.Option(help=f"{MODES}. By default none, or searched for auto.")] = None,
     ranks: Annotated[int | None, typer.Option(help="Replaces the case's. Without a case, costs are 1.")] = None,
     microbatches: Annotated[int | None, typer.Option(help="Replaces the case's.")] = None,
-    memory_limit: Annotated[str | None, typer.Option(help="For each rank, such as 64GiB, or none.")] = None,
-    stages_per_rank: Annotated[int | None, typer.Option(help="For interleaved (by default 2) and auto.")] = None,
-    split: Annotated[str | None, typer.Option(help="The blocks in each stage, such as 3,2,2,3.")] = None,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For each rank, such as 64GiB, or none.")
+    ] = None,
+    stages_per_rank: StagesPerRank = None,
+    split: Split = None,
     source: Annotated[Path | None, typer.Option("--from", help="Price this schedule: JSON, text or CSV.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Tabulate every kind; --out gets the best.")] = False,
     out: Annotated[
@@ -41,7 +32,9 @@ def schedule(
     svg: Annotated[Path | None, typer.Option(help="Draw the step, with each rank's memory.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write the simulated step as a Perfetto trace.")] = None,
 ) -> None:
-    """Find, price and draw a pipeline schedule. All figures are simulated.
+    """Find, price and draw a pipeline schedule.
+
+    All figures are simulated.
 
     \b
     Examples:
@@ -49,21 +42,25 @@ def schedule(
       stageloom schedule --ranks 4 --microbatches 8 --kind zb-v
       stageloom schedule examples/case.json --compare
     """
-    check_combination(kind, source, compare, stages_per_rank, split)
-    check_outputs([*(out or ()), svg, trace], [case_file, source])
-    name = known_name("--kind", kind or "auto", ("auto", *KINDS))
-    mode = None if recompute is None else known_name("--recompute", recompute, RECOMPUTE_MODES)
-    options = Options(mode, stages_per_rank, parse_split(split))
+    from stageloom.trainer._scheduling import arguments
+    from stageloom.trainer._scheduling.plans import Options, make_plan, priced
+    from stageloom.trainer._scheduling.report import Report, write_outputs
+
+    arguments.check_combination(kind, source, compare, stages_per_rank, split)
+    arguments.check_outputs([*(out or ()), svg, trace], [case_file, source])
+    name = choose("--kind", kind or "auto", ("auto", *schedules.KINDS))
+    mode = None if recompute is None else choose("--recompute", recompute, schedules.RECOMPUTE_MODES)
+    options = Options(mode, stages_per_rank, whole_numbers("--split", split))
     case = schedules.read_case(case_file) if case_file else None
     if source:
         given = schedules.read_schedule(source, costs=case.costs if case else None, split=options.split)
-        case = case or unit_case(given.ranks, given.microbatches, sum(given.split))
+        case = case or arguments.unit_case(given.ranks, given.microbatches, sum(given.split))
     elif case is None:
-        case = unit_case(ranks, microbatches, unit_blocks(name, ranks or 1, options))
-    case = overridden(case, ranks, microbatches, memory_limit)
+        case = arguments.unit_case(ranks, microbatches, arguments.unit_blocks(name, ranks or 1, options))
+    case = arguments.overridden(case, ranks, microbatches, memory_limit)
     report = Report(case, units=case_file is not None)
     if source:
-        check_shape(given, case)
+        arguments.check_shape(given, case)
         plans = [priced(source.name, options.recomputed(given, case), case)]
     else:
         plans = report.compare(options) if compare else [make_plan(name, case, options)]

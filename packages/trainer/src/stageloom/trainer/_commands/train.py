@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides
+from stageloom.trainer._commands._arguments import ConfigFile, Overrides, file_and_settings
 
 
 def train(
@@ -21,14 +21,16 @@ def train(
     \b
     Examples:
       stageloom train examples/quickstart.yaml
-      stageloom train examples/quickstart.yaml data.path=book.txt train.steps=500
-      stageloom train examples/quickstart.yaml --plan plan.json
-      torchrun --nproc-per-node 2 -m stageloom.trainer train examples/quickstart.yaml
+      stageloom train examples/sft.yaml train.epochs=2 optimizer.lr=3e-3
+      stageloom train data.path=README.md train.steps=100 parallel.pipeline=2
+      torchrun --standalone --nproc-per-node 2 -m stageloom.trainer train examples/dpo.yaml
     """
+    from stageloom.trainer._config.trees import escaped
     from stageloom.trainer._job import prepare_job
     from stageloom.trainer._run.folder import check_writable
 
-    job = prepare_job(config, [*(overrides or []), *([f"pipeline.plan={plan}"] if plan else [])])
+    file, settings = file_and_settings(config, overrides)
+    job = prepare_job(file, [*settings, f"pipeline.plan={escaped(str(plan))}"] if plan else settings)
     check_writable(job.config.run.folder)
 
     # Importing these takes seconds, so every mistake that can be caught without them is caught above.

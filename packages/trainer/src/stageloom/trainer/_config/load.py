@@ -1,5 +1,6 @@
 """A YAML file and `key=value` overrides, typed and interpolated by OmegaConf."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
@@ -12,22 +13,24 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from stageloom.core import UsageError
+from stageloom.trainer._config.entries import with_entry
 from stageloom.trainer._config.schema import Config
-from stageloom.trainer._config.settings import Setting, file_settings, override_setting
+from stageloom.trainer._config.settings import COMMAND_LINE, Setting, file_settings, mapping_of, override_setting
 from stageloom.trainer._config.trees import escaped, put, texts_in, tree_of
 
 # References to references multiply, so their number is bounded.
 _MAX_REFERENCES = 16
 _REFERENCE = re.compile(r"\$\{(\.*[\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 _WHOLE_NUMBER = re.compile(r"\d{1,20}(\.\d{0,20})?([eE]\+?\d{1,2})?")
-_PADDING = " \t\n'\""
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """`path` may be os.devnull, for a config with no file."""
     types = key_types()
     given = [*file_settings(path, types), *(override_setting(override, types) for override in overrides)]
-    settings = {setting.key: setting for setting in _with_trees_joined(given)}
+    settings = _joined(given, types)
+    _keep_one_length(settings)
     _check_references(list(settings.values()))
     tree = OmegaConf.structured(Config)
     for setting in settings.values():
@@ -35,7 +38,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     for setting in settings.values():
         _resolve(tree, setting)
     if missing := sorted(OmegaConf.missing_keys(tree)):
-        raise UsageError(f"{missing[0]} is not set. Add it to {path}, or pass {missing[0]}=... after it.")
+        in_file = f", or add it to {path}" * (str(path) != os.devnull)
+        raise UsageError(f"{missing[0]} is not set. Pass {missing[0]}=VALUE{in_file}.")
     config = cast("Config", OmegaConf.to_object(tree))
     config.check()
     return config
@@ -43,7 +47,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def config_text(config: Config) -> str:
     """YAML that loads as `config`, with every key written out."""
-    return yaml.safe_dump(escaped(asdict(config)), sort_keys=False, allow_unicode=True)
+    values = escaped(asdict(config))
+    # PyYAML would write this line end as it is, and read it back as a space.
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode="\x85" not in "".join(texts_in(values)))
 
 
 def key_types() -> dict[str, type]:
@@ -62,15 +68,29 @@ def _kind(annotation: object) -> type:
     return cast("type", origin if origin in (list, dict) else (*get_args(annotation), annotation)[0])
 
 
-def _with_trees_joined(given: list[Setting]) -> list[Setting]:
-    """One setting for each key that nests freely, with all that was set at or below it."""
-    trees: dict[str, Setting] = {}
+def _joined(given: list[Setting], types: dict[str, type]) -> dict[str, Setting]:
+    """The last setting of each key, in their order. A mapping's has all that was set at or below it."""
+    settings: dict[str, Setting] = {}
     for setting in given:
-        if key := tree_of(setting.key):
-            entries = trees[key].tree if key in trees else {}
-            entries = put(entries, setting.key, setting.tree, f"{setting.source}: {setting.key}")
-            trees[key] = Setting(key, None, setting.source, entries)
-    return [*(setting for setting in given if not tree_of(setting.key)), *trees.values()]
+        key = tree_of(setting.key) or mapping_of(setting.key, types) or setting.key
+        earlier, where = settings.pop(key, None), f"{setting.source}: {setting.key}"
+        entries = earlier.tree if earlier else {}
+        if tree_of(key):
+            settings[key] = Setting(key, None, setting.source, put(entries, setting.key, setting.tree, where))
+        elif name := setting.key[len(key) :]:
+            settings[key] = Setting(key, None, setting.source, with_entry(entries, name[1:], setting.value, where))
+        else:
+            settings[key] = setting
+    return settings
+
+
+def _keep_one_length(settings: dict[str, Setting]) -> None:
+    """train.steps and train.epochs say the same thing, so one on the command line replaces the other."""
+    both = [each for key, each in settings.items() if key in ("train.steps", "train.epochs") and each.value]
+    if len(both) == 2:
+        if both[1].source != COMMAND_LINE:
+            raise UsageError(f"{both[1].source}: train.steps and train.epochs both set the run's length; remove one")
+        del settings[both[0].key]
 
 
 def _check_references(settings: list[Setting]) -> None:
@@ -93,7 +113,7 @@ def _assign(tree: DictConfig, setting: Setting, kind: type) -> None:
     if kind is int and value and _WHOLE_NUMBER.fullmatch(value) and Decimal(value) == int(Decimal(value)):
         value = str(int(Decimal(value)))
     if kind in (list, dict):
-        value = _collection(setting, kind) if setting.tree is None else setting.tree
+        value = setting.tree
     try:
         OmegaConf.update(tree, setting.key, value, merge=False)
     except ValidationError:
@@ -101,21 +121,6 @@ def _assign(tree: DictConfig, setting: Setting, kind: type) -> None:
         raise UsageError(f"{setting.source}: {setting.key} must be {_TYPE_NAMES[kind]}, not {found}") from None
     except OmegaConfBaseException as error:
         raise _refusal(setting, error) from None
-
-
-def _collection(setting: Setting, kind: type) -> list[str] | dict[str, str]:
-    """From `a,b` or `a:x,b:y`, with or without YAML's brackets and quotes."""
-    text, where = setting.value or "", f"{setting.source}: {setting.key}"
-    if "${" in text or "???" in text:
-        raise UsageError(f"{where} cannot hold ${{...}} or ???; write its entries out")
-    text = text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text
-    entries = [entry for part in text.split(",") if (entry := part.strip(_PADDING))]
-    if kind is list:
-        return entries
-    pairs = [[part.strip(_PADDING) for part in re.split("[:=]", entry)] for entry in entries]
-    if any(len(pair) != 2 or not all(pair) for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
-        raise UsageError(f"{where} must be pairs such as name:value, with each name once, not {text!r}")
-    return dict(pairs)
 
 
 def _resolve(tree: DictConfig, setting: Setting) -> None:

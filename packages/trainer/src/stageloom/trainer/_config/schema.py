@@ -1,9 +1,11 @@
 """The whole config, and the checks that span its sections."""
 
+import shlex
 from dataclasses import dataclass, field
 
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.config import CheckpointConfig
+from stageloom.trainer._config.checks import exists, user_path
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._hiddens.config import HiddensConfig
 from stageloom.trainer._model.config import ModelConfig
@@ -14,6 +16,7 @@ from stageloom.trainer._pipeline.config import ParallelConfig, PipelineConfig
 from stageloom.trainer._precision.config import PrecisionConfig
 from stageloom.trainer._recovery.config import RecoveryConfig
 from stageloom.trainer._run.config import RunConfig
+from stageloom.trainer._run.folder import CHECKPOINTS, CONFIG, WEIGHTS
 from stageloom.trainer._training.config import EvaluationConfig, SampleConfig, TrainConfig
 
 FORMAT_VERSION = 1
@@ -45,6 +48,7 @@ class Config:
         for name, section in vars(self).items():
             if name != "version":
                 section.check()
+        _refuse_a_run(self.model.name)
         self.hiddens.check_run(self)
         self.mup.check_model(self.model)
         if self.objective.mtp_depth and self.model.function:
@@ -68,3 +72,15 @@ class Config:
             return 3e-4  # T5's usual rate for fine-tuning, which the new modules need too.
         full, lora = (2e-6, 2e-5) if self.objective.kind in ("dpo", "simpo") else (2e-5, 2e-4)
         return lora if self.model.lora_rank else full
+
+
+def _refuse_a_run(name: str | None) -> None:
+    """The usual first try at going on from an earlier run's result."""
+    if not name or not exists(folder := user_path(name)) or exists(folder / "config.json"):
+        return
+    run = next((part.parent for part in (folder, folder.parent) if part.name in (WEIGHTS, CHECKPOINTS)), folder)
+    if exists(run / CONFIG):
+        raise UsageError(
+            f"model.name={name} is part of a run, not a model. Make one with "
+            f"`stageloom export {shlex.quote(str(run))} my-model`, and set model.name=my-model."
+        )

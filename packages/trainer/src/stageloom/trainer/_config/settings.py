@@ -3,22 +3,24 @@
 Values stay text until their key's type is known, since YAML would read `010` as 8 and `no` as false.
 """
 
+import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from stageloom.core import UsageError
+from stageloom.trainer._config import entries
+from stageloom.trainer._config.hints import section_keys, unknown_key
 from stageloom.trainer._config.trees import TreeReader, tree_of
 from stageloom.trainer._text import read_text
 
+COMMAND_LINE = "the command line"
 _MAX_CHARACTERS = 100_000
 _MAX_NESTING = 16
-_PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value)")
 _ODD_SPACES = {"\t": "tabs", "\xa0": "no-break spaces"}
 _NULLS = ("null", "Null", "NULL", "~")
 
@@ -29,12 +31,12 @@ class Setting:
     value: str | None
     #: Where it was written, for messages.
     source: str
-    #: In place of `value`, for a key that nests freely.
+    #: In place of `value`, for a key that holds a list or a mapping.
     tree: Any = None
 
 
 def file_settings(path: Path, keys: Mapping[str, type]) -> list[Setting]:
-    root = _parse(read_text(path, "the config", _MAX_CHARACTERS), path)
+    root = None if str(path) == os.devnull else _parse(read_text(path, "the config", _MAX_CHARACTERS), path)
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
@@ -48,20 +50,37 @@ def file_settings(path: Path, keys: Mapping[str, type]) -> list[Setting]:
     return list(settings.values())
 
 
-def override_setting(override: str, keys: Collection[str]) -> Setting:
+def override_setting(override: str, keys: Mapping[str, type]) -> Setting:
     key, equals, value = (part.strip() for part in override.partition("="))
     if not equals or not key:
-        raise UsageError(f"{override!r} is not a setting; write key=value with no spaces, such as train.steps=100")
+        raise UsageError(
+            f"{override[:80]!r} is not a setting; write key=value, such as train.steps=100. "
+            "Put no space beside the =, and quote a value that has spaces."
+        )
     key = _from_nemo(key)
-    if key not in keys and not tree_of(key):
-        raise _unknown(key, keys, "the command line")
-    if any("\ud800" <= char <= "\udfff" for char in value):
+    if key not in keys and not tree_of(key) and not mapping_of(key, keys):
+        raise unknown_key(key, keys, COMMAND_LINE)
+    if any("\ud800" <= char <= "\udfff" for char in override):
         raise UsageError(f"the value of {key} is not text in this locale's encoding; set LC_ALL=C.UTF-8 and use UTF-8")
+    if len(override) > _MAX_CHARACTERS:
+        raise UsageError(f"the value of {key[:80]} is longer than the limit of {_MAX_CHARACTERS:,} characters")
     if tree_of(key):
-        where = f"the command line: {key}"
+        where = f"{COMMAND_LINE}: {key}"
         node = _parse(value, where)
-        return Setting(key, None, "the command line", node and TreeReader(where).read(node))
-    return Setting(key, None if value in _NULLS else value, "the command line")
+        return Setting(key, None, COMMAND_LINE, node and TreeReader(where).read(node))
+    return _from_text(key, None if value in _NULLS else value, COMMAND_LINE, keys)
+
+
+def mapping_of(key: str, keys: Mapping[str, type]) -> str | None:
+    """The key of which `key` names one entry, as mup.roles.lm_head does."""
+    parent = ".".join(key.split(".")[:2])
+    return parent if parent != key and keys.get(parent) is dict and not tree_of(key) else None
+
+
+def _from_text(key: str, text: str | None, source: str, keys: Mapping[str, type]) -> Setting:
+    if keys.get(key) in (list, dict):
+        return Setting(key, None, source, entries.from_text(text or "", keys[key], f"{source}: {key}"))
+    return Setting(key, text, source)
 
 
 def _from_nemo(key: str) -> str:
@@ -95,45 +114,20 @@ def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Mapping[str,
         if tree_of(key):
             yield Setting(key, None, source, TreeReader(f"{source}: {key}").read(node))
         elif keys.get(key) in (list, dict) and isinstance(node, yaml.CollectionNode):
-            yield Setting(key, ",".join(_entries(node, key, source)), source)
-        elif key in keys:
-            if not isinstance(node, yaml.ScalarNode) or not _PLAIN_TAG.fullmatch(node.tag):
+            yield Setting(key, None, source, entries.from_node(node, keys[key], f"{source}: {key}"))
+        elif key in keys or mapping_of(key, keys):
+            if not isinstance(node, yaml.ScalarNode) or not entries.PLAIN_TAG.fullmatch(node.tag):
                 raise UsageError(f"{source}: {key} takes one value, not a list, a section or a tagged object")
-            yield Setting(key, None if empty else node.value, source)
-        elif isinstance(node, yaml.MappingNode) and _section_keys(key, keys):
+            yield _from_text(key, None if empty else node.value, source, keys)
+        elif isinstance(node, yaml.MappingNode) and section_keys(key, keys):
             yield from _walk(node, f"{key}.", path, keys)
         elif isinstance(node, yaml.ScalarNode) and ":\xa0" in f"{key}{node.value}":
             raise UsageError(f"{source}: under {key}, a colon has a no-break space after it; type a plain space")
-        elif not (empty and _section_keys(key, keys)):
-            raise _unknown(key, keys, source)
+        elif not (empty and section_keys(key, keys)):
+            raise unknown_key(_first_below(key, node), keys, source)
 
 
-def _entries(collection: yaml.CollectionNode, key: str, source: str) -> Iterator[str]:
-    """A list's items or a mapping's pairs, as they would be typed on the command line."""
-    for entry in collection.value:
-        nodes = entry if isinstance(entry, tuple) else (entry,)
-        if not all(isinstance(node, yaml.ScalarNode) and _PLAIN_TAG.fullmatch(node.tag) for node in nodes):
-            raise UsageError(f"{source}: {key} holds plain values, not lists, sections or tagged objects")
-        yield ":".join(node.value for node in nodes)
-
-
-def _section_keys(section: str, keys: Collection[str]) -> list[str]:
-    return [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")]
-
-
-def _unknown(key: str, keys: Collection[str], source: str) -> UsageError:
-    if names := _section_keys(key, keys):
-        return UsageError(f"{source}: {key} is a section; set one of its keys: {', '.join(names)}")
-    section, _, name = key.lower().replace("-", "_").rpartition(".")
-    sections = sorted({known.partition(".")[0] for known in keys if "." in known})
-    siblings = _section_keys(section, keys)
-    # In order: a slip within the section, a key under the wrong section, a slip anywhere.
-    nearest = (
-        [f"{section}.{match}" for match in get_close_matches(name, siblings, cutoff=0.7)]
-        or [f"{section}.{sibling}" for sibling in siblings if name and name in sibling]
-        or [known for known in keys if known.partition(".")[2] == name]
-        or get_close_matches(key.lower(), [*keys, *sections], cutoff=0.8)
-    )
-    hint = f" Did you mean {nearest[0]}?" if nearest else ""
-    listing = f"{section} has {', '.join(siblings)}" if siblings else f"The sections are {', '.join(sections)}"
-    return UsageError(f"{source}: unknown key {key if key.isascii() else ascii(key)}.{hint} {listing}.")
+def _first_below(key: str, node: yaml.Node) -> str:
+    """The first key of an unknown section says more about what was meant than the section's name."""
+    first = node.value[0][0] if isinstance(node, yaml.MappingNode) and node.value else None
+    return f"{key}.{first.value}" if isinstance(first, yaml.ScalarNode) else key

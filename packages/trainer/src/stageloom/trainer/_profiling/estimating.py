@@ -33,7 +33,7 @@ def estimate(
             raise UsageError("A model's config has no sequence length. Give one with --sequence-lengths 4096.")
         settings = read_json(source / "config.json" if source.is_dir() else source, "the model's config")
     else:
-        config = load_config(source, [*overrides, "parallel.data=1", "parallel.tensor=1"])
+        config = load_config(source, [*overrides, "data.path=unread", "parallel.data=1", "parallel.tensor=1"])
         settings, name = _settings(config), config.model.name or ""
         lengths, dtype = lengths or [config.data.sequence_length], dtype or config.precision.dtype
     return estimate_profile(

@@ -24,7 +24,7 @@ def profile_rank(work: tuple[Sequence[Job], Sweep]) -> Profile:
             print(f"{time.monotonic() - start:6.1f} s  {printable(text)}", flush=True)
 
     model, blocks = build_blocks(jobs[-1], build_policy(jobs[-1].config.precision))
-    say(f"{model.describe()}, in {jobs[-1].config.precision.dtype}")
+    say(", ".join([*map(str.strip, model.describe().splitlines()), f"in {jobs[-1].config.precision.dtype}"]))
     return profile_model(
         jobs,
         model,

@@ -1,4 +1,4 @@
-"""What `stageloom profile` is asked for, and the files that it leaves."""
+"""What `stageloom profile` is asked for, how its ranks start, and the files that it leaves."""
 
 import os
 from dataclasses import dataclass
@@ -6,9 +6,13 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.profiler import Profile, Repeats, read_profile, write_profile
+from stageloom.trainer._launch.torchrun import is_rank, leads_host
+from stageloom.trainer._profiling.printing import say
 
 JSON, CSV = "profile.json", "profiled_data.csv"
 _USUAL_SIZES = (1, 2, 4, 8)
+#: A profile is of the blocks, however the config would schedule them. Any batch then has a microbatch for each replica.
+_ANY_LAYOUT = ["pipeline.schedule=auto", "pipeline.plan=null", "train.global_batch=4096", "train.micro_batch=1"]
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,10 @@ class Sweep:
         """An estimate may replace an estimate, and a measurement resumes one. Nothing else is written over."""
         existing = next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise UsageError(f"--prof-path needs a folder that can be written to, and {existing} is not one.")
+            raise UsageError(f"A profile needs a folder that can be written to, not {existing}. Use another --out.")
         found = next((path for name in (JSON, CSV) if (path := self.folder / name).exists()), None)
         if found and (found.name == CSV or read_profile(found).source != source):
-            raise UsageError(f"{found} holds a profile that was not {source} here. Use another --prof-path.")
+            raise UsageError(f"{found} holds a profile that was not {source} here. Use another --out.")
 
     def save(self, profile: Profile) -> list[str]:
         """Returns a line for each file."""
@@ -47,3 +51,18 @@ def micro_batches(listed: list[int] | None, limit: int | None) -> list[int]:
     if not sizes:
         raise UsageError(f"--prof-mbs-limit {limit} leaves no microbatch size, since only those below it are tried.")
     return sizes
+
+
+def measure(config: Path, overrides: list[str], sweep: Sweep, lengths: list[int] | None) -> Profile:
+    from stageloom.trainer._job import prepare_job
+
+    each_length = [[f"data.sequence_length={length}"] for length in sorted(set(lengths))] if lengths else [[]]
+    overrides = [*overrides, *_ANY_LAYOUT, *([] if is_rank() else ["parallel.data=1"])]
+    jobs = [prepare_job(config, [*overrides, *length], weights=False) for length in each_length]
+    if leads_host() and (sweep.folder / JSON).exists():
+        say(f"Resuming {sweep.folder / JSON}: the sizes that it has are not measured again.")
+
+    from stageloom.trainer._launch.ranks import launch
+    from stageloom.trainer._profiling.measuring import profile_rank
+
+    return launch(profile_rank, (jobs, sweep), ranks=jobs[0].config.parallel.ranks)

@@ -30,7 +30,8 @@ def seconds(time: float) -> str:
 
 
 def source(profile: Profile) -> str:
-    hardware = profile.about.get("hardware", "unnamed hardware")
+    hardware = str(profile.about.get("hardware", "unnamed hardware"))
+    hardware += f" in {dtype}" if (dtype := profile.about.get("dtype")) else ""
     known = {"measured": f"measured on {hardware}", "estimated": f"ESTIMATED for {hardware}, not measured"}
     return known.get(profile.source, "from Tinker's CSV")
 
@@ -54,17 +55,18 @@ def blocks(profile: Profile) -> Table:
             shape = f"{each.setting.micro_batch} x {each.setting.sequence_length}"
             sizes = map(format_bytes, (block.weights, block.activation))
             rows.append([shape, kind, str(counts[kind]), *map(seconds, times), spread, *sizes])
-    return rows
+    at = len(header)
+    return rows if any(row[at] != "-" for row in rows[1:]) else [row[:at] + row[at + 1 :] for row in rows]
 
 
 def plans(ranked: Sequence[Plan]) -> Table:
-    header = ["pipeline", "data", "tensor", "microbatch", "sharded", "schedule", "stages", "recomputed"]
+    header = ["pipeline", "data", "tensor", "microbatch", "shard", "schedule", "stages", "recomputed"]
     rows = [[*header, "step", "tokens/s", "bubble", "peak a rank"]]
     for plan in ranked:
         layout = plan.layout
         tensor = f"{layout.tensor}{' sp' * bool(layout.sequence_parallel)}"
         data = f"{layout.data}{f' ep{layout.expert}' * (layout.expert > 1)}"
-        sizes = [str(layout.pipeline), data, tensor, str(layout.micro_batch), "yes" if layout.shard_optimizer else "no"]
+        sizes = [str(layout.pipeline), data, tensor, str(layout.micro_batch), layout.shard]
         order = [layout.schedule, str(len(plan.stages)), f"{plan.recomputed:.0%}"]
         speed = [seconds(plan.step_seconds), f"{plan.tokens_per_second:,.0f}", f"{plan.bubble_rate:.1%}"]
         rows.append([*sizes, *order, *speed, format_bytes(max(plan.peak_bytes))])

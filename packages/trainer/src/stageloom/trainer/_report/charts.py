@@ -98,7 +98,7 @@ def bars(title: str, series: Mapping[str, Sequence[float]], level: tuple[str, fl
     """A group of bars for each rank."""
     ranks = max(map(len, series.values()))
     up = _Axis.over([0, *(value for each in series.values() for value in each), *([level[1]] if level else [])])
-    chart = _Chart(_Axis(-0.5, ranks - 0.5, 1), up, ("rank", title), range(0, ranks, -(-ranks // 16)))
+    chart = _Chart(_Axis(-0.5, ranks - 0.5, 1), up, ("pipeline rank", title), range(0, ranks, -(-ranks // 16)))
     share = min(0.8, ranks / 5) / len(series)
     for at, (name, values) in enumerate(series.items()):
         colour, offset = chart.colour(name), (at - len(series) / 2) * share

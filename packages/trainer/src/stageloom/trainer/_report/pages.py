@@ -13,7 +13,7 @@ from stageloom.trainer._report.runs import Run, read_run
 from stageloom.trainer._text import counted
 
 _OTHER_CHARTS = {"grad_norm": "Gradient norm", "learning_rate": "Learning rate"}
-_MOST_LOSSES, _MOST_REJECTIONS = 6, 500
+_MOST_SERIES, _MOST_REJECTIONS = 6, 500
 
 
 def run_page(folder: Path) -> str:
@@ -58,9 +58,8 @@ def _run_figures(run: Run) -> dict[str, tuple[str, str]]:
     for key, label in (("loss", "Loss"), ("held_out_loss", "Held-out loss")):
         if points := run.series.get(key):
             figures[label] = f"{points[-1][1]:.4f}", f"from {points[0][1]:.4f} at step {points[0][0]:g}"
-    if time := run.step_seconds:
-        remark = _against(tables.seconds(plan.step_seconds), plan.step_seconds / time) if plan else ""
-        figures["Step"] = tables.seconds(time), remark
+    if (time := run.step_seconds) and (predicted := run.predicted_seconds):
+        figures["Step"] = tables.seconds(time), _against(tables.seconds(predicted), predicted / time)
     if peak := max(run.peak_bytes, default=0):
         remark = _against(format_bytes(max(plan.peak_bytes)), max(plan.peak_bytes) / peak) if plan else ""
         figures["Peak memory"] = format_bytes(peak), remark
@@ -72,11 +71,12 @@ def _against(predicted: str, ratio: float) -> str:
 
 
 def _run_charts(run: Run) -> Iterator[str]:
-    names = sorted((key for key in run.series if key.endswith("loss")), key=lambda key: key != "loss")
-    if names:
-        yield charts.lines("Loss", {name.replace("_", " "): run.series[name] for name in names[:_MOST_LOSSES]})
+    for title, ends in (("Loss", ("loss",)), ("Accuracy", ("accuracy", "accuracies"))):
+        if names := sorted((key for key in run.series if key.endswith(ends)), key=lambda key: key != "loss"):
+            yield charts.lines(title, {name.replace("_", " "): run.series[name] for name in names[:_MOST_SERIES]})
     if times := run.series.get("step_seconds"):
-        level = ("predicted", run.plan.step_seconds) if run.plan else None
+        predicted = run.predicted_seconds or (run.plan.step_seconds if run.plan else None)
+        level = ("predicted", predicted) if predicted else None
         # The first step warms up, and the second has its memory counted.
         yield charts.lines("Seconds a step", {"measured": times[2:] or times}, level)
     if run.plan:
@@ -98,7 +98,10 @@ def _near_limit(plan: Plan) -> float | None:
 
 def _memory(plan: Plan, measured: Sequence[float]) -> str:
     (name, unit), limit = _unit(max(plan.peak_bytes)), _near_limit(plan)
-    given = {"predicted": plan.peak_bytes, "measured": measured}
+    # A plan has a peak for each pipeline rank, and a run measures each of that rank's replicas and tensor ranks.
+    share = plan.layout.data * plan.layout.tensor
+    fullest = [max(measured[start : start + share]) for start in range(0, len(measured), share)]
+    given = {"predicted": plan.peak_bytes, "measured": fullest}
     series = {label: [size / unit for size in sizes] for label, sizes in given.items() if sizes}
     return charts.bars(f"Peak memory, {name}", series, ("limit", limit / unit) if limit else None)
 

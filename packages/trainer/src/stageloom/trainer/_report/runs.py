@@ -24,6 +24,8 @@ class Run:
     config: str
     #: None and empty until the run has finished.
     step_seconds: float | None
+    #: For a microbatch of the data's mean size, where the plan's own time is for the largest.
+    predicted_seconds: float | None
     peak_bytes: list[float]
 
 
@@ -49,15 +51,18 @@ def _series(path: Path) -> dict[str, list[tuple[float, float]]]:
     return dict(series)
 
 
-def _measured(path: Path) -> tuple[float | None, list[float]]:
+def _measured(path: Path) -> tuple[float | None, float | None, list[float]]:
     if not path.exists():
-        return None, []
+        return None, None, []
     match _object(read_text(path, "the summary", _MAX_CHARACTERS)):
-        case {"version": 1, "measured_step_seconds": time, "measured_peak_bytes": list(peaks)} if all(
-            _is_number(value) and value > 0 for value in (time, *peaks)
-        ):
-            return time, peaks
-    raise UsageError(f"{path} is not a version 1 summary with a measured time and peaks. Restore it, or delete it.")
+        case {
+            "version": 1,
+            "measured_step_seconds": time,
+            "predicted_step_seconds": predicted,
+            "measured_peak_bytes": list(peaks),
+        } if all(_is_number(value) and value > 0 for value in (time, predicted, *peaks)):
+            return time, predicted, peaks
+    raise UsageError(f"{path} is not a version 1 summary with its times and peaks. Restore it, or delete it.")
 
 
 def _object(text: str) -> dict[str, Any]:

@@ -1,23 +1,25 @@
 """The lines that say what is about to run."""
 
-from stageloom.core import choose_backend
+from stageloom.core._internal import choose_backend
 from stageloom.profiler import Plan
 from stageloom.schedules import Pipeline
 from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model
 from stageloom.trainer._objectives.config import ObjectiveConfig
 from stageloom.trainer._precision.config import PrecisionConfig
+from stageloom.trainer._text import counted
 
 
 def describe_job(job: Job, model: Model) -> str:
     config, choice = job.config, choose_backend()
     data = "\n             ".join(job.data.describe())
     return (
-        f"backend      {choice.backend.name} ({choice.backend.describe()}): {choice.reason}\n"
+        f"backend      {choice.backend.name} ({choice.backend.describe()})\n             {choice.reason}\n"
         f"model        {model.describe()}\n"
         f"precision    {_describe_precision(config.precision)}\n"
         f"data         {data}\n"
-        f"objective    {_describe_objective(config.objective)}, peak learning rate {config.optimizer.peak:g}"
+        f"objective    {_describe_objective(config.objective)}, peak learning rate {config.optimizer.peak:g}\n"
+        f"length       {_describe_length(job)}"
     )
 
 
@@ -26,11 +28,20 @@ def describe_plan(job: Job, pipe: Pipeline) -> str:
     name = job.config.pipeline.plan or job.config.pipeline.schedule
     recomputed = sum(map(sum, schedule.recompute)) / (job.blocks * schedule.microbatches)
     return (
-        f"schedule     {name}: {_count(len(schedule.stages), 'stage')} on "
-        f"{_count(schedule.ranks, 'rank')}, {_count(schedule.microbatches, 'microbatch', 'es')}"
+        f"schedule     {name}: {counted(len(schedule.stages), 'stage')} on "
+        f"{counted(schedule.ranks, 'rank')}, {counted(schedule.microbatches, 'microbatch', 'es')}"
         + (f", {recomputed:.0%} of blocks recomputed" if recomputed else "")
         + (_describe_saved(job, job.plan.saved) if job.plan.saved else "")
         + _describe_mesh(job)
+    )
+
+
+def _describe_length(job: Job) -> str:
+    train, unit = job.config.train, "pair" if job.config.objective.compares_pairs else "row"
+    epochs = train.steps * train.global_batch / len(job.data.train)
+    figure = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
+    return (
+        f"{counted(train.steps, 'step')} of {counted(train.global_batch, unit)}: {figure} epoch{'s' * (figure != '1')}"
     )
 
 
@@ -77,7 +88,3 @@ def _describe_precision(config: PrecisionConfig) -> str:
     if config.scales_loss:
         parts.append(f"loss scale {config.loss_scale:g}" if config.loss_scale else "dynamic loss scale")
     return ", ".join(parts)
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number} {noun}{'' if number == 1 else plural}"

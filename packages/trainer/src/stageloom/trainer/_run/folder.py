@@ -3,13 +3,16 @@
 import fcntl
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import IO
 
 from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.durable import write_whole
 
 CONFIG = "config.resolved.yaml"
 SCHEDULE = "schedule.json"
@@ -23,6 +26,7 @@ SAMPLE = "sample.txt"
 TENSORBOARD = "tensorboard"
 WEIGHTS = "weights"
 CHECKPOINTS = "checkpoints"
+LOCK = ".lock"
 _RUN_ID = f"{CHECKPOINTS}/.run-id"
 #: Not one of the outputs: it stays for the next run, which checks it.
 REFERENCE_CACHE = "reference.cache"
@@ -46,17 +50,26 @@ def hold(folder: Path) -> Iterator[None]:
     """Make the folder and lock it. The lock goes with the process, however that ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
+        lock = (folder / LOCK).open("a+")
     except OSError as error:
         raise _unusable(folder, error.strerror) from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _unusable(folder, "another run is writing to it") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            while not _locked(lock, fcntl.LOCK_EX):
+                # Only janitors share the lock, while they save a killed run's last step.
+                if not _locked(lock, fcntl.LOCK_SH):
+                    raise _unusable(folder, "another run is writing to it")
+                fcntl.flock(lock, fcntl.LOCK_UN)
+                time.sleep(0.2)
         yield
+
+
+def _locked(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def make_run_id(folder: Path) -> str:
@@ -92,9 +105,7 @@ def set_aside(folder: Path, names: Iterable[str] = _OUTPUTS) -> Path | None:
 
 def write_json(path: Path, record: Mapping[str, object]) -> None:
     """Readers see the whole file or none of it."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(record, indent=2) + "\n")
-    partial.replace(path)
+    write_whole(path, json.dumps(record, indent=2).encode() + b"\n")
 
 
 def _unusable(folder: Path, reason: str | None) -> UsageError:

@@ -45,7 +45,7 @@ class Meter:
         self._steps, self.figures = steps, figures
         # The optimizer's state exists from the end of the first step.
         self._counted_step = None if figures.measured_peaks else min(steps.start + 1, steps.stop - 1)
-        self.traced_step = min(3, steps.stop - 1) if trace else None
+        self.traced_step = min(steps.start + 2, steps.stop - 1) if trace else None
         self._seconds = array("d")
 
     @contextmanager

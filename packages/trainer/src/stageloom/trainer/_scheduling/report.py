@@ -11,7 +11,7 @@ import typer
 from stageloom import schedules
 from stageloom.core import UsageError
 from stageloom.schedules import KINDS, Case
-from stageloom.trainer._planning.plans import Options, Plan, make_plan
+from stageloom.trainer._scheduling.plans import Options, Plan, make_plan
 
 #: A longer timeline than this would scroll the figures away.
 _MOST_TIMELINE_RANKS = 32

@@ -1,14 +1,14 @@
 """Turning the options of `stageloom schedule` into a case, and refusing those that cannot go together."""
 
-import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from stageloom.core import UsageError
-from stageloom.schedules import BlockCost, Case, Costs, Schedule, parse_bytes
-from stageloom.trainer._planning.plans import Options
+from stageloom.schedules import BlockCost, Case, Costs, Schedule
+from stageloom.trainer._config.checks import byte_size
+from stageloom.trainer._scheduling.plans import Options
 
 _ONE_STAGE_A_RANK = ("gpipe", "1f1b", "zb-h1", "zb-h2")
 
@@ -33,26 +33,6 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
         if path.resolve() in taken:
             raise UsageError(f"{path} is also {taken[path.resolve()]}. Write to another file.")
         taken[path.resolve()] = "another output"
-
-
-def known_name(option: str, name: str, known: Sequence[str]) -> str:
-    """The known name that `name` spells, in any letter case and with any separators."""
-    spellings = {candidate.replace("-", ""): candidate for candidate in known}
-    if (letters := re.sub(r"[-_\s]", "", name.lower())) in spellings:
-        return spellings[letters]
-    nearest = "".join(
-        f" Did you mean {spellings[word]!r}?" for word in difflib.get_close_matches(letters, spellings, 1)
-    )
-    raise UsageError(f"Unknown {option} {name[:40]!r}.{nearest} Choose from {', '.join(known)}.")
-
-
-def parse_split(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    words = text.strip("[]() ").replace(",", " ").split()
-    if not words or not all(re.fullmatch(r"[0-9]{1,9}", word) for word in words):
-        raise UsageError(f"--split is the number of blocks in each stage, such as 3,2,2,3, not {text[:40]!r}.")
-    return [int(word) for word in words]
 
 
 def check_shape(given: Schedule, case: Case) -> None:
@@ -96,4 +76,4 @@ def _limit(text: str) -> float | None:
     if text.strip().lower() == "none":
         return None
     # With unit costs, a limit such as 2.5 is meant as it stands.
-    return float(text) if re.fullmatch(r"[0-9]*\.[0-9]+", text) else parse_bytes(text)
+    return float(text) if re.fullmatch(r"[0-9]*\.[0-9]+", text) else byte_size("--memory-limit", text)
