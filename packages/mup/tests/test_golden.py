@@ -40,7 +40,7 @@ def test_multipliers(golden, case):
     expected = golden["models"][case]
     model, scaling = planned(*MODELS[case])
     before = values(model.double())
-    scaling.apply(model)
+    scaling.apply(model, rescale=True)
     assert readout_multiplier(model.readout) == expected["readout_multiplier"]
     assert list(scaling.parameters) == list(expected["parameters"])
     for name, entry in expected["parameters"].items():
@@ -50,7 +50,9 @@ def test_multipliers(golden, case):
         torch.testing.assert_close(model.get_parameter(name).data, before[name] * factor, rtol=1e-14, atol=0)
         for key in ("MuAdam", "MuAdamW", "MuSGD", "nemo_MuAdam", "nemo_MuAdamW", "nemo_MuSGD"):
             kind = key.rpartition("Mu")[2]
-            groups = scaling.param_groups(model, kind, 0.01, 0.1, scale_weight_decay="nemo_MuAdam" not in key)
+            groups = scaling.param_groups(
+                model, kind, lr=0.01, weight_decay=0.1, scale_weight_decay="nemo_MuAdam" not in key
+            )
             groups = getattr(torch.optim, kind)(groups).param_groups
             assert {option: settings(model, groups, option)[name] for option in entry[key]} == approx(entry[key], 1e-14)
         for key, std in entry.get("init_std", {}).items():
@@ -89,7 +91,7 @@ def test_logits_without_a_scaling(golden):
 def test_trajectory(golden, kind):
     case, model = golden["trajectory"], MLP(32).double()
     scaling = Scaling.from_base_shapes(model, FOLDER / "mlp.bsh")
-    scaling.apply(model)
+    scaling.apply(model, rescale=True)
     for k, parameter in enumerate(model.parameters()):
         parameter.data.view(-1).copy_(0.25 * torch.sin(0.7 * torch.arange(parameter.numel()).double() + k))
     optimizer = getattr(torch.optim, kind)(scaling.param_groups(model, kind, lr=0.01, weight_decay=0.1))

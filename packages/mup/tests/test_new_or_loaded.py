@@ -1,5 +1,9 @@
 """How `apply` tells new values from loaded ones."""
 
+import copy
+import os
+import random
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -8,20 +12,22 @@ from pytest import approx
 from torch import nn
 from torch.testing import assert_close
 
-from packages.mup.tests.mup_samples import MLP, Transformer, planned, values
+from packages.mup.tests.mup_samples import MLP, Transformer, inputs, on_meta, planned, values
 from stageloom.mup import Scaling
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def test_a_model_that_draws_with_one_deviation():
-    def build(width):
-        model = MLP(width)
-        model.config = SimpleNamespace(initializer_range=0.02)
-        for parameter in model.parameters():
-            parameter.data.normal_(0, 0.02 * (parameter.ndim - 1))
-        return model
+def constant(width):
+    model = MLP(width)
+    model.config = SimpleNamespace(initializer_range=0.02)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.02 * (parameter.ndim - 1))
+    return model
 
+
+def test_a_model_that_draws_with_one_deviation():
+    build = constant
     model, scaling = planned(build)
     expected = values(model) | {"fc2.weight": model.fc2.weight.detach() / 2}
     assert_close(values(scaling.apply(model)), expected)
@@ -67,3 +73,59 @@ def test_saying_whether_the_values_are_new(rescale, factor):
     before = nn.init.normal_(model.readout.weight).detach().clone()
     scaling.apply(scaling.apply(scaling.apply(model, rescale=rescale)), rescale=True)
     assert torch.equal(model.readout.weight, factor * before)
+
+
+def applied(scaling, model):
+    """Whether it warned."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        scaling.apply(model)
+    return bool(caught)
+
+
+@pytest.mark.parametrize("build", [MLP, constant])
+def test_no_guess_is_silent(build):
+    """At small sizes and near the base width, where new values and loaded ones look alike."""
+    generator, quiet = random.Random(0), 0
+    for seed in range(int(os.environ.get("FUZZ_CASES", 60))):
+        torch.manual_seed(seed)
+        base = generator.choice((2, 4, 8, 50))
+        width = generator.choice((base - 1, base + 1, 2 * base, 4 * base, base // 2))
+        trained, loaded = build(width), build(width)
+        scaling = Scaling.from_models(trained, on_meta(build, base), on_meta(build, 2 * base))
+        expected = values(scaling.apply(copy.deepcopy(trained), rescale=True))
+        if not applied(scaling, trained):
+            quiet += 1
+            assert_close(values(trained), expected)
+        trained.load_state_dict(expected)
+        optimizer = torch.optim.AdamW(scaling.param_groups(trained, lr=0.01, weight_decay=generator.choice((0, 10))))
+        for _ in range(generator.choice((0, 0, 1, 7))):
+            trained(inputs()).square().sum().backward()
+            optimizer.step()
+        loaded.load_state_dict(trained.state_dict())
+        assert applied(scaling, loaded), (seed, base, width)
+    assert quiet
+
+
+def test_a_new_model_that_could_be_loaded_is_rescaled_with_a_warning():
+    model, scaling = planned(MLP, 9)
+    before = model.readout.weight.detach().clone()
+    with pytest.warns(UserWarning, match="taken as new") as caught:
+        scaling.apply(model)
+    assert caught[0].filename == __file__
+    assert_close(scaling.apply(model).readout.weight, before * (9 / 8) ** 0.5)
+
+
+def test_weights_that_decay_has_brought_back_to_torchs_size():
+    model, scaling = planned(MLP)
+    for parameter in scaling.apply(model).parameters():
+        parameter.data /= 2
+    (loaded := MLP(32)).load_state_dict(model.state_dict())
+    assert applied(scaling, loaded)
+
+
+def test_a_constant_bias_is_not_taken_for_a_drawn_one():
+    model, scaling = planned(MLP)
+    nn.init.constant_(model.readout.bias, -4.6)
+    assert applied(scaling, model)
+    assert (model.readout.bias == -4.6).all()

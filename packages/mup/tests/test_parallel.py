@@ -68,7 +68,9 @@ def check_layouts():
                 model = layout(first.apply(model.double()) if applied_first else model.double(), mesh)
                 scaling = Scaling.from_models(model, on_meta(build, 8), on_meta(build, 16))
                 assert scaling == first
-                found = trajectory(scaling.apply(model), scaling.param_groups(model, "adamw", 0.05, 0.1))
+                found = trajectory(
+                    scaling.apply(model), scaling.param_groups(model, "adamw", lr=0.05, weight_decay=0.1)
+                )
                 assert_close(found, expected, msg=f"{layout.__name__}, applied first: {applied_first}")
     weights = values(scaled()[0])
     loaded, scaling = planned(MLP)

@@ -47,12 +47,12 @@ def test_any_widths_follow_the_paper():
         before, scaling = values(model), Scaling.from_models(model, MLP(*base), MLP(41, 42))
         factors = {"fc2.bias": first**0.5, "readout.weight": second**0.5, "readout.bias": second**0.5}
         expected = {name: tensor * factors.get(name, 1) for name, tensor in before.items()}
-        assert_close(scaling.apply(scaling.apply(model))(inputs()), by_hand(expected, inputs(), second))
+        assert_close(scaling.apply(scaling.apply(model, rescale=True))(inputs()), by_hand(expected, inputs(), second))
         for kind, rates in (
             ("adam", [1, 1, 1 / first, 1, 1, 1]),
             ("sgd", [first, first, second / first, second, second, 1]),
         ):
-            groups = scaling.param_groups(model, kind, 1.0, 1.0)
+            groups = scaling.param_groups(model, kind, lr=1.0, weight_decay=1.0)
             assert list(settings(model, groups).values()) == approx(rates)
             assert list(settings(model, groups, "weight_decay").values()) == approx([1 / rate for rate in rates])
 
@@ -92,7 +92,7 @@ def test_overriding_roles_and_naming_readouts():
     model, scaling = planned(MLP, roles={"readout": "hidden", "fc1.*": "fixed"}, init="constant", output_mult=3)
     scaling.apply(model, rescale=True)
     assert (readout_multiplier(model.readout), scaling["readout.weight"].init_scale) == (1, 0.5)
-    assert list(settings(model, scaling.param_groups(model, "sgd", 1.0)).values()) == [1, 1, 1, 4, 0.25, 1]
+    assert list(settings(model, scaling.param_groups(model, "sgd", lr=1.0)).values()) == [1, 1, 1, 4, 0.25, 1]
 
     class Borrower(nn.Module):
         def forward(self, input_, weight):
@@ -120,7 +120,7 @@ def test_attention_scales_with_one_over_the_head_size(own_rule, tmp_path):
 @pytest.mark.parametrize("alpha", [0.5, 1.0])
 def test_depth(alpha):
     model = Transformer(32, 8)
-    depth = Depth("blocks", ["proj", "down"], alpha)
+    depth = Depth("blocks", ["proj", "down"], alpha=alpha)
     scaling = Scaling.from_models(model, Transformer(8, 2), Transformer(16, 2), depth=depth)
     down, hidden = scaling.apply(scaling.apply(model)).blocks[7].down, torch.randn(128)
     assert_close(down(hidden), (down.weight @ hidden + down.bias) * 4**-alpha)
@@ -132,7 +132,7 @@ def test_depth(alpha):
         **{name: [1, 1, 0.25] for name in ("tok.weight", "ln_f.bias", "readout.weight")},
     }.items():
         assert [each[name] for each in found] == approx(expected), name
-    assert settings(model, scaling.param_groups(model, "sgd", 1.0))["blocks.7.up.weight"] == 4 ** (2 * alpha - 1)
+    assert settings(model, scaling.param_groups(model, "sgd", lr=1.0))["blocks.7.up.weight"] == 4 ** (2 * alpha - 1)
 
 
 @pytest.mark.parametrize("adjust", [None, "match_rms_adamw"])
@@ -141,8 +141,8 @@ def test_muons_updates_have_the_spectral_norm_that_mup_wants(adjust):
     for widths in ((8, 8), (32, 32), (32, 8), (8, 32)):
         model = MLP(*widths)
         scaling = Scaling.from_models(model, MLP(8), MLP(16))
-        groups = scaling.param_groups(model, "muon", 0.1, 0.0, adjust_lr_fn=adjust)
-        rest = scaling.param_groups(model, "adamw", 0.1, exclude=groups)
+        groups = scaling.param_groups(model, "muon", lr=0.1, weight_decay=0.0, adjust_lr_fn=adjust)
+        rest = scaling.param_groups(model, "adamw", lr=0.1, exclude=groups)
         assert (list(settings(model, groups)), len(settings(model, rest))) == (["fc2.weight"], 5)
         weight = nn.init.zeros_(model.fc2.weight)
         weight.grad = torch.ones_like(weight)
@@ -228,7 +228,7 @@ MISTAKES = {
     "does not know more.weight": lambda m, s: s.param_groups(m.add_module("more", nn.Linear(2, 2)) or m, lr=1),
     "a Scaling for each width": lambda m, s: s.apply(MLP(16)),
     "pass them as params=": lambda m, s: s.param_groups(m.parameters(), lr=1),
-    "optimizer must be one of": lambda m, s: s.param_groups(m, "lion", 1),
+    "optimizer must be one of": lambda m, s: s.param_groups(m, "lion", lr=1),
     "no rule for RMSprop": lambda m, s: s.attach(torch.optim.RMSprop(m.parameters()), m),
     "fc1.weight is not one": lambda m, s: s.attach(torch.optim.Muon([m.fc1.weight]), m),
     "unless its mean is 0": lambda m, s: Initializers(s, m).uniform_(m.fc2.weight),

@@ -210,7 +210,8 @@ def test_a_shared_readout_with_its_default_bias():
         embedding = nn.Embedding(11, width)
         return nn.Sequential(embedding, MuReadout(width, 11, shared=embedding))
 
-    (embedding, readout), _ = scaled(build)
+    model, scaling = planned(build)
+    embedding, readout = scaling.apply(model, rescale=True)
     expected = embedding.weight[:2] @ embedding.weight.T / 4 + readout.bias
     assert_close(readout(embedding(torch.arange(2))), expected)
 
@@ -231,7 +232,10 @@ def test_stacked_experts(experts):
         return model
 
     model, scaling = scaled(build)
-    assert [settings(model, scaling.param_groups(model, kind, 1.0))["stack"] for kind in ("sgd", "adam")] == [1, 0.25]
+    assert [settings(model, scaling.param_groups(model, kind, lr=1.0))["stack"] for kind in ("sgd", "adam")] == [
+        1,
+        0.25,
+    ]
 
 
 def test_the_module_prefix_is_removed_whole():

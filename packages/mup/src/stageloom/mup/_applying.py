@@ -7,6 +7,7 @@ from stageloom.mup._attention import restore_attention, scale_attention
 from stageloom.mup._layouts import constant_std, default_fan
 from stageloom.mup._lookup import scale_named, scales_of
 from stageloom.mup._names import find, join
+from stageloom.mup._origin import Held
 from stageloom.mup._plan import Plan
 from stageloom.mup._survey import Survey
 
@@ -19,7 +20,7 @@ def apply_plan(plan: Plan, model: nn.Module, rescale: bool | None) -> None:
         owners = survey.owners[name]
         fan = default_fan(owners[0])
         source = scale_named(plan, join(owners[0].path, fan[0])) if fan else None
-        held.append(_rescale.Held(name, tensor, owners, scales[tensor][1], source))
+        held.append(Held(name, tensor, owners, scales[tensor][1], source))
     for module in survey.modules.values():
         _multipliers.clear(module)
         _rescale.clear(module)

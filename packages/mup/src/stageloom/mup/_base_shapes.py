@@ -13,6 +13,7 @@ from stageloom.mup._rules import BaseShape
 
 _MAX_BYTES = 8 << 20
 _MAX_AXES = 16
+_MAX_ITEMS = 500_000
 _SIZE = re.compile(r"([1-9][0-9]{0,11})(\.0*)?")
 _HEADER = """\
 # Base shapes for muP, with one list for each parameter and one item for each axis.
@@ -66,7 +67,9 @@ def _parse(text: str, path: str | os.PathLike[str]) -> yaml.Node | None:
     text = re.sub("[\t\xa0]", " ", text)
     try:
         nesting = 0
-        for event in yaml.parse(text, loader):
+        for count, event in enumerate(yaml.parse(text, loader)):
+            if count > _MAX_ITEMS:
+                raise UsageError(f"{path} has more than {_MAX_ITEMS:,} items, the limit for a base-shapes file")
             nesting += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if nesting > 2:
                 raise UsageError(f"{path} has nested lists or sections; a base-shapes file has one list a parameter")

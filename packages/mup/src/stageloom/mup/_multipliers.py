@@ -14,12 +14,12 @@ _INPUT, _OUTPUT = "mup_input_multiplier", "mup_output_multiplier"
 
 def readout_multiplier(module: nn.Module) -> float:
     """What multiplies this module's input, or 1. For a fused loss, which reads the weight and never calls it."""
-    return module.multiplier() if isinstance(module, MuReadout) else float(vars(module).get(_INPUT, 1.0))
+    return module._multiplier() if isinstance(module, MuReadout) else float(vars(module).get(_INPUT, 1.0))
 
 
 def multiply_input(module: nn.Module, value: float) -> None:
     if isinstance(module, MuReadout):
-        module.width_multiplier, module.is_scaled = value, True
+        module._width_multiplier, module._is_scaled = value, True
     elif _INPUT in vars(module):
         setattr(module, _INPUT, value)
     elif value != 1:

@@ -48,7 +48,7 @@ class MuReadout(nn.Module):
             raise UsageError(f"{out_features} logits cannot be split equally over {ranks} ranks; pad the vocabulary")
         self.in_features, self.out_features = in_features, out_features
         self.output_mult, self.zero_init, self.gather_output = float(output_mult), zero_init, gather_output
-        self.width_multiplier, self.is_scaled = 1.0, False
+        self._width_multiplier, self._is_scaled = 1.0, False
         self._rows, self._owns_weight, self._warned = out_features // ranks, shared is False, False
         self._ranks = _Ranks(group) if ranks > 1 else None
         weight: Any = None if isinstance(shared, bool) else getattr(shared, "weight", shared)
@@ -78,24 +78,24 @@ class MuReadout(nn.Module):
             elif tensor is not None:
                 tensor.uniform_(-bound, bound)
 
-    def multiplier(self) -> float:
-        if not self.is_scaled and not self._warned:
+    def _multiplier(self) -> float:
+        if not self._is_scaled and not self._warned:
             warnings.warn("this MuReadout has had no Scaling applied, so it takes its width ratio as 1", stacklevel=2)
             self._warned = True
-        return self.output_mult * self.width_multiplier
+        return self.output_mult * self._width_multiplier
 
     def forward(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         if weight is None:
             weight = self.weight
         if weight is None:
             raise ValueError("this MuReadout has no weight of its own: call it with the embedding's matrix")
-        scaled = hidden * self.multiplier()
+        scaled = hidden * self._multiplier()
         if not torch.jit.is_scripting():
             return self._logits(scaled, weight)
         return functional.linear(scaled, weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, multiplier={self.output_mult * self.width_multiplier:g}"
+        return f"{self.in_features}, {self.out_features}, multiplier={self.output_mult * self._width_multiplier:g}"
 
     def __prepare_scriptable__(self) -> "MuReadout":
         if self._ranks:

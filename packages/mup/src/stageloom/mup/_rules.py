@@ -80,7 +80,7 @@ def factors(scale: ParameterScale, optimizer: str, alpha: float, adjust_lr_fn: s
 
 
 def _muon_factor(shape: Shape, adjust_lr_fn: str | None) -> float:
-    rows, columns = shape
+    rows, columns = (max(size, 1) for size in shape)
     if adjust_lr_fn in (None, "original"):
         return math.sqrt(max(1, rows / columns))
     if adjust_lr_fn == "match_rms_adamw":

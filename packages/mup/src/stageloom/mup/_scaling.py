@@ -125,8 +125,11 @@ class Scaling:
     def apply(self, model: Model, *, rescale: bool | None = None) -> Model:
         """Set the multipliers, and turn the model's own initial values into muP's. No value is rescaled twice.
 
-        By default the values themselves show whether they are new or loaded. `rescale` settles it.
+        `rescale` is True for new weights and False for loaded ones. Without it the values decide, and unless they are
+        clearly new, a warning says what was done.
         """
+        if rescale is not None and not isinstance(rescale, bool):
+            raise UsageError(f"rescale must be True for new weights or False for loaded ones, not {rescale!r}")
         apply_plan(self._plan, model, rescale)
         return model
 

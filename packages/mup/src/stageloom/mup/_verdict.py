@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stageloom.core import UsageError
@@ -35,13 +35,13 @@ class CoordCheck:
     """What `coord_check` found. It prints as a report."""
 
     widths: list[int]
-    #: Root mean squares, by module and quantity, then by step, with one for each width.
-    sizes: Sizes
     #: Of log size against log width, by module and then by curve: "initial", "trained", "update" and "scores".
     slopes: dict[str, dict[str, float]]
     #: The likeliest culprit first. Modules that only pass on another's fault are not among them.
     offenders: list[Offender]
     tolerance: float
+    #: Root mean squares, by module and quantity, then by step, with one for each width.
+    _sizes: Sizes = field(repr=False)
 
     @property
     def passed(self) -> bool:
@@ -49,7 +49,7 @@ class CoordCheck:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw every curve, with the offenders in red. It needs matplotlib."""
-        plot(self.widths, self.sizes, list(dict.fromkeys(each.module for each in self.offenders)), path)
+        plot(self.widths, self._sizes, list(dict.fromkeys(each.module for each in self.offenders)), path)
 
     def __str__(self) -> str:
         curves, marked = (INITIAL, TRAINED, UPDATE, SCORES), {each[:2] for each in self.offenders}
@@ -88,7 +88,7 @@ def judge(widths: list[int], sizes: Sizes, readouts: Mapping[str, float], tolera
     if not offenders:
         cause = "its output grows, and so does its input: look at the operations before it"
         offenders = [each._replace(cause=cause) for each in found if each.slope > 0 or each.cause][:1]
-    return CoordCheck(widths, sizes, slopes, offenders, tolerance)
+    return CoordCheck(widths, slopes, offenders, tolerance, sizes)
 
 
 def _slope(widths: Sequence[int], values: Sequence[float]) -> float | None:
