@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
-from stageloom.precision import MasterWeights, Policy, apply_policy
+from stageloom.precision import LossScaler, MasterWeights, Policy, apply_policy
 
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, lr=0.1, momentum=0.9),
@@ -117,6 +117,26 @@ def test_frozen_and_added_parameters():
     assert [(p.item(), master.dtype) for p, master in optimizer.pairs()] == [(0.5, torch.float32)] * 2
     with pytest.raises(UsageError, match="another group has"):
         optimizer.add_param_group({"params": [added]})
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_one_changed_value_leaves_the_other_masters_exact(size):
+    parameter = nn.Parameter(torch.ones(size, dtype=torch.bfloat16))
+    optimizer = MasterWeights(optim.SGD([parameter], lr=2**-12))
+    parameter.sum().backward()
+    optimizer.step()
+    parameter.detach()[-1] = 5
+    optimizer.step()
+    assert optimizer.pairs()[0][1].tolist() == [1 - 2**-11] * (size - 1) + [5 - 2**-12]
+
+
+def test_an_fp16_parameter_that_is_unfrozen_under_a_loss_scaler(monkeypatch):
+    monkeypatch.setenv("STAGELOOM_BACKEND", "cpu")
+    parameter = nn.Parameter(torch.ones(1).half(), requires_grad=False)
+    optimizer, scaler = MasterWeights(optim.SGD([parameter], lr=0.5)), LossScaler(4)
+    (parameter.requires_grad_().sum() * scaler.scale).backward()
+    assert scaler.step(optimizer)
+    assert parameter.item() == 0.5
 
 
 def test_mistakes():

@@ -29,7 +29,7 @@ def test_the_first_fault_is_named(gains, loss_scale, expected):
     model = chain(*gains)
     fault = find_range_fault(model, lambda: (model(X).sum() * loss_scale).backward())
     assert (fault.module, fault.kind, fault.tensor) == expected
-    assert find_range_fault(model, lambda: (model(X).sum() * loss_scale).backward(), "bf16") is None
+    assert find_range_fault(model, lambda: (model(X).sum() * loss_scale).backward(), dtype="bf16") is None
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 

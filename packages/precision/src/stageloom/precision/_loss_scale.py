@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -100,8 +100,12 @@ class LossScaler:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if state_dict.get("version") != _VERSION or not state_dict.keys() >= self.state_dict().keys():
-            raise UsageError(f"this is not the state of a LossScaler of version {_VERSION}; pass its state_dict()")
+        if not isinstance(state_dict, Mapping) or not state_dict.keys() >= self.state_dict().keys():
+            raise UsageError("this is not the state of a LossScaler; pass what its state_dict() returned")
+        if type(version := state_dict["version"]) is not int or version != _VERSION:
+            raise UsageError(
+                f"the LossScaler's state has version {reprlib.repr(version)}, and this one reads {_VERSION}"
+            )
         counts = [_checked_count(key, state_dict[key], 0) for key in ("good_steps", "overflows", "skipped_steps")]
         self._scale = _checked_scale(state_dict["scale"])
         self._good_steps, self._overflows, self._skipped_steps = counts
@@ -154,12 +158,12 @@ def _local_values(gradient: Tensor) -> Tensor:
 
 
 def _checked_scale(scale: object) -> float:
-    if not isinstance(scale, int | float) or math.isnan(scale) or not _SMALLEST <= scale <= _LARGEST:
-        raise UsageError(f"the loss scale must be a number from 2**-24 to 2**64, not {scale!r}")
+    if not isinstance(scale, int | float) or isinstance(scale, bool) or not _SMALLEST <= scale <= _LARGEST:
+        raise UsageError(f"the loss scale must be a number from 2**-24 to 2**64, not {reprlib.repr(scale)}")
     return float(scale)
 
 
 def _checked_count(name: str, value: object, least: int) -> int:
-    if not isinstance(value, int) or value < least:
-        raise UsageError(f"{name} must be a whole number, at least {least}, not {value!r}")
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise UsageError(f"{name} must be a whole number, at least {least}, not {reprlib.repr(value)}")
     return value

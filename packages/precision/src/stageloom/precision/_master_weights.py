@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import reprlib
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from stageloom.precision import _torch_private
 from stageloom.precision._dtypes import is_half
 from stageloom.precision._tensors import own_shard, set_grad_dtype
 
-_VERSION = 1
+_KEY, _VERSION = "master_weights", 1
 
 
 class MasterWeights(Optimizer):
@@ -55,6 +56,7 @@ class MasterWeights(Optimizer):
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each of the model's parameters, with the tensor that the optimizer updates for it, which may be itself."""
+        self._adopt()
         return [(self._parameters.get(master, master), master) for master in self._masters()]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -100,24 +102,23 @@ class MasterWeights(Optimizer):
         """The wrapped optimizer's, with the masters under the indices that its groups use."""
         self._read_changed()
         masters = {index: m.detach() for index, m in enumerate(self._masters()) if m in self._parameters}
-        return {**self._optimizer.state_dict(), "master_weights": {"version": _VERSION, "values": masters}}
+        return {**self._optimizer.state_dict(), _KEY: {"version": _VERSION, "values": masters}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also sets the model's weights from the masters. A plain optimizer's state leaves them as they are."""
-        saved = state_dict.get("master_weights", {"version": _VERSION, "values": {}})
-        if saved.get("version") != _VERSION:
-            raise UsageError(f"the master weights have version {saved.get('version')}; this stageloom reads {_VERSION}")
-        shapes = dict(enumerate(master.shape for master in self._masters()))
-        for index, value in saved["values"].items():
-            if shapes.get(int(index)) != value.shape:
-                raise UsageError(f"saved master weight {index}, of shape {tuple(value.shape)}, does not fit this model")
         self._adopt()
         masters = self._masters()
+        saved = _saved_masters(state_dict, masters)
         # The saved values may be the masters themselves, loaded in place.
-        self._read_changed(but={masters[int(index)] for index in saved["values"]})
-        self._optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != "master_weights"})
-        for index, value in saved["values"].items():
-            masters[int(index)].detach().copy_(value)
+        self._read_changed(but=saved)
+        before = self.state, self.param_groups
+        try:
+            self._optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != _KEY})
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            self._optimizer.state, self._optimizer.param_groups = before
+            raise UsageError(f"the saved state is damaged, or is another optimizer's: {error!r}") from error
+        for master, value in saved.items():
+            master.detach().copy_(value)
         self._write()
 
     def _masters(self) -> list[Tensor]:
@@ -150,7 +151,7 @@ class MasterWeights(Optimizer):
             wide, narrow, version = own_shard(master), own_shard(parameter), _torch_private.version(parameter)
             # A DTensor's version misses a write to its shard, which is how torch's checkpoints load.
             if master not in but and (narrow is not parameter or self._versions.get(master, -1) != version):
-                wide.copy_(torch.where(wide.to(narrow.dtype) == narrow, wide, narrow))
+                _take_changes(wide, narrow)
                 self._versions[master] = version
 
     def _lend_gradients(self) -> None:
@@ -162,3 +163,41 @@ class MasterWeights(Optimizer):
         for master, parameter in self._parameters.items():
             parameter.copy_(master)
             self._versions[master] = _torch_private.version(parameter)
+
+
+def _take_changes(wide: Tensor, narrow: Tensor) -> None:
+    """Where `narrow` is no longer `wide` rounded, it replaces it."""
+    rounded = wide.to(narrow.dtype)
+    # On the host `where` takes ten times as long as a fused Adam step, and looking at values waits for nothing.
+    if not (narrow.is_cpu and _are_equal(rounded, narrow)):
+        wide.copy_(torch.where(rounded == narrow, wide, narrow))
+
+
+def _are_equal(*pair: Tensor) -> bool:
+    """torch compares one element at a time, so they are read as 64-bit words where their layout allows."""
+    if all(each.is_contiguous() and each.numel() and not (each.numel() | each.storage_offset()) % 4 for each in pair):
+        return torch.equal(*(each.view(-1).view(torch.int64) for each in pair))
+    return torch.equal(*pair)
+
+
+def _saved_masters(state_dict: object, masters: list[Tensor]) -> dict[Tensor, Tensor]:
+    """The saved value for each master that has one."""
+    if not isinstance(state_dict, Mapping):
+        raise UsageError(f"the state must be what state_dict() returned, not a {type(state_dict).__name__}")
+    saved = state_dict.get(_KEY, {"version": _VERSION, "values": {}})
+    version = saved.get("version") if isinstance(saved, Mapping) else None
+    if type(version) is not int or version != _VERSION:
+        raise UsageError(f"the master weights have version {reprlib.repr(version)}; this stageloom reads {_VERSION}")
+    if not isinstance(saved.get("values"), Mapping):
+        raise UsageError("the saved master weights are damaged: they have no values")
+    # Some checkpoint formats turn keys into text.
+    by_index = {key: master for index, master in enumerate(masters) for key in (index, str(index))}
+    found = {}
+    for index, value in saved["values"].items():
+        name = f"saved master weight {reprlib.repr(index)}"
+        if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta or value.is_sparse:
+            raise UsageError(f"{name} is damaged: it is not a dense tensor of floating-point values")
+        if index not in by_index or by_index[index].shape != value.shape:
+            raise UsageError(f"{name}, of shape {tuple(value.shape)}, does not fit this model")
+        found[by_index[index]] = value
+    return found
