@@ -151,6 +151,25 @@ def test_the_classifier():
     assert outputs["hiddens_term_accuracy"] == (logits.argmax(1) == labels).sum() / 4
 
 
+def test_accuracy_is_over_the_labelled_examples():
+    module = build(loss={"cls_name": "classifier", "hidden_size": WIDTH, "num_classes": 3}).eval()
+    hiddens, mask = inputs((5, 2, 4, 0))
+    z = module.apply_hidden_transforms({"hiddens": hiddens, "hiddens_mask": mask})["z"]
+    right = module.hidden_loss_transforms[0].head(pool(z, mask).nan_to_num()).argmax(1)
+    microbatches = torch.full((4,), -1), right.where(torch.arange(4) != 1, -1), (right + 1) % 3
+    found = [module.diagnostics(module(hiddens, mask, {"class_labels": labels})) for labels in microbatches]
+    assert [tuple(map(float, each["hiddens_term_accuracy"])) for each in found] == [(0, 0), (2, 2), (0, 3)]
+    assert [tuple(map(float, each["hiddens_term_labelled"])) for each in found] == [(0, 3), (2, 3), (3, 3)]
+
+
+@pytest.mark.parametrize("perceiver", [False, True])
+def test_the_mask_keeps_its_dtype(perceiver):
+    module, (hiddens, mask) = get_hiddens_module(everything(perceiver=perceiver)).double(), inputs(LENGTHS)
+    found = module(hiddens, given := mask * 2.0, LABELS)["hiddens_mask"]
+    assert found.dtype is given.dtype
+    assert (found is given) != perceiver
+
+
 def test_the_perceiver_reads_each_example_as_it_would_alone():
     options = {"cls_name": "perceiver", "hidden_size": WIDTH, "hidden_steps": 3, "num_layers": 2}
     module, (hiddens, mask) = get_hiddens_module({"transform": {"p": options}}).double(), inputs((5, 2, 0))

@@ -1,20 +1,11 @@
 """Latent transforms and losses that turn an encoder-decoder into a VAE, a MIM or a quantised autoencoder."""
 
 from stageloom.hiddens._block import HiddensBlock
-from stageloom.hiddens._classifier import ClassifierHiddenLoss
-from stageloom.hiddens._concat import ConcatHiddenTransform
 from stageloom.hiddens._config import get_hiddens_module
-from stageloom.hiddens._coupled import InfoNCEHiddenLoss, MMDHiddenLoss
 from stageloom.hiddens._divergences import AMIMHiddenLoss, VAEHiddenLoss
 from stageloom.hiddens._gaussian import GaussianHiddenTransform
 from stageloom.hiddens._loss import BaseHiddenLoss
 from stageloom.hiddens._module import HiddensModule
-from stageloom.hiddens._perceiver import PerceiverHiddenTransform
-from stageloom.hiddens._quantizers import (
-    CommitmentHiddenLoss,
-    FiniteScalarHiddenTransform,
-    VectorQuantizerHiddenTransform,
-)
 from stageloom.hiddens._registry import get_registered_hiddens, register_hidden_loss, register_hidden_transform
 from stageloom.hiddens._transform import BaseHiddenTransform
 
@@ -30,24 +21,16 @@ __all__ = [
     "AMIMHiddenLoss",
     "BaseHiddenLoss",
     "BaseHiddenTransform",
-    "ClassifierHiddenLoss",
-    "CommitmentHiddenLoss",
-    "ConcatHiddenTransform",
-    "FiniteScalarHiddenTransform",
     "GaussianHiddenTransform",
     "HiddensBlock",
     "HiddensModule",
-    "InfoNCEHiddenLoss",
-    "MMDHiddenLoss",
     "MegatronAMIMHiddenLoss",
     "MegatronBaseHiddenLoss",
     "MegatronBaseHiddenTransform",
     "MegatronGaussianHiddenTransform",
     "MegatronHiddensModule",
     "MegatronVAEHiddenLoss",
-    "PerceiverHiddenTransform",
     "VAEHiddenLoss",
-    "VectorQuantizerHiddenTransform",
     "get_hiddens_module",
     "get_registered_hiddens",
     "register_hidden_loss",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class ClassifierHiddenLoss(ClearingLoss):
 
     `batch_data[labels_key]` has a class for each example. One with a negative class adds nothing.
     """
+
+    _counted_by = MappingProxyType({"accuracy": "labelled"})
 
     def __init__(
         self,
@@ -59,4 +62,5 @@ class ClassifierHiddenLoss(ClearingLoss):
         return {
             "loss": cross_entropy(logits, labels, ignore_index=_UNLABELLED, reduction="none"),
             "accuracy": (logits.argmax(1) == labels).sum() / is_labelled.sum().clamp(min=1),
+            "labelled": is_labelled,
         }

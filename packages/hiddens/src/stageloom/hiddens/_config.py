@@ -18,7 +18,7 @@ from stageloom.hiddens._schedule import schedule_from
 
 _OPTIONS = ("enc_output_name", "tokens_loss_weight", "loss_prefix", "reduction", "batch_first")
 _KEYS = ("transform", "loss", *_OPTIONS)
-_MAX_NESTING, _MAX_VALUES = 16, 10_000
+_MAX_NESTING, _MAX_VALUES, _MAX_MEMBERS = 16, 10_000, 64
 # PyYAML leaves these as text, where OmegaConf, and so NeMo, reads numbers.
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
@@ -40,10 +40,10 @@ def get_hiddens_module(cfg: Mapping[Any, Any] | None = None, model_parallel_cfg:
     for key in config:
         if key not in _KEYS:
             raise UsageError(f"the hiddens config has no key {key}.{hint(key, _KEYS)} Its keys are {', '.join(_KEYS)}.")
-    transforms, losses = (
-        [_build(registry, *entry, model_parallel_cfg) for entry in _entries(registry.kind, config.get(registry.kind))]
-        for registry in (TRANSFORMS, LOSSES)
-    )
+    entries = {each: list(_entries(each.kind, config.get(each.kind))) for each in (TRANSFORMS, LOSSES)}
+    if max(map(len, entries.values())) > _MAX_MEMBERS:
+        raise UsageError(f"the hiddens config may have {_MAX_MEMBERS} transforms and as many losses")
+    transforms, losses = ([_build(each, *entry, model_parallel_cfg) for entry in entries[each]] for each in entries)
     options = {key: config[key] for key in _OPTIONS if key in config}
     given = {key: value for key, value in options.items() if value is not None or key == "loss_prefix"}
     return HiddensModule(transforms, losses, **given)

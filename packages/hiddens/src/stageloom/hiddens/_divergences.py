@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stageloom.core import UsageError
-from stageloom.hiddens._gaussian import LOG_2PI, squared_norm, unit_kl, unit_log_prob
+from stageloom.hiddens._gaussian import LOG_2PI, log_density, squared_norm, unit_kl, unit_log_prob
 from stageloom.hiddens._loss import ClearingLoss, ScheduleOption
 from stageloom.hiddens._options import choice, flag, number, text
 from stageloom.hiddens._tensors import Values, cleared, wide
@@ -101,5 +101,5 @@ def _expected(inputs: Values, z: str) -> tuple[Tensor, Tensor]:
     """Their expectations under q."""
     mean, logvar = _moments(inputs, z)
     size = mean.shape[-1]
-    log_q = -0.5 * (logvar.sum(-1) + (LOG_2PI + 1) * size)
-    return log_q.T, -0.5 * (squared_norm(mean) + logvar.exp().sum(-1) + LOG_2PI * size).T
+    log_q = log_density(logvar.sum(-1), size, LOG_2PI + 1)
+    return log_q.T, log_density(squared_norm(mean) + logvar.exp().sum(-1), size).T

@@ -122,7 +122,7 @@ class GaussianHiddenTransform(BaseHiddenTransform):
 
     def _draw(self, mean: Tensor, logvar: Tensor) -> tuple[Tensor, Tensor]:
         if not self.training:
-            return mean, _log_prob(logvar, 0)
+            return mean, log_density(logvar.sum(-1), logvar.shape[-1])
         drawn: tuple[Tensor, Tensor] = _Draw.apply(mean, logvar)  # type: ignore[no-untyped-call]
         return drawn
 
@@ -136,18 +136,19 @@ class _Draw(torch.autograd.Function):
         offset = (0.5 * logvar).exp_().mul_(noise)
         ctx.save_for_backward(offset, logvar)
         # (z - mean) / std is the noise itself, and subtracting would lose it when the variance is small.
-        return mean + offset, _log_prob(logvar, noise.square().sum(-1))
+        return mean + offset, log_density(torch.addcmul(logvar, noise, noise).sum(-1), logvar.shape[-1])
 
     @staticmethod
     def backward(ctx: Any, for_z: Tensor, for_log_prob: Tensor) -> tuple[Tensor, Tensor]:
         offset, logvar = ctx.saved_tensors
         if torch.is_grad_enabled():  # For a second derivative: a factor of one, through which the offset varies.
             offset = offset * (0.5 * (logvar - logvar.detach())).exp()
-        return for_z, torch.addcmul(-0.5 * for_log_prob[..., None], for_z, offset, value=0.5)
+        return for_z, torch.addcmul(-0.5 * for_log_prob.unsqueeze(-1), for_z, offset, value=0.5)
 
 
-def _log_prob(logvar: Tensor, squared_noise: Tensor | float) -> Tensor:
-    return -0.5 * (logvar.sum(-1) + squared_noise + LOG_2PI * logvar.shape[-1])
+def log_density(summed: Tensor, size: int, constant: float = LOG_2PI) -> Tensor:
+    """-(summed + size * constant) / 2, in one operation."""
+    return torch.rsub(summed, -0.5 * size * constant, alpha=0.5)
 
 
 def unit_kl(mean: Tensor, logvar: Tensor) -> Tensor:
@@ -156,7 +157,7 @@ def unit_kl(mean: Tensor, logvar: Tensor) -> Tensor:
 
 
 def unit_log_prob(z: Tensor) -> Tensor:
-    return -0.5 * (squared_norm(z) + LOG_2PI * z.shape[-1])
+    return log_density(squared_norm(z), z.shape[-1])
 
 
 def squared_norm(tensor: Tensor) -> Tensor:
@@ -178,7 +179,7 @@ class _SquaredNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         tensor: Tensor = ctx.saved_tensors[0]
-        return tensor * (2 * gradient)[..., None]
+        return tensor * (gradient + gradient).unsqueeze(-1)
 
 
 def _just_below(value: float, dtype: torch.dtype) -> float:

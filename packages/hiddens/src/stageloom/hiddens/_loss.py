@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ class BaseHiddenLoss(nn.Module):
 
     #: Whether an example's loss depends on the others. Such a loss sees one microbatch, so its size matters.
     couples_examples = False
+    #: For an entry that is a mean over some examples only, the entry that marks those.
+    _counted_by: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, loss_weight: float = 1.0, name: str = "", *, weight_schedule: ScheduleOption = None) -> None:
         super().__init__()
@@ -46,7 +49,7 @@ class BaseHiddenLoss(nn.Module):
         found = self._loss(self._prepared(inputs, names), batch_data=batch_data)
         if not isinstance(found, Mapping) or "loss" not in found:
             raise UnknownNameError(f"{type(self).__name__}._loss must return a dict with 'loss' in it")
-        results = {key: _masked(value, mask) for key, value in found.items()}
+        results = _masked(found, mask)
         lengths = mask.sum(1)
         losses = results["loss"] = self._by_example(results["loss"], lengths, mask)
         total = losses.sum()
@@ -86,7 +89,13 @@ class ClearingLoss(BaseHiddenLoss):
         return dict(inputs)
 
 
-def _masked(value: Any, mask: Tensor) -> Any:
-    if isinstance(value, Tensor) and value.shape == mask.shape and value.is_floating_point():
-        return torch.where(mask, value, 0)
-    return value
+def _masked(entries: Mapping[str, Any], mask: Tensor) -> Values:
+    """With zeros for padding. A tensor that is there under two names is masked once."""
+    done: dict[Tensor, Tensor] = {}
+    found = dict(entries)
+    for key, value in entries.items():
+        if isinstance(value, Tensor) and value.shape == mask.shape and value.is_floating_point():
+            if value not in done:
+                done[value] = torch.where(mask, value, 0.0)
+            found[key] = done[value]
+    return found

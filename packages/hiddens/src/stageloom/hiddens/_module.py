@@ -56,8 +56,8 @@ class HiddensModule(nn.Module):
         self.hidden_transforms = nn.ModuleList(transforms)
         self.hidden_loss_transforms = nn.ModuleList(losses)
         # Our own members clear what they read, and more cheaply.
-        is_ours = all(type(each).__module__.startswith("stageloom.hiddens._") for each in (*transforms, *losses))
-        self._clears_input = enc_output_name == "hiddens" or not is_ours
+        self._is_ours = all(type(each).__module__.startswith("stageloom.hiddens._") for each in (*transforms, *losses))
+        self._clears_input = enc_output_name == "hiddens" or not self._is_ours
         self._is_in_pipeline = False
         #: Training calls before the first `step()`. None if there is no need to count them.
         self._unstepped = 0 if any(isinstance(part, Codebook | WeightSchedule) for part in self.modules()) else None
@@ -86,8 +86,14 @@ class HiddensModule(nn.Module):
             inputs[MASK] = hiddens_mask
         elif MASK not in inputs:
             inputs[MASK] = self._full_mask(inputs.get("hiddens"))
+        given = inputs[MASK]
+        if self._is_ours:  # They all want it as booleans. A user's class gets it as it came.
+            inputs[MASK] = mask_of(inputs)
         outputs = self.apply_hidden_transforms(inputs, batch_data)
-        return outputs | self.apply_loss_transforms(outputs, batch_data, examples=examples)
+        outputs |= self.apply_loss_transforms(outputs, batch_data, examples=examples)
+        if self._is_ours:
+            outputs[MASK] = given if outputs[MASK] is inputs[MASK] else outputs[MASK].to(given.dtype)
+        return outputs
 
     def apply_hidden_transforms(self, inputs: Mapping[str, Any], batch_data: Any = None) -> Values:
         """`inputs` has `hiddens` and `hiddens_mask`. The result adds each transform's outputs, and `enc_output`."""
@@ -154,6 +160,11 @@ class HiddensModule(nn.Module):
             if key.startswith(prefixes) and key not in others and isinstance(value, Tensor | int | float):
                 values = _by_example(wide(torch.as_tensor(value, device=mask.device)), mask)
                 found[key] = values.where(is_real, 0).sum(), examples
+        for prefix, loss in zip(prefixes, self._losses, strict=True):
+            for key, marks in loss._counted_by.items():
+                if prefix + key in found:
+                    count = outputs[prefix + marks].sum()
+                    found[prefix + key] = outputs[prefix + key] * count, count
         return found
 
     @torch.no_grad()

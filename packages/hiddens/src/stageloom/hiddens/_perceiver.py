@@ -12,6 +12,8 @@ from stageloom.hiddens._options import number, text, whole
 from stageloom.hiddens._tensors import MASK, Values, check_width, cleared, harmless, mask_of
 from stageloom.hiddens._transform import ClearingTransform
 
+_MOST_LAYERS = 256
+
 
 class PerceiverHiddenTransform(ClearingTransform):
     """`perceiver`: `hidden_steps` learnt queries read the sequence. They replace `hiddens` and `hiddens_mask`."""
@@ -35,6 +37,8 @@ class PerceiverHiddenTransform(ClearingTransform):
         self.input_name = text("input_name", input_name)
         rounds, heads = whole("num_layers", num_layers, 1, 256), whole("num_attention_heads", num_attention_heads)
         self._each = whole("num_self_attention_per_cross_attention", num_self_attention_per_cross_attention, 0, 64)
+        if rounds * (1 + self._each) > _MOST_LAYERS:
+            raise UsageError(f"a Perceiver may have {_MOST_LAYERS} layers in all; lower num_layers")
         if width % heads:
             raise UsageError(f"num_attention_heads={heads} must divide hidden_size={width}")
         inner = 4 * width if ffn_hidden_size is None else whole("ffn_hidden_size", ffn_hidden_size)

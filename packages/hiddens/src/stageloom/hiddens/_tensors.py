@@ -64,7 +64,7 @@ def _zeroed(tensor: Tensor, mask: Tensor, layer: nn.Module | None = None) -> Ten
     if tensor.stride(0) < tensor.stride(1):
         turned = tensor.transpose(0, 1)
         return harmless(_zeroed(harmless(turned) if is_harmless else turned, mask.T, layer).transpose(0, 1))
-    rows, padding = tensor.flatten(0, 1), mask.T.logical_not().flatten().nonzero()[:, 0]
+    rows, padding = tensor.flatten(0, 1), mask.t().logical_not().flatten().nonzero().view(-1)
     # Finite padding adds nothing to a weight's gradient once its outputs are zeroed, so only they need be.
     if len(padding) and (layer is None or not (is_harmless or _stays_finite(rows))):
         rows = rows.index_fill(0, padding, 0)
