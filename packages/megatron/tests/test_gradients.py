@@ -21,6 +21,7 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 EXPERTS = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1, "add_bias_linear": False}
 # Megatron never sums the gradient of a multi-token stage's copy of learned positions, on any schedule.
 MULTI_TOKEN = {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5, "positions": "rope"}
+POSITIONS = "embedding.position_embeddings.weight"
 MODELS = {
     "plain": {},
     "tied": {"tied": True},
@@ -111,10 +112,24 @@ def test_experts_and_other_layers():
     assert set("RW") <= run_ranks(_other_layers, 2)[0]
 
 
+def _check_learned_positions(model, whole):
+    """Megatron's own pipeline also leaves each of the two copies with its own part of the gradient."""
+    theirs = gpt.run(gpt.megatrons(), model)
+    gpt.assert_same(gpt.run(get_forward_backward_func(schedule="zb-h1"), model), theirs)
+    part = dict(theirs.gradients)[POSITIONS]
+    assert (part - whole).abs().max() > 1e-3
+    torch.distributed.all_reduce(part)
+    torch.testing.assert_close(part, whole, rtol=0, atol=1e-6)
+
+
 def _uneven_layout():
     gpt.layout()
     settings = MULTI_TOKEN | {"tied": True}
     expected = gpt.unpipelined(settings)
+    learned = settings | {"positions": "learned_absolute"}
+    positions = dict(gpt.unpipelined(learned).gradients)[POSITIONS]
+    gpt.layout(1, 2)
+    _check_learned_positions(gpt.build(**learned), positions)
     gpt.layout(1, 2, 2)
     model = gpt.build(**settings, **FULL, pipeline_model_parallel_layout="E|ttt|t|mL")
     function = get_forward_backward_func()
@@ -122,7 +137,7 @@ def _uneven_layout():
         gpt.assert_same(gpt.run(function, model), expected)
 
 
-def test_chunks_without_layers():
+def test_learned_positions_and_chunks_without_layers():
     run_ranks(_uneven_layout, 2)
 
 

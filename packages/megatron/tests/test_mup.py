@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def _sharded(folder):
     gpt.layout(2)
     for tied in (False, True):
         expected[tied] = gpt.run(gpt.megatrons(), _by_hand(gpt.build(tied=tied, hidden_size=32), 4, 4))
-        scaling = apply_mup(gpt.build(tied=tied, hidden_size=32), 8).scalings[0]
+        scaling = apply_mup(gpt.build(tied=tied, hidden_size=32), 8, rescale=True).scalings[0]
         if torch.distributed.get_rank() == 0:
             scaling.save_base_shapes(path.with_stem(f"base{tied}"))
     assert scaling["decoder.layers.3.mlp.linear_fc2.weight"].shape == (32, 128)
@@ -49,11 +50,14 @@ def _sharded(folder):
             (path.with_stem(f"base{tied}"), {"base_head_dim": 2}),
         ):
             model = gpt.build(tied=tied, hidden_size=32)
-            apply_mup(model, base, **options)
+            apply_mup(model, base, **options, rescale=True)
             mup = apply_mup(model, base, **options)  # which changes nothing more
             gpt.assert_same(gpt.run(get_forward_backward_func(schedule="interleaved"), model), expected[tied])
             rates = _rates(mup.param_groups("adamw", lr=1.0, weight_decay=0.1), model)
             assert rates == {name: (0.25, 0.4) if name.endswith(MATRICES) else (1.0, 0.1) for name in rates}
+    undrawn = gpt.build(tied=True, hidden_size=32, perform_initialization=False)
+    for base in (path.with_stem("baseTrue"), narrow):
+        assert apply_mup(undrawn, base, base_head_dim=2, rescale=False).scalings == mup.scalings
     config = OptimizerConfig(lr=1.0, min_lr=0.5, weight_decay=0.1, clip_grad=0.0)
     optimizer = get_megatron_optimizer(config, model, mup.config_overrides(config), use_gloo_process_groups=False)
     OptimizerParamScheduler(optimizer, 0.0, 1.0, 0.5, 0, 10, "linear", 0.1, 0.1, 10, "constant").step(5)
@@ -84,13 +88,31 @@ def _change_of_logits(width, scaled):
     return (gpt.call_model(model[0], batch) - before).std().item()
 
 
+def _new_or_loaded():
+    # With two layers and a ratio of 4, Megatron's smaller output matrices have just the size that muP gives the rest.
+    new, loaded = (gpt.make_chunk(gpt.make_config(num_layers=2, hidden_size=64)) for _ in range(2))
+    before = new.decoder.layers[0].mlp.linear_fc1.weight.detach().clone()
+    with warnings.catch_warnings(action="error"):
+        apply_mup(new, 16)
+    loaded.load_state_dict(new.state_dict())
+    with pytest.warns(UserWarning, match="taken as loaded"):
+        apply_mup(loaded, 16)
+    for model in (new, loaded):
+        assert torch.equal(model.decoder.layers[0].mlp.linear_fc1.weight, before / 2)
+
+
 def _coordinates():
     gpt.layout(2)
     mixed = {"num_moe_experts": 2, "add_bias_linear": False, "mtp_num_layers": 1, "qk_layernorm": True}
-    scaling = apply_mup(gpt.build(hidden_size=32, **mixed), 16).scalings[0]
+    scaling = apply_mup(gpt.build(hidden_size=32, **mixed), 16, rescale=True).scalings[0]
     assert scaling["decoder.layers.0.mlp.experts.local_experts.1.linear_fc1.weight"].shape == (128, 32)
     assert scaling["mtp.layers.0.eh_proj.weight"].role == "hidden"
     assert scaling.readouts["decoder.layers.0.mlp.router"] == scaling.readouts["output_layer"] == 0.5
+    _new_or_loaded()
+    shared = mixed | {"moe_shared_expert_intermediate_size": 32, "moe_shared_expert_gate": True}
+    scaling = apply_mup(gpt.build(hidden_size=32, **shared), 16, rescale=True).scalings[0]
+    gate = scaling["decoder.layers.0.mlp.shared_experts.gate_weight"]
+    assert (gate.role, gate.fan_in, gate.fan_out) == ("hidden", 2, 1)
     return [_change_of_logits(256, scaled) / _change_of_logits(16, scaled) for scaled in (True, False)]
 
 

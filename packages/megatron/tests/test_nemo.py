@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import os
 import tarfile
 import zipfile
@@ -114,7 +115,7 @@ def test_nothing_in_an_archive_runs_or_reads_this_machine(tmp_path, monkeypatch)
     monkeypatch.setenv("WIDTH", "4")
     (tmp_path / "outside.bsh").write_text(SHAPES)
     for files, message in [
-        (members(weights={"model_weights.ckpt": saved({"x": MakesFolder(trace)})}), "would run code"),
+        (members(weights={"model_weights.ckpt": saved({f"{PREFIX}.bias": MakesFolder(trace)})}), "not a plain"),
         (members(CONFIG + f"x: !!python/object/apply:os.mkdir [{trace}]"), "not plain YAML"),
         (members(CONFIG.replace("hidden_size: 4", "hidden_size: ${oc.decode:${oc.env:WIDTH}}")), "calls a resolver"),
         (members(CONFIG.replace("name: z", "name: ${sign}{oc.env:WIDTH}") + "sign: $"), "calls a resolver"),
@@ -124,7 +125,24 @@ def test_nothing_in_an_archive_runs_or_reads_this_machine(tmp_path, monkeypatch)
     ]:
         with pytest.raises(UsageError, match=message):
             check(pack(tmp_path, files))
+    lightning = {"state_dict": {f"{PREFIX}.weight": WEIGHT, f"{PREFIX}.bias": BIAS}, "settings": MakesFolder(trace)}
+    check(pack(tmp_path, members(weights={"model_weights.ckpt": saved(lightning)})))
     assert not trace.exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_tensors_are_read_as_torch_saved_them(tmp_path, dtype, protocol):
+    flat = torch.cat([torch.ones(5), WEIGHT.T.flatten(), BIAS]).to(dtype)
+    weight, bias = flat[5:37].view(4, 8).T, flat[37:]
+    for marked, kind in itertools.product((False, True), (nn.Parameter, torch.Tensor.detach)):
+        state = nn.Linear(1, 1).state_dict()
+        state |= {f"{PREFIX}.weight": kind(weight), f"{PREFIX}.bias": kind(bias)}
+        if marked:
+            state[f"{PREFIX}.weight"].tensor_model_parallel = True
+        torch.save(state, file := io.BytesIO(), pickle_protocol=protocol)
+        module = NemoModel(pack(tmp_path, members(weights={"model_weights.ckpt": file.getvalue()}))).hiddens()
+        assert [each.tolist() for each in module.parameters()] == [WEIGHT.tolist(), BIAS.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -190,6 +208,7 @@ def test_sizes(tmp_path):
         (members(CONFIG + aliases), "100,000"),
         (members(CONFIG + "x: &x [*x]"), "100,000"),
         (members(CONFIG + f"x: &x {'a' * 500_000}\ny: [{'*x,' * 500}]"), "100,000"),
+        (members(CONFIG + "x: 1" + ":1" * 500_000), "too long"),
         (members(CONFIG + "x: 0x" + "f" * 5000), "too long"),
         (members(weights={"model_weights.ckpt": saved({f"{PREFIX}.bias": torch.zeros(1).expand(8)})}), "more values"),
         (members(CONFIG + "x: " + "[" * 40 + "]" * 40), "32 deep"),
@@ -211,6 +230,7 @@ def test_sizes(tmp_path):
         (members(weights={"model_weights.ckpt": shard()[:500]}), "damaged"),
         (members(weights={f"tp_rank_00_pp_rank_00{r}/model_weights.ckpt": shard(r, 2) for r in (0, 1)}), "differ"),
         (members(weights={"model_weights.ckpt": saved({f"{PREFIX}.bias": BIAS.char()})}), "int8"),
+        (members(weights={"model_weights.ckpt": shard().replace(BIAS.numpy().tobytes(), bytes(32))}), "damaged"),
         (members(CONFIG + "x: !!bool maybe"), "not plain YAML"),
         (members("hidden_size: 4"), "has no hiddens"),
         (members("hiddens: ${hiddens}"), "cannot be resolved"),

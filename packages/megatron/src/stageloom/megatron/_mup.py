@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import ParamKey, get_standard_config_overrides
 from megatron.core.optimizer.optimizer_config import ParamPredicate
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from stageloom.core import UsageError
@@ -20,8 +21,8 @@ from stageloom.mup import Scaling, attention_scale
 
 Shapes = dict[str, tuple[int, ...]]
 Base = int | str | os.PathLike[str] | nn.Module | Sequence[nn.Module]
-#: Tables whose rows are tokens, positions or experts.
-_FIXED_ROWS = ("embeddings", "output_layer", "router")
+#: Tables whose rows are tokens, positions or experts, and the shared expert's gate, which has one.
+_FIXED_ROWS = ("embeddings", "output_layer", "router", "shared_experts")
 #: What goes by the head, and not by the hidden size.
 _BY_HEAD = ("q_layernorm", "k_layernorm", "core_attention")
 
@@ -32,7 +33,7 @@ def apply_mup(
     *,
     base_head_dim: int | None = None,
     output_mult: float = 1.0,
-    rescale: bool = True,
+    rescale: bool | None = None,
 ) -> MegatronScaling:
     """Give this rank's chunks muP's initial values and multipliers. Call it before the optimizer is made.
 
@@ -41,7 +42,8 @@ def apply_mup(
         base: The hidden size of the model that was tuned, that model's chunks in this layout, or a base-shapes file.
         base_head_dim: Its head size, if that was smaller. A base model tells its own.
         output_mult: A tuned multiplier on the logits.
-        rescale: False for weights that were loaded, or trained.
+        rescale: True for new weights and False for loaded ones. By default each chunk's values decide, as in
+            `Scaling.apply`.
     """
     chunks = [_gpt(chunk) for chunk in chunks_of(model)]
     bases: list[Any] = [base] * len(chunks)
@@ -121,7 +123,7 @@ def _as_in_whole_model(model: Any) -> Any:
 
 
 def _whole_shapes(view: Any) -> Shapes:
-    config, shapes = view.config, {}
+    config, shapes, declared = view.config, {}, _declared_shapes(view)
     for name, parameter in view.named_parameters(remove_duplicate=False):
         shape = list(parameter.shape)
         if getattr(parameter, "tensor_model_parallel", False):
@@ -129,7 +131,19 @@ def _whole_shapes(view: Any) -> Shapes:
             shape[parameter.partition_dim] *= (
                 config.expert_tensor_parallel_size if of_expert else config.tensor_model_parallel_size
             )
-        shapes[name] = tuple(shape)
+        shapes[name] = declared.get(parameter, tuple(shape))
+    return shapes
+
+
+def _declared_shapes(view: nn.Module) -> dict[Tensor, tuple[int, ...]]:
+    """Megatron marks a weight as a shard only when it draws it, which it skips if the weights are to be loaded."""
+    shapes: dict[Tensor, tuple[int, ...]] = {}
+    layers: list[Any] = list(view.modules())
+    for layer in layers:
+        if isinstance(layer, VocabParallelEmbedding):
+            shapes[layer.weight] = layer.num_embeddings, layer.embedding_dim
+        elif isinstance(layer, ColumnParallelLinear | RowParallelLinear) and layer.weight is not None:
+            shapes[layer.weight] = layer.output_size, layer.input_size
     return shapes
 
 
@@ -139,6 +153,8 @@ def _scaling(view: Any, base: Any, output_mult: float) -> Scaling:
     options["readouts"] = {"output_layer": None}
     # With a fixed number of key heads or a fixed size of expert, these would look like readouts.
     options["roles"] = dict.fromkeys(("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"), "hidden")
+    # A shared expert's gate sums over the width, and is no module whose input could be scaled.
+    options["roles"]["shared_experts.gate_weight"] = "hidden"
     if isinstance(base, str | os.PathLike):
         return Scaling.from_base_shapes(view, base, **options)
     if isinstance(base, int):

@@ -1,6 +1,6 @@
 """Every private name of another member that this package uses. The members are released together."""
 
-from stageloom.precision._patterns import Paths
+from stageloom.precision._internal import Paths
 from stageloom.schedules._plan.kinds import V_KINDS, canonical_kind
 from stageloom.schedules._plan.recompute import canonical_mode
 from stageloom.schedules._runtime import boundary, executor, internals, replay, structure

@@ -19,6 +19,8 @@ _TEXT = 1024
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # One reference to another key. A resolver, as in ${oc.env:HOME} or ${eval:...}, is a call, and several can multiply.
 _PLAIN = re.compile(r"[^$]*\$\{[\w.\[\] -]+\}[^$]*")
+# YAML reads 1:30 as 90, in a time that grows with the square of the length.
+_BASE_60 = re.compile(r"[-+]?\d[\d_]*:[\d_:.\s]*")
 
 
 def model_section(data: bytes, where: object) -> DictConfig:
@@ -31,8 +33,8 @@ def model_section(data: bytes, where: object) -> DictConfig:
         raise UsageError(f"{where} is not text in UTF-8, and a NeMo config is YAML") from None
     except UsageError:
         raise
-    # PyYAML lets the last two out when a value does not suit its tag.
-    except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
+    # PyYAML lets the last three out when a value does not suit its tag.
+    except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError, OverflowError) as error:
         raise UsageError(f"{where} is not plain YAML: {' '.join(str(error).split())}") from None
     if not isinstance(root, dict):
         raise UsageError(f"{where} is not a NeMo config, which is a mapping of settings")
@@ -58,6 +60,8 @@ def _check_extent(text: str, where: object) -> None:
             open_at.append((event.anchor, values))
             sizes[event.anchor] = _MAX_VALUES  # an alias inside what it names would never end
         elif isinstance(event, yaml.ScalarEvent):
+            if len(event.value) > _TEXT and _BASE_60.fullmatch(event.value):
+                raise ValueError("a number is too long")
             sizes[event.anchor] = 1 + len(event.value) // _TEXT
             values += len(event.value) // _TEXT
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1

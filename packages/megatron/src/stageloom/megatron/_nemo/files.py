@@ -20,7 +20,7 @@ MAX_MEMBERS = 100_000
 _MAX_ATTRIBUTES = 64
 #: Weights hardly compress, so an archive that grows by more than this is a bomb.
 _MOST_GROWTH, _ANY_GROWTH_BYTES = 200, 64 << 20
-_CHUNK = 1 << 20
+CHUNK = 1 << 20
 _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, RecursionError, ValueError, OverflowError)
 
 
@@ -76,7 +76,7 @@ class Archive:
             with self.path.open("rb") as file:
                 size, packed = os.fstat(file.fileno()).st_size, file.read(2) == b"\x1f\x8b"
                 file.seek(0)
-                source: Any = _ShortReads(gzip.GzipFile(fileobj=file) if packed else file)
+                source: Any = ShortReads(gzip.GzipFile(fileobj=file) if packed else file, 4 * CHUNK)
                 with tarfile.open(fileobj=source, mode="r:") as tar:
                     yield tar, size * _MOST_GROWTH + _ANY_GROWTH_BYTES if packed else size
         except UsageError:
@@ -89,7 +89,7 @@ class Archive:
     def _copy(self, name: str, target: Any) -> None:
         with self._opened() as (tar, _):
             source: Any = tar.extractfile(self._members[name])
-            shutil.copyfileobj(source, target, _CHUNK)
+            shutil.copyfileobj(source, target, CHUNK)
 
     def read(self, name: str, limit: int) -> bytes:
         _check_size(f"{name} in {self.path}", self.sizes[name], limit)
@@ -98,7 +98,7 @@ class Archive:
 
     @contextmanager
     def on_disk(self, name: str) -> Iterator[Path]:
-        """A copy that torch can map, so that only the tensors that are wanted are read into memory."""
+        """A copy in which the wanted tensors can be sought, which is slow in a gzipped archive."""
         with tempfile.TemporaryDirectory(prefix="stageloom-nemo-") as folder:
             if shutil.disk_usage(folder).free < self.sizes[name]:
                 raise UsageError(
@@ -110,17 +110,19 @@ class Archive:
             yield path
 
 
-class _ShortReads:
-    """tarfile reads an extended header whole, however long it claims to be."""
+class ShortReads:
+    """tarfile reads an extended header whole, however long it claims to be, and so does zipfile its directory."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
+    def __init__(self, file: Any, limit: int) -> None:
+        self._file, self._limit = file, limit
         self._since_seek = 0
 
-    def read(self, size: int) -> Any:
+    def read(self, size: int | None = None) -> Any:
+        # zipfile gives no size only at the very end of its file.
+        size = CHUNK if size is None else size
         self._since_seek += size
-        if size < 0 or self._since_seek > 4 * _CHUNK:
-            raise tarfile.ReadError("a header is longer than 4 MiB")
+        if size < 0 or self._since_seek > self._limit:
+            raise ValueError(f"a header is longer than {self._limit >> 20} MiB")
         return self._file.read(size)
 
     def seek(self, *position: int) -> Any:

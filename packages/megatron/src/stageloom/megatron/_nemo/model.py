@@ -73,7 +73,7 @@ class NemoModel:
             raise UsageError(f"{self._path}: {reason}" + f". {_NO_CALLS}" * ("Missing mandatory" in reason)) from error
         if (size := sum(tensor.numel() * tensor.itemsize for tensor in wanted.values())) > self._max_bytes:
             raise UsageError(f"the hiddens config in {self._path} asks for {size:,} bytes; raise max_bytes to build it")
-        state = hiddens_weights(self._files, self._top, wanted) if weights and wanted else None
+        state = hiddens_weights(self._files, self._top, wanted, self._max_bytes) if weights and wanted else None
         module = get_hiddens_module(settings)
         if state is not None:
             module.load_state_dict(state)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import io
-import pickle
+import math
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,21 +11,25 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
+from stageloom.megatron._nemo.checkpoint import Stored, open_checkpoint, stored
 from stageloom.megatron._nemo.files import Archive, Folder
 
 _SHARD = re.compile(r"(?:mp_rank_(\d{1,6})/|tp_rank_(\d{1,6})_pp_rank_\d{1,6}/)?model_weights\.ckpt")
 # What comes before it depends on the model's class and on mixed precision.
 _KEY = re.compile(r"(?:^|\.)((?:hidden_transforms|hidden_loss_transforms)\.\d+\..+)")
-_MAX_PICKLE_BYTES = 256 << 20
 
 
-def hiddens_weights(files: Archive | Folder, top: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def hiddens_weights(
+    files: Archive | Folder, top: str, wanted: Mapping[str, Tensor], max_bytes: int
+) -> dict[str, Tensor]:
     """A tensor for each of `wanted`, in its shape. `top` is the folder of the config among `files`."""
     shards: dict[int, dict[str, Tensor]] = {}
     for name in sorted(files.sizes):
         if name.startswith(top) and (match := _SHARD.fullmatch(name.removeprefix(top))):
             with files.on_disk(name) as path:
                 found = _read(path, f"{name} in {files.path}", wanted)
+            if (max_bytes := max_bytes - sum(tensor.nbytes for tensor in found.values())) < 0:
+                raise UsageError(f"the hiddens weights in {files.path} take more than max_bytes; raise it to read them")
             shard = shards.setdefault(int(match[1] or match[2] or 0), {})
             for key, tensor in found.items():
                 if not _same(shard.setdefault(key, tensor), tensor):
@@ -49,46 +51,31 @@ def hiddens_weights(files: Archive | Folder, top: str, wanted: Mapping[str, Tens
 
 
 def _read(path: Path, where: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    state = _load(path, where)
-    state = state.get("state_dict", state) if isinstance(state, Mapping) else state
-    if not isinstance(state, Mapping):
-        raise UsageError(f"{where} holds a {type(state).__name__}, and not a state dict")
     found = {}
-    for name, tensor in state.items():
-        if (match := _KEY.search(str(name))) is None or (key := match[1]).endswith("_extra_state"):
-            continue
-        if key not in wanted:
-            raise UsageError(f"{where} has {name}, for which the hiddens config builds nothing")
-        if key in found:
-            raise UsageError(f"{where} has two hiddens modules with {key}. Keep the keys of one.")
-        plain = isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_meta
-        if not plain or tensor.dim() != wanted[key].dim() or tensor.numel() > wanted[key].numel():
-            raise UsageError(f"{name} in {where} does not fit the config's shape {tuple(wanted[key].shape)}")
-        if tensor.is_floating_point() != wanted[key].is_floating_point() or tensor.is_quantized:
-            raise UsageError(f"{name} in {where} is {tensor.dtype}, which cannot stand for {wanted[key].dtype}")
-        if tensor.nbytes > tensor.untyped_storage().nbytes():
-            raise UsageError(f"{name} in {where} claims more values than the file holds, and is refused")
-        found[key] = tensor.detach().clone()
+    with open_checkpoint(path, where) as checkpoint:
+        for name, entry in checkpoint.entries.items():
+            if (match := _KEY.search(name)) is None or (key := match[1]).endswith("_extra_state"):
+                continue
+            if key not in wanted:
+                raise UsageError(f"{where} has {name}, for which the hiddens config builds nothing")
+            if key in found:
+                raise UsageError(f"{where} has two hiddens modules with {key}. Keep the keys of one.")
+            found[key] = checkpoint.tensor(_fitting(stored(entry), wanted[key], f"{name} in {where}"))
     return found
 
 
-def _load(path: Path, where: str) -> object:
-    try:
-        with zipfile.ZipFile(path) as records:
-            sizes = {record.filename: record.file_size for record in records.infolist()}
-        pickles = sum(size for name, size in sizes.items() if name.endswith(".pkl"))
-        if sum(sizes.values()) > path.stat().st_size or pickles > _MAX_PICKLE_BYTES:
-            raise UsageError(f"{where} unpacks to far more than torch.save would have put in it, and is refused")
-        with torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's _extra_state
-            return torch.load(path, "cpu", weights_only=True, mmap=True)
-    except UsageError:
-        raise
-    except pickle.UnpicklingError:
-        raise UsageError(
-            f"{where} holds objects other than tensors, and loading those would run code. Save only the state dict."
-        ) from None
-    except Exception as error:
-        raise UsageError(f"{where} is damaged, or was not written by torch.save: {error}") from None
+def _fitting(saved: Stored | None, like: Tensor, what: str) -> Stored:
+    if saved is None:
+        raise UsageError(f"{what} is not a plain, dense tensor")
+    if len(saved.shape) != like.dim() or any(size > whole for size, whole in zip(saved.shape, like.shape, strict=True)):
+        raise UsageError(f"{what} does not fit the config's shape {tuple(like.shape)}")
+    if saved.dtype.is_floating_point != like.is_floating_point():
+        raise UsageError(f"{what} is {saved.dtype}, which cannot stand for {like.dtype}")
+    if saved.span < math.prod(saved.shape):
+        raise UsageError(f"{what} claims more values than the file holds, and is refused")
+    if saved.span > like.numel():
+        raise UsageError(f"{what} is a view that is spread over a larger tensor. Save a contiguous copy of it.")
+    return saved
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -17,7 +17,8 @@ from torch.autograd.function import Function
 
 from megatron.core import tensor_parallel
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
-from stageloom.core import Kernels, UsageError, weight_products
+from stageloom.core import UsageError, weight_products
+from stageloom.core.devices import Kernels
 from stageloom.megatron._private import internals
 
 #: Arguments that change nothing about the product, and the values at which later releases' do not.

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stageloom.core import Backend, Mark, MemoryMeter
+from stageloom.core import Backend
+from stageloom.core.devices import Mark, MemoryMeter
 from stageloom.megatron._private import structure
 from stageloom.megatron._step.linear import Product
 

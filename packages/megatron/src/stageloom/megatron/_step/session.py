@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stageloom.core import Kernels, UsageError, get_backend
+from stageloom.core import UsageError, get_backend
+from stageloom.core.devices import Kernels
 from stageloom.megatron._private import Links, Rendezvous, digest, executor
 from stageloom.megatron._step.call import Call
 from stageloom.megatron._step.chunk import Chunk, Outline, own_checkpoint
