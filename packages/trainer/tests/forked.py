@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 PRELOAD = [
+    "stageloom.core.testing._server",
     *(f"stageloom.trainer.{name}" for name in ("_cli", "_recovery.supervisor", "_training.loop", "_training.check")),
-    *(f"stageloom.trainer.{name}" for name in ("_data.pretrained", "_model.pretrained", "_model.lora")),
+    *(f"stageloom.trainer.{name}" for name in ("_data.tokens.pretrained", "_model.pretrained", "_model.lora")),
     *("stageloom.core.testing", "torch._dynamo", "torch.distributed.tensor", "pytest"),
 ]
 CHILD = """

@@ -26,7 +26,7 @@ from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._training.check import check_rank
 
 # Twice as wide in as many heads, and twice as deep, so that every kind of multiplier is in use.
-MUP = ["mup.base_width=8", "mup.base_heads=2", "mup.base_layers=1", "mup.depth_alpha=0.5", "mup.output_multiplier=0.6"]
+MUP = ["mup.base_width=8", "mup.base_heads=2", "mup.base_layers=1", "mup.depth_alpha=0.5", "mup.output_mult=0.6"]
 OWN = """
 from torch import nn
 
@@ -146,7 +146,7 @@ def trained_or_checked(job):
         return check_rank(job)
     model, blocks = build_blocks(job, build_policy(job.config.precision))
     with build_pipeline(job, model, blocks) as pipe:
-        return final_loss(job, model, pipe), set(pipe.gather(json.dumps(scaling_record(job, model))))
+        return final_loss(job, model, pipe), set(pipe.gather(json.dumps(scaling_record(model))))
 
 
 def test_every_layout_gives_the_same_run(on_ranks, request, tmp_path):

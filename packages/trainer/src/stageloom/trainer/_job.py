@@ -43,4 +43,6 @@ def prepare_job(path: Path, overrides: Sequence[str], *, weights: bool = True) -
     check_layout(config, model)
     ranks, microbatches = config.parallel.pipeline, config.parallel.most_microbatches(config.train.microbatches)
     plan = read_plan(config.pipeline, ranks=ranks, blocks=blocks, microbatches=microbatches, saved=saved)
-    return Job(config, prepare_data(config, tokenizer), model, blocks, plan)
+    data = prepare_data(config, tokenizer)
+    config.train.count_steps(len(data.train))
+    return Job(config, data, model, blocks, plan)

@@ -1,13 +1,16 @@
 """What a resumed run must share with the one that saved: the model, the data and the order of samples."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from stageloom.core import UsageError
+from stageloom.mup import Scaling
 from stageloom.trainer._checkpoint.chunks import Record
 from stageloom.trainer._config.load import config_text
 from stageloom.trainer._config.schema import Config
@@ -19,6 +22,10 @@ _ALWAYS_THE_SAME = ("run.seed", "objective.kind", "objective.mtp_depth", "hidden
 # The weights and the architecture are compared themselves, so a model's folder may move.
 _FREE_IN_A_MODEL = ("model.name", "model.function", "model.dropout", "model.lora_dropout", "model.balancing_weight")
 _NOT_THE_ARCHITECTURE = ("transformers_version", "_name_or_path")
+_PART_OF_THE_SCALING = {
+    f"mup.{key}"
+    for key in ("base_heads", "base_layers", "depth_alpha", "output_mult", "scale_weight_decay", "scale_eps")
+}
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
@@ -28,9 +35,11 @@ def config_record(config: Config) -> Record:
 
 
 def identify(job: Job) -> Record:
-    settings = {**job.model.settings, "number of blocks": job.blocks}
+    """Only the user's own files, so that no later release's code can make a run look like another."""
+    settings = job.model.settings if job.config.model.name else {}
+    kept = {key: value for key, value in settings.items() if key not in _NOT_THE_ARCHITECTURE}
     return {
-        "architecture": {key: repr(value) for key, value in settings.items() if key not in _NOT_THE_ARCHITECTURE},
+        "architecture": {key: json.dumps(value, sort_keys=True) for key, value in kept.items()},
         "weights": _sample_weights(job),
         "data": job.data.train.fingerprint,
     }
@@ -41,23 +50,31 @@ def identify_model(job: Job, model: Model) -> Record:
     modules = model.module.named_modules() if job.config.model.function else ()
     # Sharding gives a module a class of its own, derived from the user's.
     classes = {name: type(module).__name__.removeprefix("FSDP") for name, module in modules}
-    return {"classes": classes, "mup": scaling_record(job, model)}
+    return {"classes": classes, "mup": scaling_record(model)}
 
 
-def changed_keys(saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Each key that differs, with the difference in words. A key that only one release knows is no difference."""
+def changed_settings(saved: Record, now: Record) -> dict[str, str]:
+    """Each key of the config that differs, with the difference in words.
+
+    A key that the release which saved did not have counts as its default, so a default must keep what was done before.
+    """
     changed: dict[str, str] = {}
-    for key in (key for key in now if key in saved):
-        if isinstance(saved[key], dict) and isinstance(now[key], dict) and not prefix:
-            changed |= changed_keys(saved[key], now[key], f"{key}.")
-        elif saved[key] != now[key]:
-            was, is_now = ("null" if value is None else value for value in (saved[key], now[key]))
-            changed[prefix + key] = f"{prefix}{key} was {was} and is now {is_now}"
+    for name, usual in asdict(Config()).items():
+        if isinstance(usual, dict):
+            changed |= _changed(usual | saved.get(name, {}), now[name], f"{name}.")
+    return changed
+
+
+def _changed(saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> dict[str, str]:
+    changed = {}
+    for key in (key for key in now if key in saved and saved[key] != now[key]):
+        was, is_now = ("null" if value is None else value for value in (saved[key], now[key]))
+        changed[prefix + key] = f"{prefix}{key} was {was} and is now {is_now}"
     return changed
 
 
 def check_same_job(saved: Record, config: Record, identity: Record, folder: Path) -> None:
-    changed, was = changed_keys(saved["config"], config), saved["identity"]
+    changed, was = changed_settings(saved["config"], config), saved["identity"]
 
     def among(*prefixes: str) -> list[str]:
         return [words for key, words in changed.items() if key.startswith(prefixes)]
@@ -70,7 +87,7 @@ def check_same_job(saved: Record, config: Record, identity: Record, folder: Path
     if was["data"] != identity["data"]:
         contents = f"the contents of {config['data']['path']}, or its tokenizer, have changed"
         _refuse(folder, "other data", among("data.", "evaluation.tokens") or [contents])
-    differences = changed_keys(was["architecture"], identity["architecture"], "its ")
+    differences = _changed(was["architecture"], identity["architecture"], "its ")
     _refuse(folder, "another model", [words for key, words in differences.items() if "drop" not in key])
 
 
@@ -79,11 +96,17 @@ def check_same_model(saved: Record, now: Record, folder: Path) -> None:
     was, shapes = saved["shapes"], now["shapes"]
     _refuse(folder, "another model", [f"{name} is gone" for name in was if name not in shapes])
     _refuse(folder, "another model", [f"{name} is new" for name in shapes if name not in was])
-    _refuse(folder, "another model", changed_keys(was, shapes, "the shape of ").values())
-    _refuse(folder, "another model", changed_keys(saved["classes"], now["classes"], "module ").values())
-    if saved["mup"] != now["mup"]:
-        changed = changed_keys(saved["config"]["mup"], now["config"]["mup"], "mup.").values()
-        _refuse(folder, "another muP scaling", changed or ["the multipliers differ"])
+    _refuse(folder, "another model", _changed(was, shapes, "the shape of ").values())
+    _refuse(folder, "another model", _changed(saved["classes"], now["classes"], "module ").values())
+    changed = {key: words for key, words in changed_settings(saved["config"], now["config"]).items() if "mup." in key}
+    # A latent model's scaling leaves out what is absorbed in its weights.
+    if _scaling(saved["mup"]) != _scaling(now["mup"]) or changed.keys() & _PART_OF_THE_SCALING:
+        _refuse(folder, "another muP scaling", changed.values() or ["the multipliers differ"])
+
+
+def _scaling(record: Record | None) -> Scaling | None:
+    """As a value, since a later release may write the same scaling in another form."""
+    return None if record is None else Scaling.from_dict(record)
 
 
 def _refuse(folder: Path, what: str, differences: Iterable[str]) -> None:

@@ -49,11 +49,11 @@ class Checkpoint:
             raise DamagedError(str(error).partition("; ")[0]) from None
         except (ValueError, RecursionError):
             raise DamagedError(f"{MANIFEST} is not JSON") from None
+        refuse_newer(manifest, folder)
         match manifest:
-            case {"version": int(version)} if version > VERSION:
-                raise UsageError(f"{folder} has version {version}, and this stageloom reads {VERSION}. Upgrade it.")
             case {"sha256": digest, "about": dict(about), "progress": dict(progress), "parts": list(parts)} if (
-                digest == _digest({"about": about, "progress": progress, "parts": parts})
+                manifest.get("version") == VERSION
+                and digest == _digest({"about": about, "progress": progress, "parts": parts})
                 and all(isinstance(part, dict) and _PART.fullmatch(str(part.get("file"))) for part in parts)
             ):
                 return cls(folder, about, progress, parts)
@@ -76,6 +76,12 @@ class Checkpoint:
 
     def fill(self, into: Held) -> None:
         read_parts(self.folder, self.parts, into)
+
+
+def refuse_newer(record: object, folder: Path) -> None:
+    match record:
+        case {"version": int(version)} if version > VERSION:
+            raise UsageError(f"{folder} has version {version}, and this stageloom reads {VERSION}. Upgrade it.")
 
 
 def _digest(content: Record) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.chunks import Held, Record
 from stageloom.trainer._checkpoint.durable import matching, sync, write_whole
-from stageloom.trainer._checkpoint.manifest import Checkpoint
+from stageloom.trainer._checkpoint.manifest import VERSION, Checkpoint, refuse_newer
 from stageloom.trainer._checkpoint.parts import write_part
 from stageloom.trainer._run.folder import CHECKPOINTS, METRICS
 
@@ -102,7 +102,8 @@ class Draft:
             self.path.mkdir(exist_ok=True)
             if missing := set(groups) - {group for part in self._parts() for group in part["groups"]}:
                 if 0 in missing:
-                    write_whole(self.path / _HEAD, json.dumps([about, progress]).encode())
+                    head = {"version": VERSION, "about": about, "progress": progress}
+                    write_whole(self.path / _HEAD, json.dumps(head).encode())
                 part = write_part(self.path, rank, [entry for entry in held if entry[0].group in missing])
                 name = part["file"].partition("/")[0]
                 write_whole(self.path / f"{name}.part", json.dumps({**part, "groups": sorted(missing)}).encode())
@@ -137,7 +138,8 @@ class Draft:
     def _whole(self) -> Checkpoint | None:
         if not (self.path / _HEAD).exists():
             return None
-        about, progress = json.loads((self.path / _HEAD).read_bytes())
+        refuse_newer(head := json.loads((self.path / _HEAD).read_bytes()), self.path)
+        about, progress = head["about"], head["progress"]
         missing, parts = set(range(len(about["groups"]))), []
         for part in self._parts():
             if used := missing.intersection(part.pop("groups")):

@@ -6,12 +6,15 @@ travel beside them through the decoder.
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from stageloom.hiddens import HiddensBlock, HiddensModule
 from stageloom.trainer._data.microbatch import Microbatch
+from stageloom.trainer._model.heads import HeadBlock
 
 Encoding = tuple[Tensor, Tensor | None]
 #: The hidden state, the position bias, the latent at the decoder's width, and the latent's mask.
@@ -72,9 +75,7 @@ class DecoderLayer(nn.Module):
         hidden, bias, latent, mask = state
         if bias is None:
             bias = _position_bias(self.attention, hidden)
-        # Padding is on the right, so the causal mask hides it.
-        causal = torch.ones(bias.shape[2:], dtype=torch.bool, device=bias.device).tril()
-        hidden = _attend(self.attention, self.attention.SelfAttention, hidden, None, bias.where(causal, -torch.inf))
+        hidden = _attend_causally(self.attention, hidden, bias)
         hidden = _attend(
             self.cross_attention, self.cross_attention.EncDecAttention, hidden, latent, mask[:, None, None]
         )
@@ -82,22 +83,43 @@ class DecoderLayer(nn.Module):
         return output if self._is_last else (output, bias, latent, mask)
 
 
-class FinalNorm(nn.Module):
-    """All that stands between the last layer and the head."""
+class AheadLayer(nn.Module):
+    """For multi-token prediction: a decoder's layer without cross-attention, since its input has read the latent."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, block: Any) -> None:
         super().__init__()
-        self.norm, self.dropout = model.decoder.final_layer_norm, model.decoder.dropout
-        self._scale = model.config.d_model**-0.5 if model.config.scale_decoder_outputs else 1.0
+        self.attention, _, self.feed_forward = block.layer
 
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = self.dropout(self.norm(hidden)) * self._scale
+        bias = _position_bias(self.attention, hidden)
+        output: Tensor = self.feed_forward(_attend_causally(self.attention, hidden, bias))
         return output
+
+
+class ScaledHead(HeadBlock):
+    """T5 shrinks the input of a head that is tied."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(nn.Sequential(model.decoder.final_layer_norm, model.decoder.dropout), model.lm_head)
+        self._scale: float = model.config.d_model**-0.5 if model.config.scale_decoder_outputs else 1.0
+
+    def forward(self, hidden: Tensor, batch: Microbatch) -> Tensor:
+        output = super().forward(hidden, batch)
+        return output if "labels" in batch else output * self._scale
+
+    def log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64]) -> Tensor:
+        return super().log_probs(normed * self._scale, labels, host_labels)
 
 
 def _position_bias(layer: Any, hidden: Tensor) -> Tensor:
     bias: Tensor = layer.SelfAttention.compute_bias(hidden.shape[1], hidden.shape[1], device=hidden.device)
     return bias.contiguous()
+
+
+def _attend_causally(layer: Any, hidden: Tensor, bias: Tensor) -> Tensor:
+    """Padding is on the right, so the causal mask hides it."""
+    causal = torch.ones(bias.shape[2:], dtype=torch.bool, device=bias.device).tril()
+    return _attend(layer, layer.SelfAttention, hidden, None, bias.where(causal, -torch.inf))
 
 
 def _attend(layer: Any, attention: Any, hidden: Tensor, latent: Tensor | None, mask: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _NAME = re.compile(r"[\w-]+")
 _MOST_CLASSES = 1 << 31
+_NO_MARGIN = "it compares two answers' likelihoods or scores, and a latent model has neither, only a sampled bound"
 
 
 @dataclass
@@ -61,11 +62,7 @@ class HiddensConfig:
             return
         model, objective = config.model, config.objective
         refusals = (
-            (f"objective.kind={objective.kind}", objective.compares_pairs, "a latent's noise would drown the margin"),
-            ("objective.mtp_depth", objective.mtp_depth, "its extra layers are built for decoder-only models"),
-            ("parallel.tensor", config.parallel.tensor > 1, "T5's layers have no tensor-parallel plan"),
-            ("mup.base_width", config.mup.base_width, "muP has no scaling rule for latents or T5's attention"),
-            ("model.lora_rank", model.lora_rank, "adapters are built for decoder-only models"),
+            (f"objective.kind={objective.kind}", objective.compares_pairs, _NO_MARGIN),
             (
                 "model.function",
                 model.function,

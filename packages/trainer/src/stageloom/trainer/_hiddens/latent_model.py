@@ -19,11 +19,11 @@ from stageloom.core import UsageError, get_backend
 from stageloom.hiddens import HiddensModule, get_registered_hiddens
 from stageloom.trainer._config.checks import check_range, user_path
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._data.pretrained import PretrainedTokenizer, open_pretrained
 from stageloom.trainer._data.seq2seq import UNLABELLED, encode_texts, pair_microbatch
+from stageloom.trainer._data.tokens.pretrained import PretrainedTokenizer, open_pretrained
 from stageloom.trainer._hiddens.module import build_hiddens
 from stageloom.trainer._hiddens.stored import Stored
-from stageloom.trainer._hiddens.t5 import HIDDENS, add_projection, empty_t5, stored_keys
+from stageloom.trainer._hiddens.t5 import HIDDENS, PROJECTION, add_projection, empty_t5
 from stageloom.trainer._model.hub import first_line
 
 _BATCH = 64
@@ -175,15 +175,15 @@ def _load(stored: Stored, classes: Mapping[str, type | str]) -> Any:
     except Exception as error:
         raise UsageError(f"transformers cannot build the T5 in {stored.tensors.folder}: {first_line(error)}") from None
     width = t5.config.d_model
-    add_projection(t5, stored.hiddens["latent_size"], width)
-    keys = stored_keys(t5, stored.tensors)
-    for name, parameter in list(t5.named_parameters()):
-        torch.utils.swap_tensors(parameter, torch.nn.Parameter(stored.tensors.read(keys[name]).float()))
+    for name, values in stored.t5_weights(t5):
+        torch.utils.swap_tensors(t5.get_parameter(name), torch.nn.Parameter(values.float()))
+    projection = add_projection(t5, stored.hiddens["latent_size"], width).to_empty(device="cpu")
     hiddens = build_hiddens({**stored.hiddens, "loss": {}}, classes, width, 0)
+    added = torch.nn.ModuleDict({HIDDENS: hiddens, PROJECTION: projection})
     spellings: dict[int, list[str]] = {}
-    for name, tensor in hiddens.state_dict(keep_vars=True).items():
-        spellings.setdefault(id(tensor), []).append(f"{HIDDENS}.{name}")
-    for tensor in chain(hiddens.parameters(), hiddens.buffers()):
+    for name, tensor in added.state_dict(keep_vars=True).items():
+        spellings.setdefault(id(tensor), []).append(name)
+    for tensor in chain(added.parameters(), added.buffers()):
         if names := spellings.get(id(tensor)):
             key = next((name for name in names if name in stored.tensors.entries), None)
             if key is None or stored.tensors.entries[key].shape != tensor.shape:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.json_records import read_json
-from stageloom.trainer._data.records import BadRecordError, lines_of
+from stageloom.trainer._data.files.json_records import read_json
+from stageloom.trainer._data.records.record import BadRecordError, lines_of
 from stageloom.trainer._text import decode, printable, stream_text
 
 if TYPE_CHECKING:

@@ -15,7 +15,6 @@ from stageloom.trainer._hiddens.module import build_hiddens
 from stageloom.trainer._hiddens.spec import LatentSpec
 from stageloom.trainer._hiddens.t5 import HIDDENS, add_projection, empty_t5, initial_values, stored_keys
 from stageloom.trainer._model.attention import operators
-from stageloom.trainer._model.heads import HeadBlock
 from stageloom.trainer._model.spec import ModelSpec
 
 
@@ -35,9 +34,12 @@ class LatentTransformer:
         self.module: nn.Module = model
         self._sizes = model.config
         self._keys = stored_keys(model, spec.checkpoint) if spec.checkpoint else {}
-        for module in model.modules():
-            if type(module) is modeling_t5.T5LayerNorm:
-                module.__class__ = T5LayerNorm
+        _use_backend_norms(model)
+        self._adapters = None
+        if config.model.lora_rank:
+            from stageloom.trainer._hiddens.adapters import Adapters  # peft takes seconds to import.
+
+            self._adapters = Adapters(model, spec, config.model)
         self._hiddens = build_hiddens(asdict(config.hiddens), config.hiddens.classes, self.hidden_size, config.run.seed)
         model.add_module(HIDDENS, self._hiddens)
         projection = add_projection(model, spec.latent_size, self.hidden_size)
@@ -47,7 +49,7 @@ class LatentTransformer:
             blocks.LatentBlock(model, self._hiddens, projection),
             blocks.TargetEmbedding(model),
             *(blocks.DecoderLayer(each, is_last=each is model.decoder.block[-1]) for each in model.decoder.block),
-            HeadBlock(blocks.FinalNorm(model), model.lm_head),
+            blocks.ScaledHead(model),
         ]
 
     @property
@@ -64,7 +66,7 @@ class LatentTransformer:
         for own, parameter in module.named_parameters(recurse=False):
             # A tied head may be all that its rank holds of the embedding.
             is_shared = name == "lm_head" and self.spec.settings["tie_word_embeddings"]
-            path = f"{'shared' if is_shared else name}.{own}"
+            path = f"{'shared' if is_shared else name.removesuffix('.base_layer')}.{own}"
             if checkpoint is None or path not in self._keys:
                 parameter.copy_(initial_values(path, module, parameter.shape, self._sizes))
             elif not parameter.copy_(checkpoint.read(self._keys[path])).isfinite().all():
@@ -75,10 +77,15 @@ class LatentTransformer:
         for parameter in module.parameters(recurse=False):
             parameter.uniform_(-0.02, 0.02).add_(isinstance(module, T5LayerNorm))
 
-    def new_layer(self) -> NoReturn:
-        raise UsageError("multi-token prediction cannot be used with a hiddens section")
+    def new_layer(self) -> nn.Module:
+        sizes: Any = self.module.get_submodule("decoder").config
+        with torch.device("meta"):
+            block = modeling_t5.T5Block(sizes, has_relative_attention_bias=True, layer_idx=0)  # type: ignore[no-untyped-call, unused-ignore]
+        return blocks.AheadLayer(_use_backend_norms(block))
 
-    new_norm = new_layer
+    def new_norm(self) -> nn.Module:
+        with torch.device("meta"):
+            return T5LayerNorm(self.hidden_size, self._sizes.layer_norm_epsilon)  # type: ignore[no-untyped-call, unused-ignore]
 
     def run_unsplit(self, documents: Sequence[Tensor]) -> NoReturn:
         raise TypeError("an encoder-decoder has a source as well as a target, so LatentUnsplit runs it")
@@ -91,8 +98,10 @@ class LatentTransformer:
             ", ".join(each["cls_name"] for each in entries.values()) or "none"
             for entries in (section.transform, section.loss)
         )
+        trained = sum(parameter.numel() for parameter in self.module.parameters() if parameter.requires_grad)
+        adapted = f", LoRA of rank {model.lora_rank} and the latent train {trained:,}" if self._adapters else ""
         lines = [
-            f"{title}, {sizes.num_layers} + {sizes.num_decoder_layers} layers, {parameters:,} parameters",
+            f"{title}, {sizes.num_layers} + {sizes.num_decoder_layers} layers, {parameters:,} parameters{adapted}",
             f"a latent of width {self._latent_size}; transforms: {transforms}; losses: {losses}",
             *(
                 f"{loss.name} compares examples, and sees one microbatch of {self._config.train.micro_batch} at a time"
@@ -114,4 +123,12 @@ class LatentTransformer:
             "sequence_length": data.sequence_length,
             "parse_specials": data.special_tokens == "parse",
         }
-        return {"head": "lm", "config": self.spec.settings, "hiddens": hiddens}
+        adapters = self._adapters.record() if self._adapters else {}
+        return {"head": "lm", "config": self.spec.settings, "hiddens": hiddens, **adapters}
+
+
+def _use_backend_norms(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if type(module) is modeling_t5.T5LayerNorm:
+            module.__class__ = T5LayerNorm
+    return model

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from stageloom.core import add_metric
 from stageloom.trainer._data.microbatch import Microbatch
+from stageloom.trainer._objectives.tokens import NextToken
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Reconstruction:
     tokens_loss_weight: float
     #: The names that are means over the examples.
     figures: tuple[str, ...]
+    mtp_depth: int = 0
 
     def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
         total = -output.sum()
@@ -21,4 +23,4 @@ class Reconstruction:
         return self.tokens_loss_weight * total, microbatch["tokens"]
 
     def count(self, microbatch: Microbatch) -> dict[str, int]:
-        return {"loss": microbatch["tokens"], **dict.fromkeys(self.figures, len(microbatch["examples"]))}
+        return NextToken(self.mtp_depth).count(microbatch) | dict.fromkeys(self.figures, len(microbatch["examples"]))

@@ -37,10 +37,18 @@ def describe_latent_model(config: Config, vocabulary: int) -> LatentSpec:
         settings, checkpoint = _pretrained(config, vocabulary)
     else:
         settings, checkpoint = scratch_settings(config.model, vocabulary, load_tokenizer(config).eos_id), None
+    return latent_spec(config, settings, checkpoint)
+
+
+def latent_spec(config: Config, settings: dict[str, Any], checkpoint: Checkpoint | None) -> LatentSpec:
     model = empty_t5(settings)
     sizes = model.config
     if checkpoint:
         stored_keys(model, checkpoint)
+    if config.model.lora_rank:
+        from stageloom.trainer._hiddens.adapters import t5_targets  # peft takes seconds to import.
+
+        t5_targets(model, config.model.lora_targets)
     blocks = sizes.num_layers + sizes.num_decoder_layers + _OTHER_BLOCKS
     return LatentSpec(blocks, sizes.vocab_size, None, settings, checkpoint, *_try_out(config, sizes.d_model))
 

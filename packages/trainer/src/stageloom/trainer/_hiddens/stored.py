@@ -4,14 +4,17 @@ An export is a T5 that transformers loads, with hiddens.json and hiddens.safeten
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stageloom.core import UsageError
+from stageloom.trainer._export.adapters import merged, open_base
+from stageloom.trainer._export.export import Options
 from stageloom.trainer._export.saved import TOKENIZER, Saved
 from stageloom.trainer._export.shards import write_shards, write_tensors
 from stageloom.trainer._hiddens.t5 import HIDDENS, PROJECTION, empty_t5, stored_keys
@@ -28,24 +31,38 @@ class Stored:
     hiddens: dict[str, Any]
     tensors: Checkpoint
     tokenizer: Path
+    #: A run's own weights, which under LoRA lack the T5's.
+    run: Saved | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Stored":
         if (folder / DESCRIPTION).exists():
             record = read_json(folder / DESCRIPTION, "the latent's description")
             if record.get("version") != VERSION:
-                raise UsageError(f"{folder / DESCRIPTION} has version {record.get('version')!r}, and {VERSION} is read")
+                raise UsageError(
+                    f"{folder / DESCRIPTION} has version {record.get('version')!r}, and this stageloom reads {VERSION}"
+                )
             settings = read_json(folder / "config.json", "the model's config")
             stored = cls(settings, record, Checkpoint.of(folder, [*weight_files(folder), WEIGHTS]), folder)
         else:
             saved = Saved.read(folder)
             if "hiddens" not in saved.manifest:
                 raise UsageError(f"{folder} was trained without a hiddens section, so it has no latents")
-            manifest = saved.manifest
-            stored = cls(manifest["config"], manifest["hiddens"], saved.tensors, saved.tensors.folder / TOKENIZER)
+            stored = cls.of(saved)
         if not _is_whole(stored.hiddens):
             raise UsageError(f"{folder} is damaged: it does not describe its transforms")
         return stored
+
+    @classmethod
+    def of(cls, run: Saved) -> "Stored":
+        return cls(run.manifest["config"], run.manifest["hiddens"], run.tensors, run.tensors.folder / TOKENIZER, run)
+
+    def t5_weights(self, t5: nn.Module, base: str | None = None) -> Iterator[tuple[str, Tensor]]:
+        """With any adapters merged in. `base` says where their base model has moved to."""
+        adapted = self.run if self.run and "lora" in self.run.manifest else None
+        source = open_base(adapted, base) if adapted else self.tensors
+        for name, key in stored_keys(t5, source).items():
+            yield name, merged(name, source.read(key), adapted) if adapted else source.read(key)
 
 
 def _is_whole(hiddens: dict[str, Any]) -> bool:
@@ -61,13 +78,18 @@ def _is_whole(hiddens: dict[str, Any]) -> bool:
     return False
 
 
-def export_latent_model(saved: Saved, folder: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
-    """`dtype` is for the T5. The hiddens module keeps its own, since a codebook needs fp32."""
+def export_latent_model(saved: Saved, folder: Path, options: Options) -> None:
+    """The dtype is for the T5. The hiddens module keeps its own, since a codebook needs fp32."""
+    if options.adapters_apart:
+        raise UsageError("peft would run a latent model's adapters without its latent, so leave --lora apart out")
     settings, tensors = saved.manifest["config"], saved.tensors
-    keys = stored_keys(empty_t5(settings), tensors)
+    t5 = empty_t5(settings)
+    # In 16 bits, what an adapter has changed would be rounded.
+    keys = {} if "lora" in saved.manifest else stored_keys(t5, tensors)
     kinds = {tensors.entries[key].dtype: key for key in keys.values()}
-    dtype = dtype or (tensors.read(kinds.popitem()[1]).dtype if len(kinds) == 1 else torch.float32)
-    write_shards(folder, ((name, _cast(name, tensors.read(key), dtype)) for name, key in keys.items()), shard_bytes)
+    dtype = options.dtype or (tensors.read(kinds.popitem()[1]).dtype if len(kinds) == 1 else torch.float32)
+    weights = Stored.of(saved).t5_weights(t5, options.base)
+    write_shards(folder, ((name, _cast(name, tensor, dtype)) for name, tensor in weights), options.shard_bytes)
     added = (key for key in tensors.entries if key.startswith((f"{HIDDENS}.", f"{PROJECTION}.")))
     write_tensors(folder / WEIGHTS, {key: tensors.read(key) for key in added})
     config = {key: value for key, value in settings.items() if key != "torch_dtype"}

@@ -1,7 +1,7 @@
 """transformers' T5: its settings, its weights in a checkpoint, and its initial values."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,8 +81,14 @@ def initial_values(name: str, module: nn.Module, shape: torch.Size, sizes: Any) 
     """T5's own rule, in which the queries start small in place of scaling the attention. Drawn on the host."""
     if isinstance(module, T5LayerNorm):
         return torch.ones(shape)
-    if name.endswith(".bias"):
+    if name.endswith(".bias") or ".lora_B." in name:
         return torch.zeros(shape)
+    if ".lora_A." in name:  # As peft draws it.
+        return torch.empty(shape).uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5)
+    return torch.randn(shape) * initial_std(name, shape, sizes)
+
+
+def initial_std(name: str, shape: Sequence[int], sizes: Any) -> float:
     if name.endswith(".q.weight"):
         std = (sizes.d_model * sizes.d_kv) ** -0.5
     elif name.endswith(".relative_attention_bias.weight"):
@@ -91,4 +97,4 @@ def initial_values(name: str, module: nn.Module, shape: torch.Size, sizes: Any) 
         std = 1.0
     else:
         std = shape[1] ** -0.5
-    return torch.randn(shape) * float(std)
+    return float(std)

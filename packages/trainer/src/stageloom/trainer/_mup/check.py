@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from stageloom.core import get_backend
@@ -16,7 +16,7 @@ from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._job import Job
 from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._pipeline.build import build_blocks
-from stageloom.trainer._training.unsplit import Unsplit
+from stageloom.trainer._training.unsplit import unsplit_step
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,9 @@ class _Runs:
         model, blocks = build_blocks(job, Policy())
         pipe = Pipeline(blocks, "gpipe", model=model.module, initialize=model.initialize, seed=seed, kernels={})
         self._pipes.enter_context(pipe)
-        self._unsplit = Unsplit(model, blocks, job.config.objective)
-        self._microbatches = TrainingBatches(job.data.train, job.config, get_backend().device).at(1)
-        is_dpo = job.config.objective.kind == "dpo"
-        self._references: list[Tensor | None] = [
-            self._unsplit.reference(each) if is_dpo else None for each in self._microbatches
-        ]
+        microbatches = TrainingBatches(job.data.train, job.config, get_backend().device).at(1)
+        self._step = unsplit_step(job.config, model, blocks, microbatches)
         return model.module, build_optimizer(job, model, pipe)
 
     def backpropagate(self, _: nn.Module) -> None:
-        self._unsplit.backpropagate(self._microbatches, self._references)
+        self._step()

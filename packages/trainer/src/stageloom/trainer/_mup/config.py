@@ -17,7 +17,7 @@ class MupConfig:
     base_heads: int | None = None
     base_layers: int | None = None
     depth_alpha: float = 1.0
-    output_multiplier: float = 1.0
+    output_mult: float = 1.0
     scale_weight_decay: bool = True
     scale_eps: bool = False
     roles: dict[str, str] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class MupConfig:
             if (value := getattr(self, name)) is not None:
                 check_range(f"mup.{name}", value, low, high)
         check_range("mup.depth_alpha", self.depth_alpha, 0.5, 1)
-        check_range("mup.output_multiplier", self.output_multiplier, 1e-6, 1e6)
+        check_range("mup.output_mult", self.output_mult, 1e-6, 1e6)
         self.roles = {name: choose(f"mup.roles: {name}", role, ROLES) for name, role in self.roles.items()}
         changed = [name for name, usual in vars(MupConfig()).items() if getattr(self, name) != usual]
         if changed and self.base_width is None:
@@ -38,13 +38,6 @@ class MupConfig:
     def check_model(self, model: ModelConfig) -> None:
         if self.base_width is None:
             return
-        if model.name and not model.from_scratch:
-            raise UsageError(
-                f"muP is for training from scratch, and model.name={model.name} brings its own weights"
-                f"{', which LoRA adapts' * bool(model.lora_rank)}. The multipliers would change what they compute, "
-                "and an export of a muP run has them folded in already. Remove the mup section"
-                f"{', or set model.from_scratch=true' * (not model.lora_rank)}."
-            )
         if model.function and self.base_layers is not None:
             raise UsageError(
                 "mup.base_layers scales residual branches, which cannot be found in model.function's blocks. "

@@ -20,7 +20,8 @@ from stageloom.trainer._text import counted
 
 #: The mean loss at each learning rate, for each size.
 Curves = dict[Size, dict[float, float]]
-_SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size", "num_hidden_layers")
+_SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers")
 
 
 def collect(trials: Sequence[Trial], losses: Sequence[float]) -> dict[str, Curves]:
@@ -58,13 +59,15 @@ def target_config(job: Job, curves: Curves, target: Size) -> str:
     """The best rate of the largest model that was tried."""
     if (rate := best_rate(curves[max(curves)])) is None:
         return "Every run of the largest model diverged. Try lower --lrs."
-    mup, model = job.config.mup, resized(job, target).config.model
+    mup, sized = job.config.mup, resized(job, target).config
+    model, hiddens = sized.model, sized.hiddens
     if mup.base_layers is None and not model.function and len(depths := {size.layers for size in curves}) == 1:
         # Depth scaling from the one depth that was tuned changes nothing at that depth.
         mup = mup if target.layers in depths else replace(mup, base_layers=depths.pop())
     sections: dict[str, Any] = {
-        "model": {key: value for key in _SIZES if not model.name and (value := getattr(model, key))},
+        "model": {key: value for key in _SIZES + _DEPTHS if not model.name and (value := getattr(model, key))},
         "mup": {key: value for key, value in asdict(mup).items() if value != getattr(MupConfig(), key)},
+        "hiddens": {key: value for key in ("transform", "loss") if (value := getattr(hiddens, key))},
         "optimizer": {"lr": float(f"{rate:.4g}")},
     }
     text = yaml.safe_dump({name: keys for name, keys in sections.items() if keys}, sort_keys=False)

@@ -1,4 +1,4 @@
-"""Which weights can take each of a model's multipliers, for `stageloom export`."""
+"""Which weights can take each of a model's multipliers: for `stageloom export`, or for pretrained weights."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from stageloom.core import UsageError
 from stageloom.mup import Scaling
 from stageloom.trainer._export.folding import VERSION, Fold
 from stageloom.trainer._model.families import Family
+from stageloom.trainer._mup.factors import outputs_of
 
 _LAST_OF_BRANCH = ("o_proj", "c_proj", "down_proj", "experts.down_proj")
 _HEAD = "lm_head"
@@ -24,6 +26,25 @@ def family_record(model: Any, family: Family, scaling: Scaling) -> dict[str, Any
             folds += _output_folds(model, family, f"{family.body}.{family.norm}", readouts.pop(_HEAD, 1.0))
     folds += [Fold(f"{path}.weight", factor) for path, factor in readouts.items()]
     return {"version": VERSION, "untie": untie, "folds": [fold._asdict() for fold in folds if fold.factor != 1]}
+
+
+def absorbed_multipliers(model: Any, family: Family, scaling: Scaling, output: float) -> Iterator[tuple[str, float]]:
+    """Pretrained weights hold the multipliers already, as an export does. `output` is the constant on the logits."""
+    for fold in (*_branch_folds(model, family, scaling), *_attention_folds(model, family, scaling)):
+        if fold.stop is not None and fold.factor != 1:
+            raise UsageError(
+                "GPT-2 keeps its queries in one matrix with its keys and values, so their rate cannot be scaled alone. "
+                "With pretrained weights, choose mup.base_heads so that the base's heads have the model's size."
+            )
+        yield fold.parameter, fold.factor
+    for path, factor in scaling.readouts.items():
+        if path == _HEAD and model.lm_head.weight is (embedding := model.get_input_embeddings()).weight:
+            own = next((value for name, value in scaling.branches.items() if model.get_submodule(name) is embedding), 1)
+            depths = (f"mtp.depths.{at}.norm" for at in range(len(model.mtp.depths) if hasattr(model, "mtp") else 0))
+            for norm in (f"{family.body}.{family.norm}", *depths):
+                yield from ((name, factor / own) for name in outputs_of(model, norm))
+        else:  # An adapter's first half goes from a width to a fixed size, as a readout does, and gives no logits.
+            yield f"{path}.weight", factor / output if ".lora_A." in path else factor
 
 
 def own_record(model: nn.Module, scaling: Scaling) -> dict[str, Any]:
@@ -57,5 +78,4 @@ def _attention_folds(model: nn.Module, family: Family, scaling: Scaling) -> Iter
 def _output_folds(model: nn.Module, family: Family, path: str, factor: float) -> Iterator[Fold]:
     module = model.get_submodule(path)
     offset = float(family.centred_norms and type(module).__name__.endswith("RMSNorm"))
-    for own, _ in module.named_parameters(recurse=False):
-        yield Fold(f"{path}.{own}", factor, None, offset)
+    yield from (Fold(name, factor, None, offset) for name in outputs_of(model, path))

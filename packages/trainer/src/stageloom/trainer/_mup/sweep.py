@@ -6,7 +6,8 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
+from stageloom.trainer._checkpoint.identity import changed_settings, config_record
 from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model
@@ -22,8 +24,9 @@ from stageloom.trainer._mup.sizes import Size, resized
 from stageloom.trainer._objectives.build import build_objective, open_reference
 from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._parallel.checks import check_layout
-from stageloom.trainer._pipeline.build import PlannedPipeline, build_blocks, build_pipeline
+from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
 from stageloom.trainer._pipeline.plan import read_plan
+from stageloom.trainer._pipeline.planned import PlannedPipeline
 from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._run.folder import hold, write_json
 from stageloom.trainer._text import read_text
@@ -35,7 +38,7 @@ MUP, STANDARD = "muP", "standard"
 _VERSION = 1
 _MAX_CHARACTERS = 50_000_000
 #: What does not change a run's loss, beyond rounding.
-_IRRELEVANT = ("run", "parallel", "pipeline", "checkpoint", "recovery", "sample")
+_IRRELEVANT = ("run.", "parallel.", "pipeline.", "checkpoint.", "recovery.", "sample.", "evaluation.", "data.cache_dir")
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,12 @@ class Trial:
 
     def key(self) -> str:
         """A result is reused only by a run with the same settings."""
-        config = self.job.config
-        settings = {name: section for name, section in asdict(config).items() if name not in _IRRELEVANT}
-        del settings["evaluation"]["every"], settings["data"]["cache_dir"]
-        facts = [settings, config.run.seed, self.job.model.settings, self.job.data.describe()]
+        config, data = self.job.config, self.job.data
+        # Those that are not at their defaults, so that a later release's new keys change nothing.
+        changed = changed_settings({}, config_record(config))
+        settings = {key: attrgetter(key)(config) for key in changed if not key.startswith(_IRRELEVANT)}
+        examples = [split.fingerprint for split in (data.train, data.held_out) if split is not None]
+        facts = [settings, config.run.seed, self.size, self.job.model.settings if config.model.name else None, examples]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:20]
 
     def __str__(self) -> str:

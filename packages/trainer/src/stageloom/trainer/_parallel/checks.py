@@ -17,25 +17,38 @@ def check_layout(config: Config, model: ModelSpec) -> None:
             f"parallel.data={data} needs a microbatch for each replica, and train.global_batch={train.global_batch} in "
             f"microbatches of {train.micro_batch} makes {train.microbatches}. Lower train.micro_batch or parallel.data."
         )
-    if tensor == 1:
+    if config.parallel.tensor_plan and not config.model.function:
+        raise UsageError("parallel.tensor_plan is for model.function, and this model has a plan already; leave it out")
+    if tensor == 1 or config.parallel.tensor_plan:
         return
-    if model.settings.get("model_type") not in FAMILIES:
+    if config.model.function:
         raise UsageError(
-            f"parallel.tensor={tensor} splits the built-in model families, and does not know how to split this model. "
-            "Use parallel.pipeline and parallel.data, or pass a tensor_plan to a Pipeline in a loop of your own."
+            f"parallel.tensor={tensor} does not know how to split model.function's blocks. Say how in "
+            "parallel.tensor_plan, as in *.up:column,*.down:row, or use parallel.pipeline and parallel.data."
         )
-    sizes = _divided_sizes(config, model.settings)
-    common = math.gcd(*sizes.values())
-    for what, size in sizes.items():
+    for what, size in _divided_sizes(config, model.settings).items():
         if size % tensor:
-            allowed = ", ".join(str(ways) for ways in range(1, common + 1) if not common % ways)
+            allowed = ", ".join(map(str, tensor_sizes(config, model)))
             raise UsageError(
                 f"parallel.tensor={tensor} does not divide the model's {size} {what}. Choose from {allowed}."
             )
 
 
+def tensor_sizes(config: Config, model: ModelSpec) -> tuple[int, ...]:
+    """The numbers of tensor ranks that the model can have."""
+    if config.model.function:
+        common = config.parallel.tensor
+    else:
+        common = math.gcd(*_divided_sizes(config, model.settings).values())
+    return tuple(ways for ways in range(1, common + 1) if not common % ways)
+
+
 def _divided_sizes(config: Config, settings: Mapping[str, Any]) -> dict[str, int]:
     sizes: Any = settings.get
+    if config.hiddens.enabled:
+        from stageloom.trainer._hiddens.t5 import empty_t5
+
+        return {"attention heads": empty_t5(settings).config.num_heads}
     if config.model.name:  # A config.json may leave out what is transformers' default.
         from stageloom.trainer._model.architecture import empty_model
 

@@ -5,31 +5,43 @@ from typing import Any
 from torch import nn
 
 from stageloom.schedules import TensorSplit
+from stageloom.trainer._pipeline.config import ParallelConfig
 
 # The last parts of a module's name. GPT-2 has the query, key and value in one matrix.
 _COLUMNS = {"q_proj": 1, "k_proj": 1, "v_proj": 1, "gate_proj": 1, "up_proj": 1, "c_fc": 1, "c_attn": 3}
-_ROWS = ("o_proj", "down_proj", "c_proj")
-_STYLES = {
+_COLUMNS |= dict.fromkeys(("q", "k", "v", "wi", "wi_0", "wi_1"), 1)
+_ROWS = ("o_proj", "down_proj", "c_proj", "o", "wo")
+_STYLES: dict[str, str | TensorSplit] = {
+    "shared": "vocabulary",
+    "relative_attention_bias": TensorSplit(dims={"weight": 1}),
+    "experts": TensorSplit(dims={"gate_up_proj": (1, 2), "down_proj": 2}, input="whole", output="sum"),
     "embed_tokens": "vocabulary",
     "wte": "vocabulary",
     "lm_head": "column",
     "q_norm": "between",
     "k_norm": "between",
 }
-_EXPERTS = TensorSplit(dims={"gate_up_proj": (1, 2), "down_proj": 2}, input="whole", output="sum")
+# A T5's blocks hold only its shared embedding, and its hiddens module may be the user's own.
+_LEFT_WHOLE = ("encoder.embed_tokens", "decoder.embed_tokens", "hiddens.")
 
 
-def tensor_plan(model: nn.Module) -> dict[str, str | TensorSplit]:
-    """Norms, routers, positions and a reward model's score stay whole."""
-    plan: dict[str, str | TensorSplit] = {}
+def tensor_plan(model: nn.Module, config: ParallelConfig) -> dict[str, str | TensorSplit]:
+    """Norms, routers, positions, a latent and a reward model's score stay whole."""
+    plan: dict[str, str | TensorSplit] = dict(config.tensor_plan)
+    if plan:
+        return plan
     for name, module in model.named_modules():
+        if name.startswith(_LEFT_WHOLE):
+            continue
         parent, _, last = name.rpartition(".")
         if last in _COLUMNS:
             plan[name] = _column(module, _COLUMNS[last])
         elif last in _ROWS:
             plan[name] = _row(module)
-        elif last in _STYLES or last == "experts":
-            plan[name] = _STYLES.get(last, _EXPERTS)
+        elif last in _STYLES:
+            plan[name] = _STYLES[last]
+        if last == "q":
+            plan[f"{parent}.n_heads"] = "divide"
         if last in ("c_attn", "c_fc"):
             plan[f"{name}.{_base(module)[0]}nf"] = "divide"
         if last == "c_attn":

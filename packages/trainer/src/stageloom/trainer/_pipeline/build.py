@@ -60,7 +60,7 @@ def build_pipeline(
         blocks,
         mesh=build_mesh(parallel),
         shard=cast("Any", shard),
-        tensor_plan=tensor_plan(model.module) if parallel.tensor > 1 else None,
+        tensor_plan=tensor_plan(model.module, parallel) if parallel.tensor > 1 else None,
         model=model.module,
         initialize=model.initialize,
         seed=config.run.seed,

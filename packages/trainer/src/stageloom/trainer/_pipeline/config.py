@@ -1,10 +1,11 @@
 """The `parallel` and `pipeline` sections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from stageloom.core import UsageError
-from stageloom.schedules import KINDS, RECOMPUTE_MODES, parse_bytes
-from stageloom.trainer._config.checks import check_range, choose
+from stageloom.schedules import KINDS, RECOMPUTE_MODES
+from stageloom.trainer._config.checks import check_range, choose, memory_size
+
+_STYLES = ("column", "row", "vocabulary", "between", "divide")
 
 
 @dataclass
@@ -13,6 +14,8 @@ class ParallelConfig:
     data: int = 1
     tensor: int = 1
     shard: str = "none"
+    #: For model.function.
+    tensor_plan: dict[str, str] = field(default_factory=dict)
 
     @property
     def ranks(self) -> int:
@@ -27,6 +30,10 @@ class ParallelConfig:
         check_range("parallel.data", self.data, 1, 4096)
         check_range("parallel.tensor", self.tensor, 1, 128)
         self.shard = choose("parallel.shard", self.shard, ["none", "optimizer", "weights"])
+        self.tensor_plan = {
+            pattern: choose(f"parallel.tensor_plan: {pattern}", style, _STYLES)
+            for pattern, style in self.tensor_plan.items()
+        }
 
 
 @dataclass
@@ -40,10 +47,7 @@ class PipelineConfig:
 
     @property
     def memory_bytes(self) -> int | None:
-        try:
-            return None if self.memory_limit is None else parse_bytes(self.memory_limit)
-        except UsageError as error:
-            raise UsageError(f"pipeline.memory_limit: {error}") from None
+        return memory_size("pipeline.memory_limit", self.memory_limit)
 
     def check(self) -> None:
         if not names_file(self.schedule):
@@ -55,8 +59,8 @@ class PipelineConfig:
         if self.recompute is not None:
             self.recompute = choose("pipeline.recompute", self.recompute, RECOMPUTE_MODES)
         check_range("pipeline.timeout", self.timeout, 0.1, 1e7)
-        if self.memory_bytes == 0:
-            raise UsageError("pipeline.memory_limit must be more than 0; leave it out for no limit")
+        if self.memory_bytes is None:
+            self.memory_limit = None
 
 
 def names_file(value: str) -> bool:

@@ -1,21 +1,20 @@
 """A run's blocks, profiled on its own data and with its own optimizer."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
 
 from stageloom.core import UsageError, get_backend
 from stageloom.precision import MasterWeights
-from stageloom.profiler import Profile, Repeats, profile_blocks, tensor_sizes
+from stageloom.profiler import Profile, Repeats, profile_blocks
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model
-from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._objectives.build import build_objective
 from stageloom.trainer._objectives.tokens import SharedHeadBlock
 from stageloom.trainer._optimizer.adamw import build_adamw, decay_groups
+from stageloom.trainer._parallel.checks import tensor_sizes
 from stageloom.trainer._parallel.tensor_plan import tensor_plan
 
 #: For the start of a run.
@@ -55,9 +54,9 @@ def profile_model(
         name=name or config.model.name or config.model.function or job.model.settings["model_type"],
         size=size,
         about={"dtype": config.precision.dtype, "objective": config.objective.kind},
-        tensor_sizes=_tensor_sizes(job),
+        tensor_sizes=tensor_sizes(config, job.model),
         tensor=ways,
-        tensor_plan=tensor_plan(model.module) if max(ways) > 1 else None,
+        tensor_plan=tensor_plan(model.module, config.parallel) if max(ways) > 1 else None,
         tokens=lambda microbatch: sum(map(sum, microbatch["lengths"])),
         progress=progress,
         model=model.module,
@@ -70,13 +69,6 @@ def _label(block: nn.Module) -> str:
     if isinstance(block, SharedHeadBlock):
         return "multi-token layer"
     return "expert layer" if any(path.endswith("experts") for path, _ in block.named_modules()) else "layer"
-
-
-def _tensor_sizes(job: Job) -> tuple[int, ...]:
-    if job.model.settings.get("model_type") in FAMILIES:
-        with suppress(UsageError):  # A config.json may leave sizes to transformers' defaults.
-            return tensor_sizes(job.model.settings)
-    return (1,)
 
 
 def _kernels(job: Job) -> dict[str, str] | None:

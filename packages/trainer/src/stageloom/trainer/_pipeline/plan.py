@@ -52,7 +52,14 @@ def kernels_record(kernels: Mapping[str, str], backend: str) -> dict[str, object
 def _read_schedule(path: Path, blocks: int) -> Schedule:
     # torch's CSV does not say where to cut, so equal costs cut it evenly.
     even = Costs(blocks=(BlockCost(forward=1, backward_input=1, backward_weight=1),) * blocks)
-    return read_schedule(path, costs=even if path.suffix.lower() == ".csv" else None)
+    try:
+        return read_schedule(path, costs=even if path.suffix.lower() == ".csv" else None)
+    except UsageError as error:
+        try:
+            profiler.read_plan(path)
+        except UsageError:
+            raise error from None
+        raise UsageError(f"pipeline.schedule {path} is a plan; pass it with --plan") from None
 
 
 def _read_kernels(path: Path) -> tuple[dict[str, str], str]:

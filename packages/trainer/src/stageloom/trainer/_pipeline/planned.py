@@ -1,6 +1,7 @@
 """A run's Pipeline. It is given a whole step's microbatches, so nothing else has to know of the replicas."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +16,15 @@ class PlannedPipeline(Pipeline):
 
     #: The schedule that it runs, and what a whole step is predicted to cost.
     prediction: Plan
+    #: Ends a rank whose step or evaluation hangs.
+    deadline: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def step(self, microbatches: Iterable[Any], *args: Any, **options: Any) -> StepResult:
         return super().step(self._own(microbatches), *args, **options)
 
     def evaluate(self, microbatches: Iterable[Any], *args: Any, **options: Any) -> StepResult:
-        result, layout = super().evaluate(self._own(microbatches), *args, **options), self.prediction.layout
+        with self.deadline():
+            result, layout = super().evaluate(self._own(microbatches), *args, **options), self.prediction.layout
         if result.outputs is None or layout.data == 1:
             return result
         speaks = dist.get_rank() in range(0, layout.data * layout.tensor, layout.tensor)

@@ -15,6 +15,8 @@ def load_with_plan(path: Path, overrides: Sequence[str]) -> tuple[Config, Plan |
     config = load_config(path, overrides)
     if not (name := config.pipeline.plan):
         return config, None
+    if user_path(name).is_dir():
+        raise UsageError(f"the plan {name} is a folder. Name the file that `stageloom plan` wrote.")
     plan = read_plan(user_path(name))
     if plan.layout.expert > 1:
         raise UsageError(

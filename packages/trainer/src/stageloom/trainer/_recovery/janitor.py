@@ -1,16 +1,17 @@
 """Saves and frees a host's memory if the run's own processes are all killed before they can."""
 
+import fcntl
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stageloom.trainer._checkpoint.shelf import Shelf
 from stageloom.trainer._recovery.memory import HostMemory
 from stageloom.trainer._recovery.rescue import rescue
-from stageloom.trainer._run.folder import read_run_id
+from stageloom.trainer._run.folder import LOCK, read_run_id
 
 # A shell does the waiting, since it takes next to no memory. Every value is an argument, never part of the script.
 _WAIT = 'while kill -0 "$1" && [ -d "$2" ]; do sleep 1; done; [ -d "$2" ] && shift 2 && exec "$@"'
@@ -33,12 +34,33 @@ def janitor(owner: int, memory: HostMemory, run: Path, run_id: str) -> Iterator[
 
 def _sweep(memory: HostMemory, run: Path, run_id: str) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not memory.take_if_abandoned():
-        if time.monotonic() > deadline or not memory.folder.exists():
-            return  # A new run has taken it over.
+    while True:
+        is_late = time.monotonic() > deadline
+        # In the order in which a run takes them, so that neither waits for the other.
+        with _sharing(run) as is_free:
+            if (is_free or is_late) and memory.take_if_abandoned():
+                # A run that holds the folder for this long has gone on without the step.
+                if is_free and read_run_id(run) == run_id:
+                    rescue(memory, Shelf(run), meet=lambda: False)
+                return _free(memory)
+        if is_late or not memory.folder.exists():
+            return None  # A new run has taken it over.
         time.sleep(0.5)
-    if read_run_id(run) == run_id:
-        rescue(memory, Shelf(run), meet=lambda: False)
+
+
+@contextmanager
+def _sharing(run: Path) -> Iterator[bool]:
+    """Whether no run holds the folder. Every host's janitor may share its lock, and a new run waits for them."""
+    with ExitStack() as cleanup:
+        is_free = True
+        try:
+            fcntl.flock(cleanup.enter_context((run / LOCK).open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:  # The folder may have gone, and some cluster file systems have no locks.
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
+
+
+def _free(memory: HostMemory) -> None:
     for rank in memory.ranks():
         if own := memory.claim(rank, wait=False):
             own.free()

@@ -7,7 +7,7 @@ import yaml
 from stageloom import profiler
 from stageloom.core import UsageError, get_backend
 from stageloom.schedules import Schedule
-from stageloom.trainer._checkpoint.identity import changed_keys, config_record
+from stageloom.trainer._checkpoint.identity import changed_settings, config_record
 from stageloom.trainer._job import Job
 from stageloom.trainer._run.folder import CONFIG, PREDICTION
 
@@ -41,9 +41,14 @@ def still_fits(plan: profiler.Plan, job: Job) -> bool:
     pinned = job.plan.schedule
     if isinstance(pinned, Schedule) and job.config.pipeline.recompute is None and pinned != plan.schedule:
         return False
-    return isinstance(before, dict) and all(
-        key.startswith(_NO_BEARING) for key in changed_keys(before, config_record(job.config))
-    )
+    # Another release may cut the model into other blocks.
+    if plan.schedule.stages[-1].stop != job.blocks or not _has_sections(before):
+        return False
+    return all(key.startswith(_NO_BEARING) for key in changed_settings(before, config_record(job.config)))
+
+
+def _has_sections(config: object) -> bool:
+    return isinstance(config, dict) and all(isinstance(each, dict) for key, each in config.items() if key != "version")
 
 
 def with_kernels_of(plan: profiler.Plan | None, job: Job) -> Job:

@@ -14,7 +14,7 @@ from stageloom.trainer._checkpoint.shelf import Draft, Shelf, groups_to_write
 from stageloom.trainer._checkpoint.state import TrainingState
 from stageloom.trainer._config.schema import Config
 from stageloom.trainer._launch.together import on_first_rank
-from stageloom.trainer._recovery.memory import RankMemory
+from stageloom.trainer._recovery.resume import Start
 from stageloom.trainer._recovery.slot import Slot, Snapshot
 
 # How long a network file system may take to show one host's files to another.
@@ -24,13 +24,13 @@ _VISIBLE_WITHIN = 120
 class Protection:
     """Every rank makes the same calls. `overlap` is for a device whose copies can run beside the next step."""
 
-    def __init__(self, config: Config, state: TrainingState, about: Record, own: RankMemory, *, overlap: bool) -> None:
-        self._config, self._state, self._own = config, state, own
+    def __init__(self, config: Config, state: TrainingState, about: Record, start: Start, *, overlap: bool) -> None:
+        self._config, self._state, self._own = config, state, start.own
         # As a slot reads it back, so that a restarted rank can keep its slots.
         self._about = json.loads(json.dumps(about))
         self._shelf = Shelf(config.run.folder)
         self._copier = ThreadPoolExecutor(1, "stageloom-copy") if overlap else None
-        self._writer = ThreadPoolExecutor(1, "stageloom-save")
+        self._writer = ThreadPoolExecutor(1, "stageloom-save", initializer=start.watchdog.follow)
         self._copying: Future[None] | None = None
         self._saving: Future[None] | None = None
         self._draft: Draft | None = None

@@ -3,16 +3,16 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
 
-from stageloom.core import UsageError
+from stageloom.core import RankError, UsageError
 from stageloom.trainer._checkpoint.chunks import Record
-from stageloom.trainer._checkpoint.identity import changed_keys, check_same_job, config_record, identify
+from stageloom.trainer._checkpoint.identity import changed_settings, check_same_job, config_record, identify
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.shelf import Shelf
 from stageloom.trainer._job import Job
@@ -20,6 +20,7 @@ from stageloom.trainer._launch.together import gather, on_all, on_first_rank
 from stageloom.trainer._recovery.memory import HostMemory, RankMemory
 from stageloom.trainer._recovery.rescue import rescue
 from stageloom.trainer._recovery.slot import Snapshot
+from stageloom.trainer._recovery.watchdog import Watchdog
 from stageloom.trainer._run.folder import make_run_id, read_run_id
 
 _VISIBLE_WITHIN = 60
@@ -28,8 +29,8 @@ _PER_HOST = {"recovery.memory_dir"}
 
 @dataclass(frozen=True)
 class Start:
-    memory: HostMemory
     own: RankMemory
+    watchdog: Watchdog
     #: The config, what identifies the model and the data, and the lineage.
     about: Record
     saved: Snapshot | Checkpoint | None
@@ -42,23 +43,33 @@ class Start:
     def is_restart(self) -> bool:
         return isinstance(self.saved, Snapshot)
 
-    @property
-    def stack_file(self) -> Path:
-        return self.memory.stack_file(self.own.rank)
-
-    def changes(self) -> list[str]:
-        return list(changed_keys(self.saved.about["config"], self.about["config"]).values()) if self.saved else []
+    def changes(self) -> dict[str, str]:
+        return changed_settings(self.saved.about["config"], self.about["config"]) if self.saved else {}
 
     def describe(self) -> str:
         source = self.saved.folder if isinstance(self.saved, Checkpoint) else "host memory"
-        return "\n             ".join([f"resumed      step {self.step}, from {source}", *self.changes()])
+        return "\n             ".join([f"resumed      step {self.step}, from {source}", *self.changes().values()])
 
 
 @contextmanager
 def open_start(job: Job, say: Callable[[str], None], *, same_plan: bool) -> Iterator[Start]:
     """Every rank enters this. Memory is used only under the same plan, since each rank holds only its own blocks."""
+    memory = HostMemory.of(job.config, _shared_run_id(job.config.run.folder))
+    try:
+        with _start_in(memory, job, say, same_plan) as start:
+            yield start
+    except UsageError as error:
+        # After a fault the ranks restart, and their supervisor and its janitor need the folder.
+        if not isinstance(error, RankError):
+            memory.remove_if_empty()
+        raise
+    dist.barrier()
+    memory.remove_if_empty()
+
+
+@contextmanager
+def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_plan: bool) -> Iterator[Start]:
     config, shelf = job.config, Shelf(job.config.run.folder)
-    memory = HostMemory.of(config, _shared_run_id(config.run.folder))
     identity, lineage = on_first_rank(lambda: (identify(job), uuid.uuid4().hex[:12]))
     about: Record = {"config": config_record(config), "identity": identity, "lineage": lineage}
     own = _claim(memory)
@@ -68,7 +79,7 @@ def open_start(job: Job, say: Callable[[str], None], *, same_plan: bool) -> Iter
         dist.barrier()
         on_all(partial(rescue, memory, shelf, meet=lambda: bool(gather(None))))
         own = _claim(memory)
-    try:
+    with closing(own), Watchdog(memory.stack_file(own.rank), config.pipeline.timeout) as watchdog:
         on_first_rank(shelf.tidy)
         saved = saved or _newest_whole(shelf, say)
         if saved:
@@ -77,12 +88,8 @@ def open_start(job: Job, say: Callable[[str], None], *, same_plan: bool) -> Iter
         if isinstance(saved, Snapshot):
             about["lineage"] = saved.about["lineage"]
         own.forget_after(saved.step if isinstance(saved, Snapshot) else 0)
-        yield Start(memory, own, about, saved)
+        yield Start(own, watchdog, about, saved)
         own.free()
-    finally:
-        own.close()
-    dist.barrier()
-    memory.remove_if_empty()
 
 
 def _shared_run_id(folder: Path) -> str:
@@ -104,7 +111,7 @@ def _common_snapshot(own: RankMemory, about: Record, shelf: Shelf) -> Snapshot |
     usable = {
         (step, snapshot.about["lineage"]): snapshot
         for step, snapshot in own.snapshots().items()
-        if step >= shelf.newest() and not changed_keys(snapshot.about["config"], about["config"]).keys() - _PER_HOST
+        if step >= shelf.newest() and changed_settings(snapshot.about["config"], about["config"]).keys() <= _PER_HOST
     }
     common = set.intersection(*gather(set(usable)))
     return usable[max(common)] if common else None

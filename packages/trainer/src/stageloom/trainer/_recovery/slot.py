@@ -20,7 +20,9 @@ from stageloom.core import UsageError
 from stageloom.schedules import format_bytes
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
 
-_MAGIC = b"stageloom slot 1"
+_KIND = b"stageloom slot "
+#: It ends with the version.
+_MAGIC = _KIND + b"1"
 #: The magic, the progress's length, the room for it, and the index's length.
 _HEADER = struct.Struct("<16sQQQ")
 _LENGTH = slice(16, 24)
@@ -105,6 +107,11 @@ class Slot:
         with self.path.open("r+b") as file:
             mapped = mmap.mmap(file.fileno(), 0)
         magic, length, room, index = _HEADER.unpack_from(mapped)
+        if magic.startswith(_KIND) and magic != _MAGIC:
+            raise UsageError(
+                f"a newer stageloom left a step in {self.path.parent}. Resume with that one, or remove that folder to "
+                "go on from the last checkpoint."
+            )
         if magic == _MAGIC and length:
             start = _HEADER.size + room
             about, records = json.loads(mapped[start : start + index])

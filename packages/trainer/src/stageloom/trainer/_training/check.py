@@ -15,7 +15,6 @@ from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
 from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._data.microbatch import Microbatch
-from stageloom.trainer._hiddens.unsplit import LatentUnsplit
 from stageloom.trainer._job import Job
 from stageloom.trainer._objectives.build import build_objective
 from stageloom.trainer._objectives.reference import score, with_reference
@@ -24,7 +23,7 @@ from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
 from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._run.banner import describe_job, describe_plan
 from stageloom.trainer._text import printable
-from stageloom.trainer._training.unsplit import Unsplit
+from stageloom.trainer._training.unsplit import unsplit_step
 
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4}
 _NUDGE = 1e-3
@@ -116,11 +115,9 @@ def _compare(job: Job, loss: float, held: list[Held], dtype: torch.dtype) -> lis
     if lost := [name for name, _ in model.module.named_parameters() if name not in values]:
         return [Difference(0, "the loss"), *(Difference(math.inf, f"{name} on no rank") for name in lost)]
     _fill(model.module.eval(), values)
-    plain, microbatches = Unsplit(model, blocks, job.config.objective), _first_batch(job, torch.device("cpu"))
-    references = [plain.reference(each) if job.config.objective.kind == "dpo" else None for each in microbatches]
-    unsplit = LatentUnsplit(model, job.config) if job.config.hiddens.enabled else plain
+    step = unsplit_step(job.config, model, blocks, _first_batch(job, torch.device("cpu")))
     _nudge(model.module.named_parameters())
-    expected = unsplit.backpropagate(microbatches, references)
+    expected = step()
     gradients = {name: p.grad for name, p in model.module.named_parameters() if p.requires_grad}
     # A gradient that cancels out, as a reward model's last bias does, is all rounding and has no size of its own.
     largest = max((float(each.abs().max()) for each in gradients.values() if each is not None), default=0)

@@ -1,5 +1,6 @@
 """The `train`, `evaluation` and `sample` sections."""
 
+import math
 from dataclasses import dataclass
 
 from stageloom.core import UsageError
@@ -11,6 +12,8 @@ _MAX_MICROBATCHES = 4096
 @dataclass
 class TrainConfig:
     steps: int = 1000
+    #: In place of `steps`. `count_steps` turns it into them.
+    epochs: float | None = None
     global_batch: int = 16
     micro_batch: int = 4
 
@@ -18,8 +21,15 @@ class TrainConfig:
     def microbatches(self) -> int:
         return -(-self.global_batch // self.micro_batch)
 
+    def count_steps(self, examples: int) -> None:
+        if self.epochs is not None:
+            self.steps, self.epochs = max(1, math.ceil(round(self.epochs * examples / self.global_batch, 6))), None
+            self.check()
+
     def check(self) -> None:
         check_range("train.steps", self.steps, 1, 10**9)
+        if self.epochs is not None:
+            check_range("train.epochs", self.epochs, 1e-6, 1e6)
         check_range("train.global_batch", self.global_batch, 1, 1 << 20)
         check_range("train.micro_batch", self.micro_batch, 1, 1 << 20)
         if self.microbatches > _MAX_MICROBATCHES:

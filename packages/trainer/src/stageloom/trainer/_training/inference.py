@@ -43,7 +43,7 @@ def write_sample(pipe: Pipeline, job: Job) -> str:
             (logits,) = pipe.evaluate([inputs], return_outputs=True).outputs or []
             # A model may have more rows than its tokenizer has tokens.
             token = _draw(logits.flatten()[: tokenizer.vocabulary], config.sample.temperature, generator)
-            if token == tokenizer.eos_id:
+            if token in (tokenizer.eos_id, *tokenizer.end_ids):
                 break
             tokens.append(token)
     return tokenizer.decode(tokens)

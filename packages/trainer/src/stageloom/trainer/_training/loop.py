@@ -2,8 +2,9 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
-from stageloom.core import get_backend
+from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
 from stageloom.trainer._checkpoint.identity import check_same_model, identify_model
 from stageloom.trainer._checkpoint.state import TrainingState
@@ -16,13 +17,13 @@ from stageloom.trainer._model.build import Model
 from stageloom.trainer._objectives.build import build_objective, open_reference
 from stageloom.trainer._objectives.reference import Reference
 from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._pipeline.build import PlannedPipeline, build_blocks, build_pipeline
+from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._pipeline.planned import PlannedPipeline
 from stageloom.trainer._pipeline.typical import profile_typical, typical_seconds
 from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._recovery.plan import still_fits, stored_plan, with_kernels_of
 from stageloom.trainer._recovery.protection import Protection
 from stageloom.trainer._recovery.resume import Start, open_start
-from stageloom.trainer._recovery.watchdog import deadline
 from stageloom.trainer._run.banner import describe_job, describe_plan
 from stageloom.trainer._run.folder import SUMMARY, TRACE
 from stageloom.trainer._run.recorder import Recorder, open_recorder
@@ -30,6 +31,12 @@ from stageloom.trainer._run.summary import Figures, Meter, Summary
 from stageloom.trainer._training.inference import evaluate, write_sample
 from stageloom.trainer._training.progress import Progress
 from stageloom.trainer._training.step import Stepper, require_finite
+
+_BEARS_ON_THE_RESULT = (
+    *("optimizer.", "precision.", "hiddens.", "mup.", "train.global_batch"),
+    *("model.dropout", "model.lora_dropout", "model.balancing_weight"),
+    *(f"objective.{key}" for key in ("reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")),
+)
 
 
 def train_rank(job: Job) -> None:
@@ -40,15 +47,24 @@ def train_rank(job: Job) -> None:
         same_plan = on_first_rank(lambda: plan is not None and still_fits(plan, job))
         with open_start(job, recorder.say, same_plan=same_plan) as start:
             if start.step == config.train.steps and on_first_rank((config.run.folder / SUMMARY).exists):
-                recorder.say(
-                    f"{config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
-                    f"{''.join(f'; {change}' for change in start.changes())}. "
-                    "Raise train.steps to go on with it, or start a new run with run.dir=..."
-                )
+                _leave_finished(config, start, recorder)
             elif start.saved and same_plan:
                 _train(job, start, plan, recorder)
             else:
                 _train(with_kernels_of(plan, job) if start.saved else job, start, None, recorder)
+
+
+def _leave_finished(config: Config, start: Start, recorder: Recorder) -> None:
+    """With other settings it is a mistake, or a loop over learning rates would pass for a success."""
+    changes = start.changes()
+    message = (
+        f"{config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
+        f"{''.join(f'; {change}' for change in changes.values())}. "
+        "Raise train.steps to go on with it, or start a new run with run.dir=..."
+    )
+    if any(key.startswith(_BEARS_ON_THE_RESULT) for key in changes):
+        raise UsageError(message)
+    recorder.say(message)
 
 
 def _train(job: Job, start: Start, plan: Plan | None, recorder: Recorder) -> None:
@@ -60,6 +76,7 @@ def _train(job: Job, start: Start, plan: Plan | None, recorder: Recorder) -> Non
     offset = before.examples - start.step * config.train.global_batch if before else 0
     batches = TrainingBatches(job.data.train, config, get_backend().device, offset=offset)
     with build_pipeline(job, model, blocks, plan) as pipe:
+        pipe.deadline = partial(start.watchdog.deadline, pipe.prediction.step_seconds)
         if not start.is_restart:
             recorder.say(describe_plan(job, pipe))
         if before and (plan or start.step == config.train.steps):
@@ -105,15 +122,13 @@ class _Steps:
         self.recorder.begin(pipe, progress.metrics if progress else None, new_plan=new_plan)
         steps = range(start.step + 1, config.train.steps + 1)
         meter = Meter(steps, figures, trace=config.run.trace)
-        # Longer than the pipeline's own limit, whose message says more.
-        patience = config.pipeline.timeout + 5 + 10 * pipe.prediction.step_seconds
         # A live reference writes to the weights before the update, so the copy cannot be left running.
         overlap = get_backend().device.type != "cpu" and config.objective.reference != "live"
-        with closing(Protection(config, state, about, start.own, overlap=overlap)) as protection:
+        with closing(Protection(config, state, about, start, overlap=overlap)) as protection:
             protection.catch_up(start.step)
             for step in steps:
                 trace = config.run.folder / TRACE if step == meter.traced_step else None
-                with deadline(patience, start.stack_file), meter.watching(step):
+                with pipe.deadline(), meter.watching(step):
                     metrics = stepper.run(step, self.batches.at(step), trace, before_update=protection.settle)
                 meter.add(metrics.step_seconds)
                 if job.data.held_out is not None and _evaluates_at(step, config):

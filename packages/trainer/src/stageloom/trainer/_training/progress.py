@@ -1,10 +1,29 @@
 """All that a run has to remember of its last step, besides tensors."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from stageloom.trainer._run.metrics import StepMetrics
 from stageloom.trainer._run.summary import Figures
+
+# From each stored name, which is part of a checkpoint's format, to its field. A new one needs a default there.
+_METRICS = {
+    "step": "step",
+    "loss": "loss",
+    "grad_norm": "grad_norm",
+    "learning_rate": "learning_rate",
+    "step_seconds": "step_seconds",
+    "tokens_per_second": "tokens_per_second",
+    "loss_scale": "loss_scale",
+    "skipped_steps": "skipped_steps",
+    "others": "others",
+    "held_out": "held_out",
+}
+_FIGURES = {
+    "predicted_step_seconds": "predicted_seconds",
+    "predicted_peak_bytes": "predicted_peaks",
+    "measured_peak_bytes": "measured_peaks",
+}
 
 
 @dataclass(frozen=True)
@@ -17,9 +36,18 @@ class Progress:
     figures: Figures
 
     def record(self) -> dict[str, Any]:
-        return {"step": self.metrics.step, **asdict(self)}
+        return {
+            "step": self.metrics.step,
+            "metrics": {name: getattr(self.metrics, field) for name, field in _METRICS.items()},
+            "examples": self.examples,
+            "loss_scale": self.loss_scale,
+            "figures": {name: getattr(self.figures, field) for name, field in _FIGURES.items()},
+        }
 
     @classmethod
     def read(cls, record: dict[str, Any]) -> "Progress":
-        metrics, figures = StepMetrics(**record["metrics"]), Figures(**record["figures"])
-        return cls(metrics, record["examples"], record["loss_scale"], figures)
+        metrics, figures = (
+            {field: stored[name] for name, field in fields.items() if name in stored}
+            for stored, fields in ((record["metrics"], _METRICS), (record["figures"], _FIGURES))
+        )
+        return cls(StepMetrics(**metrics), record["examples"], record["loss_scale"], Figures(**figures))

@@ -3,7 +3,8 @@
 Nothing here is padded, packed or cut into chunks, and no count comes from the trainer's objectives.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from stageloom.core import AuxiliaryTerm, collect_auxiliary
+from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
+from stageloom.trainer._hiddens.unsplit import LatentUnsplit
 from stageloom.trainer._model.build import Model
 from stageloom.trainer._model.custom import call_block
 from stageloom.trainer._objectives.config import ObjectiveConfig
@@ -26,7 +29,18 @@ class Document(NamedTuple):
     labels: Tensor
 
 
-class Unsplit:
+def unsplit_step(
+    config: Config, model: Model, blocks: Sequence[nn.Module], microbatches: Sequence[Microbatch]
+) -> Callable[[], float]:
+    """Each call adds the step's gradients to the model's, and gives its loss. DPO's reference is the model as it is."""
+    if config.hiddens.enabled:
+        return partial(LatentUnsplit(model, config).backpropagate, microbatches)
+    unsplit = _Unsplit(model, blocks, config.objective)
+    references = [unsplit.reference(each) if config.objective.kind == "dpo" else None for each in microbatches]
+    return partial(unsplit.backpropagate, microbatches, references)
+
+
+class _Unsplit:
     def __init__(self, model: Model, blocks: Sequence[nn.Module], config: ObjectiveConfig) -> None:
         self._model, self._blocks, self._config = model, blocks, config
 

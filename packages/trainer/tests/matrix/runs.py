@@ -1,0 +1,219 @@
+"""Runs rows of the matrix, many on each set of ranks. benchmarks/feature_matrix.py shares it.
+
+A row trains for four steps, and has to agree with three things that share none of its layout:
+- the unsplit model's gradients in float64, under the very schedule that the row trained on;
+- the losses and gradient norms of an uninterrupted run in one process and in fp32;
+- that run's held-out figure, when transformers or peft works it out from the row's export.
+"""
+
+import gc
+import io
+import json
+import os
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+from packages.trainer.tests.forked import read_metrics
+from packages.trainer.tests.matrix.features import PAIRS, ranks, settings
+from stageloom.core import UsageError
+from stageloom.core.testing import run_ranks
+
+_STOPS_AFTER = 2
+#: Relative, for losses and for gradient norms.
+_TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 3e-2), "bf16": (3e-2, 0.2)}
+# The profiler does not count the microbatches themselves, which are large beside a model this small.
+_BYTES_OF_DATA = 8192
+_profiles = {}
+
+
+class StoppedError(Exception):
+    pass
+
+
+def prepare(folder):
+    run_ranks(_prepare, 1, folder)
+
+
+def refusals_of(folder, rows):
+    """The message that refuses each before any rank starts, or None."""
+    return run_ranks(_refusals_of, 1, folder, rows)[0]
+
+
+def run(folder, rows):
+    """`rows` are by name. Returns each one's problems, and its differences from the reference."""
+    first, second = [], []
+    for name, row in rows.items():
+        resume = row["resume"]
+        before, after = (_elsewhere(row) if resume == other else row for other in ("into", "out"))
+        first.append((f"{name}-reference", _reference(row), False, False))
+        first += [(name, before, resume == "out", True)] * (resume != "never")
+        second.append((name, after, resume != "out", False))
+    for runs in (first, second):
+        for size in sorted({ranks(row) for _, row, _, _ in runs}):
+            run_ranks(_train_each, size, folder, [each for each in runs if ranks(each[1]) == size], timeout=900)
+    return run_ranks(_judge_each, 1, folder, rows, timeout=900)[0]
+
+
+def _reference(row):
+    plain = {"schedule": "gpipe", "recompute": "null", "pipeline": "1", "replicas": "one", "memory_limit": "off"}
+    plain |= {"dtype": "fp32", "island": "off", "kernels": "torch", "evaluation": "on", "trace": "false"}
+    # Dropout inside a split layer differs from rank to rank.
+    return row | plain | ({} if row["dropout"] == "on" and row["objective"] not in PAIRS else {"tensor": "1"})
+
+
+def _elsewhere(row):
+    other = _reference(row) | {key: row[key] for key in ("dtype", "island", "evaluation")}
+    return other | ({"pipeline": "2", "schedule": "1f1b"} if ranks(other) == ranks(row) else {})
+
+
+def _job(name, row):
+    from stageloom.trainer._job import prepare_job
+
+    return prepare_job(Path("empty.yaml"), [*settings(row), f"run.dir={name}"])
+
+
+def _prepare(folder):
+    from packages.trainer.tests.matrix.inputs import write_inputs
+
+    os.chdir(folder)
+    write_inputs()
+
+
+def _refusals_of(folder, rows):
+    os.chdir(folder)
+    messages = [None] * len(rows)
+    for at, row in enumerate(rows):
+        try:
+            _job("refused", row)
+        except UsageError as error:
+            messages[at] = str(error)
+    return messages
+
+
+def _train_each(folder, runs):
+    os.chdir(folder)
+    gc.freeze()  # The profiler looks through every object that is not frozen, once for each block.
+    for name, row, is_judged, stops in runs:
+        gc.collect()  # An earlier run's tensors would count in this one's peak.
+        try:
+            with redirect_stdout(io.StringIO()) as out:
+                found = _train(name, row, is_judged, stops)
+        except Exception as error:
+            error.add_note(f"In the run {name}: {' '.join(settings(row))}")
+            raise
+        if os.environ["RANK"] == "0":
+            with Path(name, "notes.jsonl").open("a") as notes:
+                print(json.dumps({**found, "said": out.getvalue()}), file=notes)
+
+
+def _train(name, row, is_judged, stops):
+    import torch.distributed as dist
+
+    from stageloom.profiler import Repeats, read_plan
+    from stageloom.trainer._pipeline import build
+    from stageloom.trainer._run.summary import Meter
+    from stageloom.trainer._training import check, loop
+
+    job, found = _job(name, row), {}
+    with ExitStack() as changes:
+        change = lambda *what: changes.enter_context(patch.object(*what))  # noqa: E731
+        change(build, "BRIEFLY", Repeats(count=1))
+        if row["kernels"] == "torch":  # A second profile only serves the summary.
+            change(loop, "profile_typical", lambda *_: None)
+        if row["memory_limit"] == "on":
+            change(build, "predict", partial(_predict_at_the_least, build.predict, found))
+        else:
+            change(Meter, "watching", lambda *_: nullcontext())
+        if not is_judged and row["resume"] != "same":
+            change(build, "profile_model", partial(_any_profile, build.profile_model))
+        if stops:
+            change(loop.Stepper, "run", _stopping(loop.Stepper.run))
+            # After an error it would close the mesh's groups, which the next run needs.
+            change(loop.PlannedPipeline, "__exit__", lambda pipe, *_: pipe.close())
+        with suppress(StoppedError):
+            loop.train_rank(job)
+        dist.barrier()
+        if is_judged:
+            change(
+                check, "build_pipeline", partial(build.build_pipeline, prediction=read_plan(f"{name}/prediction.json"))
+            )
+            found["gradients"] = check.check_rank(job)
+    return found
+
+
+def _predict_at_the_least(predict, found, job, *others):
+    """The tightest limit that is accepted."""
+    from stageloom.schedules import DoesNotFit
+
+    def within(limit):
+        pipeline = replace(job.config.pipeline, memory_limit=f"{limit}B")
+        return predict(replace(job, config=replace(job.config, pipeline=pipeline)), *others)
+
+    try:
+        within(1)
+    except DoesNotFit as refusal:
+        found["limit"] = refusal.smallest_limit
+    return within(found["limit"])
+
+
+def _any_profile(measure, jobs, model, blocks, *others):
+    """Under a fixed schedule and without a limit, the costs of any model with as many blocks will do."""
+    if (key := (len(blocks), jobs[0].config.parallel.tensor)) not in _profiles:
+        _profiles[key] = measure(jobs, model, blocks, *others)
+    return _profiles[key]
+
+
+def _stopping(run):
+    def until(stepper, step, *others, **options):
+        if step > _STOPS_AFTER:
+            raise StoppedError
+        return run(stepper, step, *others, **options)
+
+    return until
+
+
+def _judge_each(folder, rows):
+    os.chdir(folder)
+    return {name: _judge(name, row) for name, row in rows.items()}
+
+
+def _judge(name, row):
+    from packages.trainer.tests.matrix.stock import exported_figures
+
+    run, reference = Path(name), Path(f"{name}-reference")
+    notes = [json.loads(line) for line in (run / "notes.jsonl").read_text().splitlines()]
+    found, expected = read_metrics(run), read_metrics(reference)
+    precision = "bf16" if row["island"] == "bf16" else row["dtype"]
+    for_losses, for_norms = _TOLERANCES[precision]
+    keys = [key for key in expected[-1] if key.endswith("loss") and (row["evaluation"] == "on" or "held_" not in key)]
+    lines = list(zip(found, expected, strict=True))
+    figure, exported = exported_figures(_job(name, row | {"evaluation": "on"}))
+    gaps = {
+        "loss": max(_gap(own[key], true[key], 1) for own, true in lines for key in keys if key in true),
+        "norm": max(_gap(own["grad_norm"], true["grad_norm"], 0) for own, true in lines),
+        "export": max(_gap(value, expected[-1][figure], 1) for value in exported),
+    }
+    problems = [
+        f"{key} is {gaps[key]:.1e} off" for key in gaps if not gaps[key] <= (for_norms if key == "norm" else for_losses)
+    ]
+    if not any(note.get("gradients") for note in notes):
+        problems.append(f"the gradients differ: {[note['said'][-700:] for note in notes if 'gradients' in note]}")
+    if (f"resumed      step {_STOPS_AFTER}" in notes[-1]["said"]) == (row["resume"] == "never"):
+        problems.append(f"it started from the wrong step: {notes[-1]['said']}")
+    if row["memory_limit"] == "on":
+        limit = next(note["limit"] for note in notes if "limit" in note)
+        if row["resume"] != "out":
+            peak = max(json.loads((run / "summary.json").read_text())["measured_peak_bytes"])
+            gaps["peak"] = peak / limit
+            problems += [f"it took {peak} bytes under a limit of {limit}"] * (peak > limit + _BYTES_OF_DATA)
+    if row["sample"] == "on" and row["objective"] != "orm":
+        own, true = ((each / "sample.txt").read_text() for each in (run, reference))
+        problems += [f"it wrote {own!r} and not {true!r}"] * (precision == "fp32" and own != true)
+    return problems, {"precision": precision, **gaps}
+
+
+def _gap(found, expected, floor):
+    return abs(found - expected) / max(abs(expected), floor)
