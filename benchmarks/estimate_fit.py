@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stageloom.profiler import DEVICES, Layout, price
+from stageloom.profiler import Layout, price
 from stageloom.profiler._estimate.estimate import estimate
 from stageloom.profiler._estimate.roofline import FITTED, Efficiency
 from stageloom.profiler._estimate.shape import read_shape
+from stageloom.profiler._internal import DEVICES
 
 
 class Run(NamedTuple):
@@ -85,13 +86,13 @@ def mosaic(device):
     }
     for name, length, devices, size, batch, recomputes, speed in rows[device]:
         config, mode = gpt(*shapes[name], 50368, 0), "layers" if recomputes else "none"
-        layout = Layout(data=devices, micro_batch=size, shard_optimizer=True, schedule="1f1b", recompute=mode)
+        layout = Layout(data=devices, micro_batch=size, shard="optimizer", schedule="1f1b", recompute=mode)
         yield Run(f"MPT {name}", config, device, "bf16", "flash", length, batch, layout, batch * length / speed)
 
 
 def torchtitan():
     """Llama 3 70B with FSDP2 and full recomputation on 64 A100s, from docs/performance.md in pytorch/torchtitan."""
-    layout = Layout(data=64, shard_optimizer=True, schedule="1f1b", recompute="layers")
+    layout = Layout(data=64, shard="optimizer", schedule="1f1b", recompute="layers")
     yield Run("Llama 3 70B", llama(64, 8192, 80, 28672), "a100", "bf16", "flash", 8192, 64, layout, 8192 / 331)
 
 

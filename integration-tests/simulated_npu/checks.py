@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch_npu.streams import state
 
-from stageloom.backends.ascend import load
-from stageloom.core import UsageError, backend_states, choose_backend, get_backend
+from stageloom.backends.ascend._loading import load
+from stageloom.core import UsageError, get_backend
+from stageloom.core._internal import backend_states, choose_backend
 from stageloom.core.testing import run_ranks
 from stageloom.core.testing.conformance import BackendConformance
 from stageloom.schedules import Pipeline

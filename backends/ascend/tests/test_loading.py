@@ -6,7 +6,7 @@ import pytest
 
 PROBE = """
 import sys
-from stageloom.backends.ascend import load
+from stageloom.backends.ascend._loading import load
 from stageloom.core import BackendError
 try:
     load()

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -10,10 +11,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stageloom.backends.cuda import CudaBackend
+from stageloom.backends.cuda._backend import CudaBackend
 from stageloom.core import UsageError
 from stageloom.core.devices import Link
 from stageloom.core.devices._streams import DeviceModule
+
+SAFE = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ, SAFE):
+        yield
 
 
 @pytest.fixture
@@ -116,6 +125,28 @@ def test_each_missing_piece_is_named(gpus, monkeypatch):
     gpus.device_count.return_value = 0
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA_VISIBLE_DEVICES=''" in backend.unavailable()
+
+
+@pytest.mark.parametrize(("count", "started", "expected"), [(2, False, "EAGER"), (1, False, None), (2, True, None)])
+def test_the_driver_starts_with_settings_under_which_sends_can_cross(gpus, monkeypatch, count, started, expected):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+    del os.environ["CUDA_MODULE_LOADING"]
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"], gpus.device_count.return_value, seen = "1", count, []
+    gpus.is_available.side_effect = lambda: seen.extend(map(os.environ.get, SAFE))
+    CudaBackend().unavailable()
+    assert seen == ["1", expected]
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", mock.Mock(), raising=False)
+    with pytest.warns(UserWarning, match="can deadlock unless CUDA starts with CUDA_DEVICE_MAX_CONNECTIONS=32"):
+        CudaBackend().connect(Link("store", 1, [4, 5], "name"))
+
+
+@pytest.mark.parametrize(("ranks", "interface"), [(1, "lo"), (16, None)])
+def test_a_callers_own_group_may_span_machines(gpus, monkeypatch, ranks, interface):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME")
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: ranks)
+    assert (CudaBackend().device.index, os.environ.get("NCCL_SOCKET_IFNAME")) == (0, interface)
 
 
 @pytest.fixture(params=["ieee", "tf32"])

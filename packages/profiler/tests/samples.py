@@ -1,8 +1,9 @@
 """Profiles whose figures are round, so that a test can work out its answer by hand."""
 
-from stageloom.profiler import BlockProfile, Link, Measurement, Network, Profile, Setting
+from stageloom.profiler import Link, Network, Profile
+from stageloom.profiler._internal import BlockProfile, Measurement, Setting
 
-FREE = Link.of(1e24, 0)
+FREE = Link.of(1e24, latency=0)
 LLAMA_70B = {
     "model_type": "llama",
     "num_hidden_layers": 80,

@@ -4,7 +4,8 @@ import pytest
 
 from packages.profiler.tests.samples import LLAMA_70B
 from stageloom.core import UsageError
-from stageloom.profiler import DEVICES, Layout, estimate_profile, price
+from stageloom.profiler import Layout, estimate_profile, price
+from stageloom.profiler._internal import DEVICES
 
 GPT_22B = {"model_type": "gpt2", "n_head": 64, "n_embd": 6144, "n_layer": 48, "vocab_size": 51200}
 MIXTRAL = {**LLAMA_70B, "model_type": "mixtral", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 32000}

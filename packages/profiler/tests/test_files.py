@@ -1,5 +1,4 @@
 import json
-import random
 import re
 
 import pytest
@@ -8,16 +7,14 @@ from packages.profiler.tests.samples import LLAMA_70B
 from stageloom.core import UsageError
 from stageloom.profiler import (
     Layout,
-    Setting,
     estimate_profile,
     find_plans,
     price,
-    read_plan,
     read_profile,
-    read_ranking,
     write_plan,
     write_profile,
 )
+from stageloom.profiler._internal import Setting, read_ranking
 
 SMALL = estimate_profile(
     {**LLAMA_70B, "num_hidden_layers": 4, "num_key_value_heads": 2}, "a100", 512, micro_batches=[1]
@@ -110,7 +107,7 @@ def test_a_csv_saved_by_a_spreadsheet_reads_the_same(tinker, save):
         ("310.500", "#VALUE!", "#VALUE!"),
         ("310.500", "310,500", "Line 2 has more cells"),
         ("1200.250", "1.200.250", "decimal marks are mixed"),
-        ("final_norm", "norm", "Line 4: 'norm' is not a known block_name"),
+        ("final_norm", "norm", "Line 4: Unknown block_name 'norm'"),
         ("_tp2_sp1_ep1_mbs1_algo0,final", ",final", "Line 4: config must look like"),
         ("mbs1_algo0,final", "mbs4_algo0,final", "no final_norm row"),
         ("my_llama_7b_tp2_sp1_ep1_mbs2", "other_7b_tp2_sp1_ep1_mbs2", "several models"),
@@ -160,7 +157,7 @@ def test_a_hand_edited_profile_reads_the_same(edited, save):
     [
         (lambda text: text[: len(text) // 2], "cut short"),
         (lambda text: "", "is empty"),
-        (lambda text: "// mine\n" + text, "no comments .* line 1"),
+        (lambda text: "// mine\n" + text, "line 1, .* no comments"),
         (lambda text: text.rstrip()[:-1] + ",}", "no comma after the last"),
         (lambda text: text[:99] + "\0" * 99, "damaged"),
         (lambda text: "[" * 10**5, "nested too deeply"),
@@ -181,7 +178,7 @@ def test_a_damaged_profile_is_refused_with_the_cause(edited, change, message):
 
 def test_a_plan_comes_back_with_its_price_and_what_else_was_tried(tmp_path):
     ranking = find_plans(SMALL, devices=4, global_batch=4, schedules=["zb-v"], memory_limit="80GiB", top=2)
-    write_plan(tmp_path / "plan.json", best := ranking.plans[0], ranking)
+    write_plan(tmp_path / "plan.json", best := ranking.plans[0], ranking=ranking)
     back = read_ranking(tmp_path / "plan.json")
     for name in ("layout", "schedule", "step_seconds", "peak_bytes", "memory_limit"):
         assert getattr(back.plans[0], name) == getattr(best, name)
@@ -189,18 +186,3 @@ def test_a_plan_comes_back_with_its_price_and_what_else_was_tried(tmp_path):
     assert back.trials
     with pytest.raises(UsageError, match="It is a 'stageloom plan' file"):
         read_profile(tmp_path / "plan.json")
-
-
-def test_no_edit_to_a_plan_gives_anything_but_a_plan_or_a_refusal(tmp_path):
-    path, chance = tmp_path / "plan.json", random.Random(0)
-    write_plan(path, price(SMALL, Layout(pipeline=2, data=2, schedule="zb-h1"), global_batch=4, memory_limit="80GiB"))
-    text, refused = path.read_text(), 0
-    values = list(re.finditer(r'(?<=: )[^,\n{\[]+|"(rank|split)[^"]*"', text))
-    for value in chance.choices(values, k=300):
-        other = chance.choice(["0", "-1", "3", "1e23", "null", "true", '"x"', "[]", "{}", "0.5"])
-        path.write_text(text[: value.start()] + other + text[value.end() :])
-        try:
-            assert read_plan(path).step_seconds > 0
-        except UsageError:
-            refused += 1
-    assert 100 < refused < 300

@@ -11,7 +11,9 @@ from stageloom.schedules import DoesNotFit, Schedule
 
 HEAVY = block(weights=100, gradients=100, optimizer_state=200, optimizer=4, activation=50, weight_stash=40, output=5)
 TIE = Tie(kinds=("embedding", "head"), weights=100, gradients=100)
-TIED = profile({"embedding": HEAVY, "layer": HEAVY, "head": HEAVY}, {"layer": 2}, ties=(TIE,), link=Link.of(100, 0))
+TIED = profile(
+    {"embedding": HEAVY, "layer": HEAVY, "head": HEAVY}, {"layer": 2}, ties=(TIE,), link=Link.of(100, latency=0)
+)
 
 
 def test_a_slow_first_stage_is_simulated():
@@ -33,8 +35,8 @@ def test_1f1b_holds_one_microbatch_less_on_each_rank():
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_replicas_reduce_round_a_ring_and_may_share_the_optimizer(sharded):
-    single = profile({"layer": HEAVY}, link=Link.of(10, 0))
-    plan = price(single, Layout(data=4, shard_optimizer=sharded, schedule="1f1b"), global_batch=8)
+    single = profile({"layer": HEAVY}, link=Link.of(10, latency=0))
+    plan = price(single, Layout(data=4, shard="optimizer" if sharded else "none", schedule="1f1b"), global_batch=8)
     ring = 2 * 3 / 4 * 100 / 10
     assert plan.step_seconds == pytest.approx(2 * 3 + ring + (1 if sharded else 4))
     assert plan.parts["reduction"] == pytest.approx(ring / 2 if sharded else ring)
@@ -43,7 +45,7 @@ def test_replicas_reduce_round_a_ring_and_may_share_the_optimizer(sharded):
 
 def test_a_boundary_between_nodes_takes_the_slower_link():
     def step(per_node):
-        network = Network(devices_per_node=per_node, within_node=FREE, between_nodes=Link.of(1, 0.5))
+        network = Network(devices_per_node=per_node, within_node=FREE, between_nodes=Link.of(1, latency=0.5))
         chain = profile({"layer": block(output=5)}, {"layer": 2}, network=network)
         return price(chain, Layout(pipeline=2, schedule="1f1b"), global_batch=1).step_seconds
 
@@ -135,11 +137,10 @@ def test_a_layout_that_cannot_be_priced_is_refused(layout, message):
 
 
 def test_megatron_gets_the_nearest_that_it_can_run():
-    layers = profile(
-        {"embedding": block(0.01), "layer": HEAVY, "head": block(3)}, {"layer": 7}, about={"dtype": "bf16"}
-    )
-    layout = Layout(pipeline=2, data=2, shard_optimizer=True, schedule="zb-h1")
-    plan = price(layers, layout, global_batch=6, memory_limit=1800)
+    kinds = {"embedding": block(0.01), "layer": replace(HEAVY, activation=200), "head": block(3)}
+    layers = profile(kinds, {"layer": 7}, about={"dtype": "bf16"})
+    layout = Layout(pipeline=2, data=2, shard="optimizer", schedule="zb-h1")
+    plan = price(layers, layout, global_batch=6, memory_limit=1900)
     nearest = megatron_plan(plan)
     assert (nearest.layout.schedule, nearest.layout.recompute, nearest.fits) == ("1f1b", "layers", True)
     assert " ".join(megatron_flags(plan)) == (
@@ -147,3 +148,45 @@ def test_megatron_gets_the_nearest_that_it_can_run():
         "--micro-batch-size 1 --global-batch-size 6 --seq-length 8 --use-distributed-optimizer --overlap-grad-reduce "
         "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1 --bf16"
     )
+
+
+DECODER = profile({"embedding": block(0.01), "layer": HEAVY, "head": block(3)}, {"layer": 7})
+
+
+def flag(plan, name):
+    flags = megatron_flags(plan)
+    return flags[flags.index(name) + 1]
+
+
+def test_megatron_is_given_whole_microbatches_and_interleaves_only_whole_rounds():
+    layout = Layout(pipeline=2, data=2, schedule="interleaved", recompute="none")
+    for batch, whole, stages in [(8, "8", 4), (7, "8", 4), (6, "6", 2)]:
+        plan = price(DECODER, layout, global_batch=batch)
+        assert flag(plan, "--global-batch-size") == whole
+        assert len(flag(plan, "--pipeline-model-parallel-layout").split("|")) == stages
+
+
+def test_megatron_gets_all_multi_token_layers_in_one_stage():
+    kinds = {"embedding": block(0.01), "layer": block(), "multi-token layer": block(3), "head": block(0.5)}
+    layout = Layout(pipeline=3, schedule="1f1b", recompute="none")
+    plan = price(profile(kinds, {"layer": 2, "multi-token layer": 2}), layout, global_batch=4)
+    assert plan.schedule.split == (3, 1, 2)
+    assert flag(plan, "--pipeline-model-parallel-layout") == "Et|t|mmL"
+
+
+def test_blocks_leave_a_rank_that_is_over_the_limit():
+    layout = Layout(pipeline=2, schedule="1f1b", recompute="none")
+    free, tight = (price(DECODER, layout, global_batch=4, memory_limit=limit) for limit in (None, 1700))
+    assert (free.schedule.split, tight.schedule.split, tight.fits) == ((6, 3), (6, 3), False)
+    assert price(DECODER, layout, global_batch=4, memory_limit=2100).schedule.split == (5, 4)
+
+
+def test_a_tied_table_that_the_tensor_plan_leaves_whole_is_sent_whole():
+    def tie_seconds(table):
+        [whole] = TIED.measurements
+        kinds = whole.kinds | dict.fromkeys(TIE.kinds, replace(HEAVY, weights=table, gradients=table))
+        split = replace(whole, setting=replace(whole.setting, tensor=2), kinds=kinds)
+        both = replace(TIED, source="measured", measurements=(whole, split))
+        return price(both, Layout(pipeline=2, tensor=2, schedule="1f1b"), global_batch=2).parts["ties"]
+
+    assert tie_seconds(50) < 1.5 < tie_seconds(100)

@@ -7,7 +7,8 @@ import pytest
 
 from packages.profiler.tests.samples import LLAMA_70B, block, profile
 from stageloom.core import UsageError
-from stageloom.profiler import Layout, Link, Setting, estimate_profile, find_plans, price
+from stageloom.profiler import Layout, Link, estimate_profile, find_plans, price
+from stageloom.profiler._internal import Setting
 from stageloom.profiler._profile import Tie
 from stageloom.schedules import KINDS, validate
 
@@ -24,12 +25,12 @@ def random_profile(seed):
     sizes = {rows: {kind: at(rows, *figures) for kind, figures in kinds.items()} for rows in (1, 2)}
     ties = (Tie(kinds=("embedding", "head"), weights=50, gradients=50),) * (seed % 2)
     source = "measured" if seed % 3 else "estimated"
-    return profile(sizes, {"layer": 6}, link=Link.of(draw(20, 400), 0.01), ties=ties, source=source)
+    return profile(sizes, {"layer": 6}, link=Link.of(draw(20, 400), latency=0.01), ties=ties, source=source)
 
 
 def every_named_plan(costs, limit):
-    for pipeline, rows, sharded, kind in product((1, 2, 4), (1, 2), (False, True), KINDS):
-        layout = Layout(pipeline=pipeline, data=4 // pipeline, micro_batch=rows, shard_optimizer=sharded, schedule=kind)
+    for pipeline, rows, shard, kind in product((1, 2, 4), (1, 2), ("none", "optimizer"), KINDS):
+        layout = Layout(pipeline=pipeline, data=4 // pipeline, micro_batch=rows, shard=shard, schedule=kind)
         with suppress(UsageError):
             yield price(costs, layout, global_batch=8, memory_limit=limit)
 
@@ -55,7 +56,7 @@ def test_the_top_plan_fits_and_no_named_one_beats_it(seed):
 
 def test_each_rejection_has_its_cause():
     costs = replace(random_profile(0), out_of_memory=(Setting(sequence_length=8, micro_batch=4),))
-    ranking = find_plans(costs, devices=2, global_batch=6, memory_limit=3000, schedules=["1f1b"], shard_optimizer=False)
+    ranking = find_plans(costs, devices=2, global_batch=6, memory_limit=3000, schedules=["1f1b"], shard=["none"])
     why = {(each.layout.pipeline, each.layout.micro_batch): f"{each.cause}: {each.detail}" for each in ranking.rejected}
     assert why[1, 2] == "batch: 6 is not a multiple of 2 x 2"
     assert why[1, 1].startswith("memory: weights, gradients and optimizer state take")
@@ -81,3 +82,27 @@ def test_a_large_model_is_divided_until_it_fits():
     assert plan.layout.devices == 64
     assert 70e9 * 18 / 64 < max(plan.peak_bytes) <= 40 * 2**30
     assert find_plans(costs, memory_limit="18GiB", **options).plans == ()
+
+
+def test_tensor_ranks_stay_within_a_node_and_sequence_parallelism_can_be_left_out():
+    costs = estimate_profile({**LLAMA_70B, "num_hidden_layers": 2}, "a100", 512, micro_batches=[1])
+    costs = replace(costs, network=replace(costs.network, devices_per_node=4))
+    ranking = find_plans(costs, devices=8, global_batch=8, schedules=["1f1b"], sequence_parallel=False, top=1)
+    tried = {(each.layout.tensor, each.layout.sequence_parallel) for each in (*ranking.plans, *ranking.rejected)}
+    assert tried == {(1, False), (2, False), (4, False)}
+    with pytest.raises(UsageError, match="does not divide a node of 4"):
+        price(costs, Layout(tensor=8), global_batch=8)
+
+
+def test_one_rank_takes_the_leanest_schedule_that_is_allowed():
+    layers, options = profile({"layer": block(activation=10)}, {"layer": 2}), {"devices": 1, "global_batch": 8}
+    [plan] = find_plans(layers, memory_limit=30, schedules=["gpipe", "1f1b"], recompute="none", **options).plans
+    assert plan.layout.schedule == "1f1b"
+    with pytest.raises(UsageError, match=r"such as \['1f1b'\]"):
+        find_plans(layers, schedules="1f1b", **options)
+
+
+def test_an_optimizer_with_no_state_is_leaner_unsharded():
+    plain = profile({"layer": block(weights=1e9, gradients=1e9, optimizer=1)}, source="measured")
+    [plan] = find_plans(plain, devices=2, global_batch=2, memory_limit=2.3e9, schedules=["1f1b"]).plans
+    assert plan.layout.shard == "none"

@@ -41,7 +41,9 @@ def test_round_trips(tmp_path, seed):
 
 
 def test_the_answer_format(tmp_path):
-    write_schedule(tmp_path / "a.json", Schedule.from_order(["0F0 0R0 0B0", "1F0 1B0"], [2, 1], [[2], [0]]))
+    write_schedule(
+        tmp_path / "a.json", Schedule.from_order(["0F0 0R0 0B0", "1F0 1B0"], split=[2, 1], recompute=[[2], [0]])
+    )
     assert json.loads((tmp_path / "a.json").read_text()) == {
         "version": 1,
         "stages": [{"blocks": [0, 2], "rank": 0}, {"blocks": [2, 3], "rank": 1}],
@@ -72,7 +74,7 @@ def test_a_case_as_editors_save_it(tmp_path, encoding):
         ({**CASE, "blocks": [0] * 5000}, "from 1 to 4096"),
         ({**CASE, "version": 2}, "format version 2"),
         ([CASE], "Expected an object"),
-        ('{"ranks": 1, "ranks": 2}', "appears twice"),
+        ('{"ranks": 1, "ranks": 2}', "given twice"),
         ('{"ranks": 1,\n}', "not valid JSON at line"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
         pytest.param("1" * 10_000, "thousands of digits", id="long"),
@@ -116,3 +118,12 @@ def test_csv_refusals(tmp_path):
     with pytest.raises(UsageError, match="microbatch order"):
         write_schedule(tmp_path / "out.csv", Schedule.from_order(["0F1 0F0 0B0 0B1"]))
     assert not (tmp_path / "out.csv").exists()
+
+
+def test_the_text_form_has_a_version_and_keeps_a_split_however_it_is_indented(tmp_path):
+    write_schedule(tmp_path / "a.txt", named("1f1b", 1, 1))
+    assert (tmp_path / "a.txt").read_text() == "version: 1\nsplit: 2\nrank 0: 0F0 0B0\n"
+    with pytest.raises(UsageError, match="format version '2'"):
+        read_schedule(saved(tmp_path, "version: 2\nrank 0: 0F0 0B0", "a.txt"))
+    pasted = saved(tmp_path, "\u00a0split: 3 1\nrank 0: 0F0 0B0\nrank 1: 1F0 1B0", "a.txt")
+    assert read_schedule(pasted, costs=Costs.unit(4)).split == (3, 1)

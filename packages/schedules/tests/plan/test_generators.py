@@ -1,6 +1,7 @@
 import math
 import random
 from collections import defaultdict
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import pytest
@@ -135,3 +136,18 @@ def test_a_very_deep_model_is_still_balanced():
     costs = random_costs(random.Random(0), 2000)
     loads = [sum(block.work for block in costs.blocks[a:b]) for a, b, _ in place("1f1b", 100, 2000, costs=costs)]
     assert max(loads) <= sum(loads) / 100 + max(block.work for block in costs.blocks)
+
+
+@pytest.mark.parametrize("kind", ["1f1b", "zb-h2", "interleaved"])
+@pytest.mark.parametrize("microbatches", [8, 160])
+def test_a_memory_limit_moves_blocks_to_ranks_with_room(kind, microbatches):
+    costs = Costs(blocks=[replace(block, weight_stash=0, state=1) for block in Costs.unit(32).blocks])
+
+    def placed(limit):
+        stages = place(kind, 4, 32, costs=costs, memory_limit=limit, microbatches=microbatches)
+        return stages, max(simulate(generate(kind, stages, microbatches, costs=costs), costs).peak_memory)
+
+    balanced, peak = placed(None)
+    assert placed(0.85 * peak)[1] <= 0.85 * peak
+    assert placed(peak)[0] == placed(10)[0] == balanced
+    assert place(kind, 4, 32, costs=costs, memory_limit=0.85 * peak, microbatches=8, recompute=True) == balanced

@@ -8,7 +8,8 @@ import pytest
 
 from packages.schedules.tests.plan.samples import random_schedule
 from stageloom.core import UsageError
-from stageloom.schedules import BlockCost, Case, Costs, Op, Schedule, format_bytes, parse_bytes, validate
+from stageloom.schedules import BlockCost, Case, Costs, Op, Schedule, validate
+from stageloom.schedules._internal import format_bytes, parse_bytes
 
 TWO = [(0, 1, 0), (1, 2, 1)]
 

@@ -220,3 +220,14 @@ def test_the_global_random_state_is_left_alone():
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         search(Case(costs=Costs.unit(4), ranks=2, microbatches=2), **options)
+
+
+def test_the_smallest_limit_allows_for_the_next_microbatch_arriving_during_a_weight_gradient():
+    first = BlockCost(forward=1, backward_input=1, backward_weight=1, state=100, output=30)
+    second = replace(first, backward_weight=9, activation=40, weight_stash=40, transient_backward=90, output=0)
+    case = Case(costs=Costs(blocks=(first, second)), ranks=2, microbatches=2, memory_limit=1)
+    with pytest.raises(DoesNotFit) as refusal:
+        search(case)
+    assert refusal.value.smallest_limit == 100 + 40 + 30
+    case = replace(case, memory_limit=170)
+    checked_time(case, search(case))

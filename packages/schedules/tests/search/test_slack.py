@@ -25,7 +25,7 @@ def test_with_no_limit_a_large_model_gets_no_more_memory():
     assert not loose.recompute
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", [*range(15), 164, 212])
 def test_slack_keeps_the_stages_the_limit_and_the_time(seed):
     case = random_case(random.Random(seed))
     try:

@@ -1,4 +1,5 @@
 """Profile blocks, or estimate them, and find how to divide a model among devices. Only measuring imports torch."""
+# ruff: noqa: F401
 
 from typing import TYPE_CHECKING
 
@@ -28,29 +29,22 @@ else:
 
 
 __all__ = [
-    "DEVICES",
-    "BlockProfile",
     "Device",
     "Layout",
     "Link",
-    "Measurement",
     "Network",
     "Plan",
     "Profile",
     "Ranking",
     "Repeats",
-    "Setting",
     "estimate_profile",
     "find_plans",
     "megatron_flags",
     "megatron_plan",
-    "pipeline_costs",
     "price",
     "profile_blocks",
     "read_plan",
     "read_profile",
-    "read_ranking",
-    "tensor_sizes",
     "write_plan",
     "write_profile",
 ]

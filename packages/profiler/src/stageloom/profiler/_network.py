@@ -13,6 +13,7 @@ _USUAL_DEVICES_PER_NODE = 8
 # One 100 Gb/s port a device.
 _ASSUMED_BANDWIDTH, _ASSUMED_LATENCY = 12.5e9, 20e-6
 _LARGE = 2**40
+_MAX_POINTS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +35,13 @@ class Link:
 
     def __post_init__(self) -> None:
         sizes = [point.size for point in self.points]
-        if not sizes or not sizes[-1] or any(a >= b for a, b in pairwise(sizes)):
-            raise UsageError("A link needs points whose sizes rise, the last above 0.")
+        if not 0 < len(sizes) <= _MAX_POINTS or sizes[-1] < 1 or any(a >= b for a, b in pairwise(sizes)):
+            raise UsageError(
+                f"A link needs from 1 to {_MAX_POINTS} points whose sizes rise, the last to a byte or more."
+            )
 
     @classmethod
-    def of(cls, bandwidth: float, latency: float = _ASSUMED_LATENCY) -> Link:
+    def of(cls, bandwidth: float, *, latency: float = _ASSUMED_LATENCY) -> Link:
         """A link of so many bytes a second in each direction."""
         check_amount("A link's bandwidth", bandwidth, positive=True)
         times = {size: latency + size / bandwidth for size in (0, _LARGE)}
@@ -84,22 +87,23 @@ class Network(Checked):
     within_node: Link | None = None
     between_nodes: Link | None = None
 
-    def completed(self, devices: int) -> tuple[Cluster, list[str]]:
-        """With the gaps filled, and a sentence for each assumption that bears on this many devices."""
-        notes, assumed = [], Link.of(_ASSUMED_BANDWIDTH)
-        per_node = self.devices_per_node or _USUAL_DEVICES_PER_NODE
-        if self.devices_per_node is None and devices > per_node:
-            notes.append(f"The size of a node is unknown, and is taken as {per_node} devices.")
-        within = self.within_node or self.between_nodes or assumed
-        if self.within_node is None and min(devices, per_node) > 1:
-            notes.append(f"Links within a node are unknown, and are taken as {_speed(within)}.")
-        between = self.between_nodes or min(within, assumed, key=lambda link: link.bandwidth)
-        if self.between_nodes is None and devices > per_node:
-            notes.append(f"Links between nodes are unknown, and are taken as {_speed(between)} a device.")
-        return Cluster(per_node, within, between), notes
-
     def overridden(self, other: Network) -> Network:
         return replace(self, **{name: value for name, value in vars(other).items() if value is not None})
+
+
+def cluster_of(network: Network, devices: int) -> tuple[Cluster, list[str]]:
+    """With the gaps filled, and a sentence for each assumption that bears on this many devices."""
+    notes, assumed = [], Link.of(_ASSUMED_BANDWIDTH)
+    per_node = network.devices_per_node or _USUAL_DEVICES_PER_NODE
+    if network.devices_per_node is None and devices > per_node:
+        notes.append(f"The size of a node is unknown, and is taken as {per_node} devices.")
+    within = network.within_node or network.between_nodes or assumed
+    if network.within_node is None and min(devices, per_node) > 1:
+        notes.append(f"Links within a node are unknown, and are taken as {_speed(within)}.")
+    between = network.between_nodes or min(within, assumed, key=lambda link: link.bandwidth)
+    if network.between_nodes is None and devices > per_node:
+        notes.append(f"Links between nodes are unknown, and are taken as {_speed(between)} a device.")
+    return Cluster(per_node, within, between), notes
 
 
 @dataclass(frozen=True)

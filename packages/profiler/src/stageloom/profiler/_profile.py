@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from stageloom.core import UsageError
 from stageloom.profiler._network import Network
-from stageloom.profiler._values import Bytes, Checked, Count, Seconds, check_count, near_miss, one_of, show
+from stageloom.profiler._values import Bytes, Checked, Count, Seconds, check_count
+from stageloom.schedules._internal import MAX_BLOCKS, choose, show, suggestion
 
 SOURCES = ("measured", "estimated", "tinker")
-MAX_BLOCKS = 4096
 MAX_MEASUREMENTS = 4096
+_MAX_LISTED = 256
+_NO_TIME = 1e-15
 
 
 @dataclass(frozen=True, kw_only=True, order=True)
@@ -118,10 +120,12 @@ class Profile(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "source", one_of("source", self.source, SOURCES))
+        object.__setattr__(self, "source", choose("source", self.source, SOURCES))
         object.__setattr__(self, "blocks", tuple(Run(*run) for run in self.blocks))
         lengths = [check_count(f"The length of {show(run.kind)}", run.length, MAX_BLOCKS) for run in self.blocks]
         check_count("The number of blocks", sum(lengths), MAX_BLOCKS)
+        if max(len(self.ties), len(self.tensor_sizes)) > _MAX_LISTED:
+            raise UsageError(f"A profile may have {_MAX_LISTED} ties and as many tensor sizes at most.")
         for size in self.tensor_sizes:
             check_count("A tensor size", size)
         if len(self.measurements) > MAX_MEASUREMENTS:
@@ -137,9 +141,9 @@ class Profile(Checked):
         tied = [kind for tie in self.ties for kind in tie.kinds]
         for kind in dict.fromkeys([*(run.kind for run in self.blocks), *tied]):
             if kind not in measurement.kinds:
-                hint = near_miss(kind, list(measurement.kinds))
+                hint = suggestion(kind, list(measurement.kinds))
                 raise UsageError(f"The measurement of {measurement.setting} has no kind {show(kind)}.{hint}")
-        if not any(measurement.kinds[run.kind].work for run in self.blocks):
+        if not any(measurement.kinds[run.kind].work > _NO_TIME for run in self.blocks):
             raise UsageError(f"In the measurement of {measurement.setting} no block takes any time.")
 
     @property

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-import re
-import reprlib
-from collections.abc import Sequence
 from functools import cache
 from numbers import Real
 from typing import Annotated, Any, get_type_hints
 
 from stageloom.core import UsageError
+from stageloom.schedules._internal import show
 
 Seconds = Annotated[float, "seconds"]
 Bytes = Annotated[float, "bytes"]
@@ -36,8 +33,8 @@ class Checked:
             value = getattr(self, name)
             if kind == Count or (kind == Count | None and value is not None):
                 check_count(name, value)
-            elif kind in (Seconds, Bytes, Rate):
-                check_amount(name, value, positive=kind == Rate)
+            elif kind in (Seconds, Bytes, Rate) or (kind in (Bytes | None, Rate | None) and value is not None):
+                check_amount(name, value, positive=kind in (Rate, Rate | None))
 
 
 def check_count(name: str, value: object, most: int = MAX_COUNT) -> int:
@@ -51,22 +48,3 @@ def check_amount(name: str, value: object, *, positive: bool = False) -> None:
     if not is_number or not 0 <= value <= _MAX_AMOUNT or (positive and not value):  # type: ignore[operator]
         least = "above 0 and up" if positive else "from 0"
         raise UsageError(f"{name} must be a number {least} to {_MAX_AMOUNT:g}, not {show(value)}.")
-
-
-def show(value: object) -> str:
-    return "a very large number" if isinstance(value, int) and abs(value) > 10**40 else reprlib.repr(value)
-
-
-def letters(name: str) -> str:
-    """What is left of a name when case and separators are ignored."""
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def near_miss(word: str, known: Sequence[str]) -> str:
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word[:80].lower(), known, 1))
-
-
-def one_of(what: str, name: object, known: Sequence[str]) -> str:
-    if found := [each for each in known if letters(each) == letters(str(name))]:
-        return found[0]
-    raise UsageError(f"{show(name)} is not a known {what}.{near_miss(str(name), known)} Use {', '.join(known)}.")

@@ -13,19 +13,18 @@ from stageloom.schedules._plan.placement import place
 from stageloom.schedules._plan.recompute import MODES as RECOMPUTE_MODES
 from stageloom.schedules._plan.recompute import with_recompute
 from stageloom.schedules._plan.schedule import Op, Schedule, Stage
-from stageloom.schedules._plan.simulator import Simulation, Span, simulate
-from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
+from stageloom.schedules._plan.simulator import Simulation, Span, simulate  # noqa: F401
+from stageloom.schedules._plan.sizes import format_bytes, parse_bytes  # noqa: F401
 from stageloom.schedules._plan.svg import write_svg
 from stageloom.schedules._plan.terminal import format_timeline
 from stageloom.schedules._plan.trace import write_trace
 from stageloom.schedules._plan.validation import validate
 
 if TYPE_CHECKING:
-    from stageloom.schedules._plan.search import search, with_slack
-    from stageloom.schedules._runtime.measure import BlockProbe, measure_costs
+    from stageloom.schedules._plan.search import search
+    from stageloom.schedules._runtime.measure import measure_costs
     from stageloom.schedules._runtime.mesh.cross_entropy import split_cross_entropy
     from stageloom.schedules._runtime.mesh.tensor_plan import TensorSplit
-    from stageloom.schedules._runtime.message_costs import measure_messages
     from stageloom.schedules._runtime.pipeline import Pipeline
     from stageloom.schedules._runtime.result import StepResult
 
@@ -33,7 +32,6 @@ __all__ = [
     "KINDS",
     "RECOMPUTE_MODES",
     "BlockCost",
-    "BlockProbe",
     "Case",
     "Costs",
     "DoesNotFit",
@@ -41,17 +39,13 @@ __all__ = [
     "Pipeline",
     "Schedule",
     "Simulation",
-    "Span",
     "Stage",
     "StepResult",
     "TensorSplit",
-    "format_bytes",
     "format_timeline",
     "generate",
     "lower_bound",
     "measure_costs",
-    "measure_messages",
-    "parse_bytes",
     "place",
     "read_case",
     "read_schedule",
@@ -60,7 +54,6 @@ __all__ = [
     "split_cross_entropy",
     "validate",
     "with_recompute",
-    "with_slack",
     "write_case",
     "write_schedule",
     "write_svg",

@@ -1,5 +1,1 @@
-"""The Ascend backend. `stageloom.core.get_backend` finds it under the name `ascend`."""
-
-from stageloom.backends.ascend._loading import load
-
-__all__ = ["load"]
+"""The Ascend backend. `stageloom.core.get_backend` finds it under the name `ascend`, so nothing is exported."""

@@ -11,7 +11,8 @@ import torch_npu  # type: ignore[import-not-found]
 from torch import Tensor
 
 from stageloom.backends.ascend import _fused
-from stageloom.core.devices import Accelerator, ShortFloat32, autocast_inputs
+from stageloom.core.devices import Accelerator, ShortFloat32
+from stageloom.core.devices._internal import autocast_inputs
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterable, Iterator

@@ -8,7 +8,7 @@ import torch
 import torch_npu  # type: ignore[import-not-found]
 from torch import Tensor
 
-from stageloom.core.devices import join_causal
+from stageloom.core.devices._internal import join_causal
 
 # The values of npu_fusion_attention's sparse_mode and inner_precise, and its limits.
 _NO_MASK, _FULL_MASK, _CAUSAL_FROM_TOP_LEFT = 0, 1, 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stageloom.core.devices import Accelerator, ShortFloat32, autocast_inputs
+from stageloom.core.devices import Accelerator, ShortFloat32
+from stageloom.core.devices._internal import autocast_inputs
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     from stageloom.core.devices import Link
 
 _AMPERE = (8, 0)
+# Two ranks may send to each other at once, and each send's kernel spins until the other rank launches its receive.
+# Nothing may hold that launch back: neither a hardware queue that it shares with the send, nor the loading of a
+# kernel on first use, which locks the context until the device is idle.
+_SAFE_SETTINGS = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
 
 
 class CudaBackend(Accelerator):
@@ -41,6 +47,8 @@ class CudaBackend(Accelerator):
             visible = os.environ.get(self.visibility_variable)
             hint = "check the driver with nvidia-smi" if visible is None else f"{self.visibility_variable}={visible!r}"
             return f"no GPU is visible ({hint})"
+        if torch.cuda.device_count() > 1 or _world_size() > 1:
+            self._prepare_driver()  # The next line starts it.
         if not torch.cuda.is_available():
             return f"the driver cannot run CUDA {torch.version.cuda}; update it, or install a torch for an older CUDA"
         if not dist.is_nccl_available():
@@ -49,10 +57,16 @@ class CudaBackend(Accelerator):
 
     def claim(self, local_rank: int, local_ranks: int) -> None:
         super().claim(local_rank, local_ranks)
-        if os.environ.get("WORLD_SIZE", "1") == str(local_ranks):
+        if _world_size() == local_ranks:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     def connect(self, link: Link) -> Any:
+        if unsafe := [f"{k}={v}" for k, v in _SAFE_SETTINGS.items() if os.environ.get(k, "").upper() != v]:
+            warnings.warn(
+                f"Ranks that send to each other at once can deadlock unless CUDA starts with {' and '.join(unsafe)}. "
+                "Set that in every rank's environment.",
+                stacklevel=1,
+            )
         # At high priority a message does not queue behind the blocks of a long compute kernel.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = link.timeout
@@ -85,8 +99,20 @@ class CudaBackend(Accelerator):
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
         return super().attention(query, key, value, mask=mask, causal=causal, scale=scale, dropout=dropout)
 
+    def _prepare_driver(self) -> None:
+        """The driver reads its settings once, so setting them later would only hide the warning."""
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
+            for name, value in _SAFE_SETTINGS.items():
+                os.environ.setdefault(name, value)
+
     def _is_ampere(self) -> bool:
         return torch.cuda.get_device_capability(self.device) >= _AMPERE
+
+
+def _world_size() -> int:
+    """A group that its caller built may span machines with no variable to say so."""
+    text = os.environ.get("WORLD_SIZE", "").strip()
+    return dist.get_world_size() if dist.is_initialized() else int(text) if text.isdecimal() else 1
 
 
 def _tf32_is_on() -> bool:

@@ -7,11 +7,19 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.profiler._files.records import from_record
-from stageloom.profiler._files.text import FilePath, load_json, load_text, within
-from stageloom.profiler._values import Bytes, Checked, Count, Rate, Seconds, letters, near_miss, show
+from stageloom.profiler._values import Bytes, Checked, Count, Rate, Seconds
+from stageloom.schedules._internal import (
+    PathLike,
+    check_version,
+    naming,
+    parse_json,
+    read_text,
+    show,
+    spelling,
+    suggestion,
+)
 
-# Where a sheet leaves them out, as shares of its peak: about those of the A100 and the H100.
-_USUAL_MATMUL_SHARE, _USUAL_ATTENTION_SHARE = 0.83, 0.55
+_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,15 +51,6 @@ class Device(Checked):
         for name in ("memory", "memory_bandwidth", "within_node_bandwidth", "between_nodes_bandwidth"):
             if (size := getattr(self, name)) < 1e6:
                 raise UsageError(f'{name} is {show(size)} bytes. Give a unit, as in "80 GiB" or "300 GB/s".')
-
-    def product_rate(self, width: int) -> float:
-        if width > 2:
-            return _USUAL_MATMUL_SHARE * (self.fp32_flops or self.peak_flops / 16)
-        return self.matmul_flops or _USUAL_MATMUL_SHARE * self.peak_flops
-
-    def attention_rate(self, width: int) -> float:
-        rate = self.attention_flops or _USUAL_ATTENTION_SHARE * self.peak_flops
-        return rate * self.product_rate(width) / self.product_rate(2)
 
 
 # The matmul rates are the maximum achievable ones in Stas Bekman's Machine Learning Engineering book.
@@ -89,16 +88,20 @@ DEVICES = {
 }
 
 
-def read_device(name: FilePath) -> Device:
+def read_device(name: PathLike) -> Device:
     """One of `DEVICES`, or the sheet in a JSON file."""
     for known, device in DEVICES.items():
-        if letters(str(name)) in (letters(known), letters(known.rpartition("-")[2])):
+        if spelling(str(name)) in (spelling(known), spelling(known.rpartition("-")[2])):
             return device
     if not Path(name).is_file():
-        hint = near_miss(str(name), list(DEVICES))
-        raise UsageError(f"{show(str(name))} is neither a device nor a sheet's file.{hint} Use {', '.join(DEVICES)}.")
-    with within(name):
-        record = load_json(load_text(name))
-        if isinstance(record, dict) and (version := record.pop("version", 1)) != 1:
-            raise UsageError(f"Its version is {show(version)}, and this stageloom reads version 1.")
+        hint = suggestion(str(name), list(DEVICES))
+        raise UsageError(
+            f"{show(str(name))} is neither a device nor a sheet's file.{hint} "
+            f"Use {', '.join(DEVICES)}, or write a sheet as docs/profiler.md shows."
+        )
+    with naming(name):
+        record = parse_json(read_text(name))
+        if isinstance(record, dict):
+            for key in [key for key in record if spelling(key) == "version"]:
+                check_version(record.pop(key), _VERSION)
         return from_record(Device, record, defaults=True)

@@ -11,9 +11,9 @@ from stageloom.profiler._estimate import blocks
 from stageloom.profiler._estimate.devices import Device, read_device
 from stageloom.profiler._estimate.roofline import FITTED, Efficiency, Roofline
 from stageloom.profiler._estimate.shape import Shape, read_shape
-from stageloom.profiler._files.text import FilePath
+from stageloom.profiler._network import cluster_of
 from stageloom.profiler._profile import Measurement, Profile, Run, Setting, Tie
-from stageloom.profiler._values import one_of
+from stageloom.schedules._internal import PathLike, choose
 
 _WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 _ATTENTION = ("flash", "explicit", "selective")
@@ -22,7 +22,7 @@ _MAX_SETTINGS = 4096
 
 def estimate_profile(
     config: Any,
-    device: Device | FilePath,
+    device: Device | PathLike,
     sequence_lengths: int | Sequence[int],
     *,
     micro_batches: Iterable[int] = (1, 2, 4, 8),
@@ -37,8 +37,8 @@ def estimate_profile(
     """
     sheet = device if isinstance(device, Device) else read_device(device)
     lengths = [sequence_lengths] if isinstance(sequence_lengths, int) else sequence_lengths
-    dtype = one_of("dtype", dtype, list(_WIDTHS))
-    attention = one_of("attention", attention, _ATTENTION)
+    dtype = choose("dtype", dtype, list(_WIDTHS))
+    attention = choose("attention", attention, _ATTENTION)
     return estimate(read_shape(config), sheet, product(lengths, micro_batches), dtype, attention, FITTED, name, size)
 
 
@@ -86,7 +86,7 @@ def estimate(
 
 
 def _measurement(shape: Shape, setting: Setting, roofline: Roofline, dtype: str, attention: str) -> Measurement:
-    link = roofline.network.completed(1)[0].within
+    link = cluster_of(roofline.network, 1)[0].within
 
     def tally() -> blocks.Tally:
         return blocks.Tally(shape, setting, roofline, link, dtype)

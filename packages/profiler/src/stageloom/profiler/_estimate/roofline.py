@@ -10,6 +10,8 @@ from stageloom.profiler._network import Link, Network
 
 #: The outputs that one processor computes at a time.
 _TILE = 256 * 128
+# Where a sheet leaves them out, as shares of its peak: about those of the A100 and the H100.
+_USUAL_MATMUL_SHARE, _USUAL_ATTENTION_SHARE = 0.83, 0.55
 
 
 class Efficiency(NamedTuple):
@@ -36,8 +38,8 @@ class Roofline:
         device, share = self.device, self.efficiency.bandwidth
         return Network(
             devices_per_node=device.devices_per_node,
-            within_node=Link.of(share * device.within_node_bandwidth, device.within_node_latency),
-            between_nodes=Link.of(share * device.between_nodes_bandwidth, device.between_nodes_latency),
+            within_node=Link.of(share * device.within_node_bandwidth, latency=device.within_node_latency),
+            between_nodes=Link.of(share * device.between_nodes_bandwidth, latency=device.between_nodes_latency),
         )
 
     def stream(self, size: float) -> float:
@@ -57,9 +59,16 @@ class Roofline:
         outputs = batch * rows * columns
         padded = outputs + min(outputs, self.device.processors * _TILE / 2)
         traffic = batch * inner * (rows + columns) * self.width + outputs * (8 if accumulates else self.width)
-        rate = self.device.product_rate(self.width) * self.efficiency.compute
+        rate = self._product_rate(self.width) * self.efficiency.compute
         return 2 * padded * inner / rate + self.stream(traffic)
 
     def attention(self, operations: float, elements: float) -> float:
-        rate = self.device.attention_rate(self.width) * self.efficiency.compute
+        narrow = self.device.attention_flops or _USUAL_ATTENTION_SHARE * self.device.peak_flops
+        rate = narrow * self._product_rate(self.width) / self._product_rate(2) * self.efficiency.compute
         return operations / rate + self.passes(1, elements)
+
+    def _product_rate(self, width: int) -> float:
+        device = self.device
+        if width > 2:
+            return _USUAL_MATMUL_SHARE * (device.fp32_flops or device.peak_flops / 16)
+        return device.matmul_flops or _USUAL_MATMUL_SHARE * device.peak_flops

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stageloom.core import UsageError
-from stageloom.profiler._profile import MAX_BLOCKS
-from stageloom.profiler._values import check_count, show
+from stageloom.profiler._values import check_count
+from stageloom.schedules._internal import MAX_BLOCKS, show
 
 _UNGATED = {"gpt2", "gpt_neox", "gpt_neo", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "phi", "starcoder2"}
 _UNGATED |= {"nemotron", "persimmon", "codegen", "arcee", "apertus"}

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stageloom.profiler._files.records import from_record, to_record, unversioned, versioned_text
-from stageloom.profiler._files.text import FilePath, load_json, load_text, save_text, within
 from stageloom.profiler._plan.candidates import Rejection
 from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.plan import Plan
@@ -15,6 +14,7 @@ from stageloom.profiler._plan.search import Ranking, Trial
 from stageloom.profiler._profile import Profile
 from stageloom.profiler._values import Bytes, Checked, Count
 from stageloom.schedules import Schedule
+from stageloom.schedules._internal import PathLike, naming, parse_json, read_text, write_text
 
 _VERSION = 1
 #: For readers of the file. They are worked out again when it is read.
@@ -34,7 +34,7 @@ class _Stored(Checked):
     rejected: tuple[Rejection, ...]
 
 
-def write_plan(path: FilePath, plan: Plan, ranking: Ranking | None = None) -> None:
+def write_plan(path: PathLike, plan: Plan, ranking: Ranking | None = None) -> None:
     """With a `ranking`, the file also keeps what else was tried, for a report."""
     layout = plan.layout
     used = tuple(
@@ -55,20 +55,20 @@ def write_plan(path: FilePath, plan: Plan, ranking: Ranking | None = None) -> No
         rejected=ranking.rejected if ranking else (),
     )
     predicted = {name: getattr(plan, name) for name in _PREDICTED}
-    save_text(path, versioned_text("plan", _VERSION, {"predicted": predicted, **to_record(stored)}))
+    write_text(path, versioned_text("plan", _VERSION, {"predicted": predicted, **to_record(stored)}))
 
 
-def read_plan(path: FilePath) -> Plan:
+def read_plan(path: PathLike) -> Plan:
     return read_ranking(path).plans[0]
 
 
-def read_ranking(path: FilePath) -> Ranking:
+def read_ranking(path: PathLike) -> Ranking:
     """A file's one plan, with the trials and rejections that were stored beside it."""
-    with within(path):
-        record = unversioned(load_json(load_text(path)), "plan", _VERSION)
+    with naming(path):
+        record = unversioned(parse_json(read_text(path)), "plan", _VERSION)
         record.pop("predicted", None)
         stored = from_record(_Stored, record)
-        with within("schedule"):
+        with naming("schedule"):
             schedule = Schedule.parse("\n".join(stored.schedule))
         plan = price(
             stored.profile,

@@ -9,13 +9,13 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from stageloom.core import UsageError
-from stageloom.profiler._files.text import within
-from stageloom.profiler._values import Bytes, Rate, field_types, letters, near_miss, show
-from stageloom.schedules import parse_bytes
+from stageloom.profiler._values import Bytes, Rate, field_types
+from stageloom.schedules._internal import check_version, naming, parse_bytes, show, spelling, suggestion
 
 T = TypeVar("T")
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_BITS = re.compile(r"[KMGT]i?b$|(?i:bits?)$")
 # A file may leave these out. Any other field that is missing would silently change a prediction.
 _OPTIONAL = {"name", "size", "about", "notes", "kernels", "spread", "repeats"}
 
@@ -37,12 +37,11 @@ def versioned_text(kind: str, version: int, record: dict[str, Any]) -> str:
 def unversioned(document: object, kind: str, version: int) -> dict[str, Any]:
     """The rest of a file's object, once its format and version are known to be these."""
     body = dict(document) if isinstance(document, dict) else {}
-    head = {letters(key): body.pop(key) for key in list(body) if letters(key) in ("format", "version")}
-    if letters(str(head.get("format"))) != letters(f"stageloom {kind}"):
+    head = {spelling(key): body.pop(key) for key in list(body) if spelling(key) in ("format", "version")}
+    if spelling(str(head.get("format"))) != spelling(f"stageloom {kind}"):
         found = f"It is a {show(head['format'])} file" if "format" in head else 'It has no "format" field'
         raise UsageError(f"This is not a stageloom {kind}. {found}. `stageloom {kind}` writes one.")
-    if str(head.get("version")) not in (str(version), f"{version}.0"):
-        raise UsageError(f"Its version is {show(head.get('version'))}, and this stageloom reads version {version}.")
+    check_version(head.get("version"), version)
     return body
 
 
@@ -51,15 +50,15 @@ def from_record(kind: type[T], value: object, *, defaults: bool = False) -> T:
     hints = field_types(kind)  # type: ignore[arg-type]
     if not isinstance(value, dict):
         raise UsageError(f"An object with {', '.join(list(hints)[:4])} is expected, not {show(value)}.")
-    spellings, given = {letters(name): name for name in hints}, {}
+    spellings, given = {spelling(name): name for name in hints}, {}
     for key, item in value.items():
-        if (name := spellings.get(letters(key))) is None:
-            if key.startswith(("_", "#", "//")) or letters(key) == "comment":
+        if (name := spellings.get(spelling(key))) is None:
+            if key.startswith(("_", "#", "//")) or spelling(key) == "comment":
                 continue
-            raise UsageError(f"{show(key)} is not a field here.{near_miss(key, list(hints))}")
+            raise UsageError(f"{show(key)} is not a field here.{suggestion(key, list(hints))}")
         if name in given:
             raise UsageError(f"{name} is given twice, in two spellings. Keep one.")
-        with within(name):
+        with naming(name):
             given[name] = _convert(hints[name], item)
     own = fields(kind) if is_dataclass(kind) else ()
     defaulted = {f.name for f in own if f.default is not MISSING or f.default_factory is not MISSING}
@@ -74,7 +73,7 @@ def _convert(kind: Any, value: object) -> Any:
         return None if value is None else _convert(next(each for each in arguments if each is not NoneType), value)
     if origin is Annotated:
         if kind in (Bytes, Rate) and isinstance(value, str) and not _NUMBER.fullmatch(value.strip()):
-            return parse_bytes(value.strip().removesuffix("/s") if kind == Rate else value)
+            return _rate(value) if kind == Rate else parse_bytes(value)
         return _convert(arguments[0], value)
     if origin in (tuple, dict):
         return _collection(origin, arguments[-1 if origin is dict else 0], value)
@@ -85,12 +84,19 @@ def _convert(kind: Any, value: object) -> Any:
     return from_record(kind, value)
 
 
+def _rate(text: str) -> int:
+    amount = re.sub(r"(?i)(/s|ps)$", "", text.strip())
+    if _BITS.search(amount):
+        raise UsageError(f"{show(text)} looks like bits. Give bytes a second: 200 Gb/s is 25 GB/s.")
+    return parse_bytes(amount)
+
+
 def _collection(container: type, kind: Any, value: Any) -> Any:
     if not isinstance(value, dict if container is dict else list):
         raise UsageError(f"{'An object' if container is dict else 'A list'} is expected, not {show(value)}.")
     converted = {}
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        with within(show(key) if container is dict else f"entry {key}"):
+        with naming(show(key) if container is dict else f"entry {key}"):
             converted[key] = _convert(kind, item)
     return converted if container is dict else tuple(converted.values())
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from stageloom.core import UsageError
-from stageloom.profiler._values import letters, show
+from stageloom.schedules._internal import show, spelling
 
 Row = tuple[int, list[str]]
 
@@ -34,15 +34,15 @@ def split_rows(text: str, delimiter: str) -> list[Row]:
 
 def read_table(text: str, columns: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
     """The rows under the header, wherever that is and in whatever order its columns are."""
-    wanted = [letters(column) for column in columns]
+    wanted = [spelling(column) for column in columns]
 
     def matches(cells: list[str]) -> int:
-        return len(set(wanted) & set(map(letters, cells)))
+        return len(set(wanted) & set(map(spelling, cells)))
 
     tables = [split_rows(text, delimiter) for delimiter in DELIMITERS]
     rows = max(tables, key=lambda rows: max((matches(cells) for _, cells in rows[:50]), default=0))
     start, (_, header) = max(enumerate(rows[:50]), key=lambda row: matches(row[1][1]), default=(0, (0, [])))
-    names = [letters(cell) for cell in header]
+    names = [spelling(cell) for cell in header]
     if missing := [column for column, name in zip(columns, wanted, strict=True) if name not in names]:
         raise UsageError(f"The header lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
     if repeated := [column for column, name in zip(columns, wanted, strict=True) if names.count(name) > 1]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from stageloom.core import UsageError
 from stageloom.profiler._files.records import from_record
 from stageloom.profiler._files.table import DELIMITERS, format_table, parse_numbers, read_table, split_rows
-from stageloom.profiler._files.text import load_json, load_text, save_text, within
 from stageloom.profiler._network import Link, LinkPoint, Network
 from stageloom.profiler._profile import BlockProfile, Measurement, Profile, Run, Setting
-from stageloom.profiler._values import Checked, Count, one_of, show
+from stageloom.profiler._values import Checked, Count
+from stageloom.schedules._internal import choose, naming, parse_json, read_text, show, write_text
 
 FILE_NAME = "profiled_data.csv"
 _ROLES = ("embedding", "transformer_block", "final_norm", "post_process")
@@ -80,12 +80,12 @@ def _read_rows(text: str) -> tuple[str, dict[tuple[int, ...], _Rows], list[str]]
     models, notes = {}, []
     for line, row in rows:
         values = {name: next(numbers) for name in _NUMBERS}
-        with within(f"Line {line}"):
+        with naming(f"Line {line}"):
             if not (label := _LABEL.fullmatch(row["config"])):
                 raise UsageError(f"config must look like llama_7b_tp2_sp1_ep1_mbs4_algo0, not {show(row['config'])}.")
             if int(label[6] or 0):
                 raise UsageError("Only algo0 can be read. Delete the rows of other algorithms.")
-            role = one_of("block_name", row["block_name"], _ROLES)
+            role = choose("block_name", row["block_name"], _ROLES)
         models[label[1].lower()] = label[1]
         known = settings.setdefault(tuple(map(int, label.groups()[1:5])), {})
         if known.get(role, values) != values:  # Tinker appends when it is run again
@@ -131,21 +131,21 @@ def _read_info(folder: Path) -> _ModelInfo:
             "The CSV has no layer count or sequence length, so it needs exactly one model_info_seq<S>.json beside it, "
             f'and there are {len(files)}. It holds {{"seq_length": 4096, "num_layers": 32, "bf16": true}}.'
         )
-    with within(files[0].name):
-        record = load_json(load_text(files[0]))
+    with naming(files[0].name):
+        record = parse_json(read_text(files[0]))
         if isinstance(record, dict):
             record = {key: value for key, value in record.items() if key.lower() in _ModelInfo.__annotations__}
         return from_record(_ModelInfo, record, defaults=True)
 
 
 def _read_link(path: Path) -> Link:
-    with within(path.name):
-        text = load_text(path)
+    with naming(path.name):
+        text = read_text(path)
         delimiter = next((mark for mark in DELIMITERS[1:] if mark in text), ",")
         rows = [[cell for cell in cells if cell] for _, cells in split_rows(text, delimiter)][-2:]
         if len(rows) < 2 or len(rows[0]) != len(rows[1]):
             raise UsageError("It needs a row of sizes in MB, and under it as many bandwidths in GB/s.")
-        cells = [re.sub(r"(?i)\s*(MB|GB/s)$", "", cell) for row in rows for cell in row]
+        cells = [re.sub(r"(?i)(MB|GB/s)$", "", cell).rstrip() for row in rows for cell in row]
         numbers = parse_numbers([("A size or bandwidth", cell) for cell in cells])
         if not all(numbers):
             raise UsageError("A size or bandwidth is 0.")
@@ -165,14 +165,14 @@ def write_tinker(path: Path, profile: Profile) -> None:
     info = path.parent / f"model_info_seq{length}.json"
     if others := [file.name for file in path.parent.glob("model_info*.json") if file != info]:
         raise UsageError(f"{others[0]} is there already, for another length. Write to another folder.")
-    save_text(path, format_table([("config", "block_name", *_NUMBERS), *_rows(profile)]))
+    write_text(path, format_table([("config", "block_name", *_NUMBERS), *_rows(profile)]))
     flags = ", ".join(f'"{name}": {str(dtype == name).lower()}' for name in ("fp16", "bf16"))
-    save_text(info, f'{{"seq_length": {length}, {flags}, "num_layers": {profile.blocks[1].length}}}\n')
+    write_text(info, f'{{"seq_length": {length}, {flags}, "num_layers": {profile.blocks[1].length}}}\n')
     sizes = [2**power for power in range(11)]
     for key, name in _LINKS.items():
         if link := getattr(profile.network, key):
             speeds = [f"{size / 1024 / max(link.message(size * _MB), 1e-12):.4f}" for size in sizes]
-            save_text(path.parent / name, format_table([sizes, speeds]))
+            write_text(path.parent / name, format_table([sizes, speeds]))
 
 
 def _rows(profile: Profile) -> Iterator[list[str]]:

@@ -20,7 +20,8 @@ from stageloom.profiler._measure.repeats import Repeats
 from stageloom.profiler._measure.sampling import Lap, sample, spread, typical
 from stageloom.profiler._measure.team import Team
 from stageloom.profiler._profile import BlockProfile
-from stageloom.schedules import BlockCost, BlockProbe
+from stageloom.schedules import BlockCost
+from stageloom.schedules._internal import BlockProbe, tracked
 
 T = TypeVar("T")
 
@@ -82,7 +83,8 @@ class Bench:
         assigned, given, counts = [], None, Counter(signatures)
         subjects: dict[str, Subject] = {}
         for index, signature in enumerate(signatures):
-            key = signature, given and tuple((t.shape, t.dtype) for t in given.tensors)
+            # Behind frozen blocks alone, a frozen block keeps nothing and has no backward.
+            key = signature, given and (len(tracked(given)), tuple((t.shape, t.dtype) for t in given.tensors))
             if key not in names:
                 names[key] = kinds.unused_name(self.labels[index], list(names.values()))
             assigned.append(kind := self.assigned[index] if self.assigned else names[key])

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from stageloom.core import get_backend
 from stageloom.profiler._measure.team import Team
 from stageloom.profiler._network import Link, LinkPoint, Network
-from stageloom.schedules import Pipeline, measure_messages
+from stageloom.schedules import Pipeline
+from stageloom.schedules._internal import measure_messages
 
 _REPEATS = 5
 _EMPTY_STEPS = 7

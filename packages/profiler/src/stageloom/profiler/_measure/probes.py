@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stageloom.core import get_backend
 from stageloom.profiler._measure.team import Team
-from stageloom.schedules import BlockProbe
+from stageloom.schedules._internal import BlockProbe
 
 
 class Probes:

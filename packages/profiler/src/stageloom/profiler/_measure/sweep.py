@@ -21,15 +21,16 @@ from torch import Tensor, nn
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler._files.profiles import read_profile, write_profile
-from stageloom.profiler._files.text import FilePath
 from stageloom.profiler._measure import links
 from stageloom.profiler._measure.blocks import Bench, Subject
 from stageloom.profiler._measure.optimizer import AdamW, OptimizerFactory, gradient_bytes, tensor_bytes
 from stageloom.profiler._measure.probes import Probes
 from stageloom.profiler._measure.repeats import Repeats
 from stageloom.profiler._measure.team import OutOfMemory, Team
+from stageloom.profiler._network import cluster_of
 from stageloom.profiler._profile import Measurement, Profile, Run, Setting, Tie
-from stageloom.schedules import BlockProbe, TensorSplit
+from stageloom.schedules import TensorSplit
+from stageloom.schedules._internal import BlockProbe, PathLike
 
 _LINK_SIZES = (64, *(4**power for power in range(7, 14)))
 _SMALLEST_TOP = 2**20
@@ -46,7 +47,7 @@ def profile_blocks(
     sequence_lengths: int | Iterable[int] = 1,
     repeats: Repeats | None = None,
     optimizer: OptimizerFactory = AdamW,
-    path: FilePath | None = None,
+    path: PathLike | None = None,
     labels: Sequence[str] | None = None,
     name: str = "",
     size: str = "",
@@ -108,7 +109,7 @@ class _Sweep:
         bench: Bench,
         sample: Callable[[int, int], Any],
         tokens: Callable[[Any], int] | None,
-        path: FilePath | None,
+        path: PathLike | None,
         say: Callable[[str], object],
     ) -> None:
         self.bench, self.team = bench, bench.team
@@ -182,7 +183,7 @@ class _Sweep:
         blocks = [block for each in profile.measurements for block in each.kinds.values()]
         largest = max(_SMALLEST_TOP, *(max(block.output, block.gradients / 8) for block in blocks))
         network = links.measure_network(self.team, [size for size in _LINK_SIZES if size < 4 * largest])
-        hop = network.completed(self.team.size)[0].slowest_link(self.team.size)
+        hop = cluster_of(network, self.team.size)[0].slowest_link(self.team.size)
         ranks = min(self.team.size, links.LONGEST_PIPELINE)
         simulated = 2 * ranks * profile.overhead + 2 * (ranks - 1) * (hop.latency + hop.overhead(0))
         fixed = max(0.0, links.empty_step_seconds(self.team) - simulated)
@@ -226,7 +227,7 @@ def _facts(probe: BlockProbe, team: Team) -> dict[str, str]:
 
 
 def _saved(
-    path: FilePath | None, facts: Mapping[str, str], same: Sequence[str], kernels: Mapping[str, str] | None
+    path: PathLike | None, facts: Mapping[str, str], same: Sequence[str], kernels: Mapping[str, str] | None
 ) -> Profile | None:
     if path is None or not Path(path).exists():
         return None

@@ -8,12 +8,14 @@ from itertools import groupby
 from typing import NamedTuple
 
 from stageloom.core import UsageError
-from stageloom.profiler._plan.layout import Layout
+from stageloom.profiler._network import cluster_of
+from stageloom.profiler._plan.layout import SHARDS, Layout
 from stageloom.profiler._plan.settings import settings
 from stageloom.profiler._plan.update import optimizer_seconds, reduction_seconds
 from stageloom.profiler._plan.workload import Workload
 from stageloom.profiler._profile import Profile, Setting
-from stageloom.schedules import Case, Stage, format_bytes, lower_bound
+from stageloom.schedules import Case, Stage, lower_bound
+from stageloom.schedules._internal import format_bytes
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Rejection:
 class Candidate(NamedTuple):
     work: Workload
     bound: float
+    #: Weights, gradients and optimizer state, on an average device.
+    state: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +40,13 @@ class Space:
     global_batch: int
     length: int
     limit: float | None
+    shards: Collection[str]
     #: For a field of Layout, the values that may be tried.
     allowed: dict[str, Collection[object]]
 
     def sort(self) -> tuple[list[Candidate], list[Rejection]]:
         """The candidates, most hopeful first, and the layouts that need no simulation to be rejected."""
-        cluster, _ = self.profile.network.completed(self.devices)
+        cluster, _ = cluster_of(self.profile.network, self.devices)
         known = settings(self.profile, self.length, cluster)
         failed = [setting for setting in self.profile.out_of_memory if setting.sequence_length == self.length]
         rejected = [
@@ -68,7 +73,8 @@ class Space:
             if self.devices % (pipeline * setting.tensor * setting.expert):
                 continue
             data = self.devices // (pipeline * setting.tensor)
-            for shard in (True, False) if data > 1 and setting.expert == 1 else (False,):
+            shards = [name for name in SHARDS[::-1] if name in self.shards] if data > 1 else ["none"]
+            for shard in (name for name in shards if name == "none" or setting.expert == 1):
                 layout = Layout(
                     pipeline=pipeline,
                     data=data,
@@ -76,9 +82,9 @@ class Space:
                     expert=setting.expert,
                     micro_batch=setting.micro_batch,
                     sequence_parallel=setting.sequence_parallel,
-                    shard_optimizer=shard,
+                    shard=shard,
                 )
-                fixed = (name for name in self.allowed if name != "shard_optimizer" or data > 1)
+                fixed = (name for name in self.allowed if name != "sequence_parallel" or setting.tensor > 1)
                 if all(getattr(layout, name) in self.allowed[name] for name in fixed):
                     yield layout
 
@@ -96,28 +102,33 @@ class Space:
         except UsageError as error:
             return Rejection(layout, "size", str(error))
         update = optimizer_seconds(work, blocks) / layout.pipeline + reduction_seconds(work, blocks[:1])
-        return Candidate(work, lower_bound(case) + update + self.profile.step_overhead)
+        return Candidate(work, lower_bound(case) + update + self.profile.step_overhead, state)
 
 
 def _undominated(candidates: list[Candidate], rejected: list[Rejection]) -> Iterator[Candidate]:
-    """Sharding and sequence parallelism both save memory. A layout without them is only kept if it is faster."""
+    """Where sharding or sequence parallelism saves memory, a layout without it is only kept if it is faster."""
 
     def sizes(candidate: Candidate) -> tuple[int, ...]:
         layout = candidate.work.layout
         return layout.pipeline, layout.tensor, layout.expert, layout.micro_batch
 
     def savings(candidate: Candidate) -> set[str]:
-        return {name for name in ("shard_optimizer", "sequence_parallel") if getattr(candidate.work.layout, name)}
+        layout = candidate.work.layout
+        return {*["shard"] * (layout.shard != "none"), *["sequence"] * bool(layout.sequence_parallel)}
 
     for _, group in groupby(sorted(candidates, key=sizes), key=sizes):
         alike = list(group)
         for candidate in alike:
             rivals = [
-                other for other in alike if savings(other) > savings(candidate) and other.bound <= candidate.bound
+                other
+                for other in alike
+                if savings(other) > savings(candidate)
+                and other.bound <= candidate.bound
+                and other.state <= candidate.state
             ]
             if rivals:
                 gain = savings(rivals[0]) - savings(candidate)
-                what = "sharding the optimizer" if "shard_optimizer" in gain else "sequence parallelism"
+                what = "sharding the optimizer" if "shard" in gain else "sequence parallelism"
                 rejected.append(Rejection(candidate.work.layout, "slower", f"{what} is as fast and needs less memory"))
             else:
                 yield candidate

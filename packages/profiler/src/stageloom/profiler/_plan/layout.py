@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stageloom.core import UsageError
-from stageloom.profiler._values import Checked, Count, one_of
+from stageloom.profiler._values import Checked, Count
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
+from stageloom.schedules._internal import choose
 
+SHARDS = ("none", "optimizer", "weights")
 SCHEDULES = ("auto", *KINDS)
 #: `layers` is Megatron's full recomputation: every block but the last.
 RECOMPUTE = (*RECOMPUTE_MODES, "layers")
@@ -23,9 +25,8 @@ class Layout(Checked):
     micro_batch: Count = 1
     #: None takes it wherever the profile has it.
     sequence_parallel: bool | None = None
-    shard_optimizer: bool = False
-    #: FSDP2, which shards the optimizer too.
-    shard_weights: bool = False
+    #: What the data ranks divide among them: `none`, the `optimizer`'s state, or that and the `weights`.
+    shard: str = "none"
     schedule: str = "auto"
     #: None recomputes what the memory limit forces.
     recompute: str | None = None
@@ -35,11 +36,10 @@ class Layout(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "schedule", one_of("schedule", self.schedule, SCHEDULES))
+        object.__setattr__(self, "schedule", choose("schedule", self.schedule, SCHEDULES))
         if self.recompute is not None:
-            object.__setattr__(self, "recompute", one_of("recompute mode", self.recompute, RECOMPUTE))
-        if self.shard_weights:
-            object.__setattr__(self, "shard_optimizer", True)
+            object.__setattr__(self, "recompute", choose("recompute mode", self.recompute, RECOMPUTE))
+        object.__setattr__(self, "shard", choose("shard", self.shard, SHARDS))
         if self.split is not None:
             object.__setattr__(self, "split", tuple(self.split))
         if self.data % self.expert:
@@ -53,5 +53,18 @@ class Layout(Checked):
         sizes = f"pipeline {self.pipeline}, data {self.data}, tensor {self.tensor}"
         extras = [f"expert {self.expert}"] * (self.expert > 1) + [f"microbatch {self.micro_batch}"]
         extras += ["sequence parallel"] * bool(self.sequence_parallel)
-        extras += [f"sharded {'weights' if self.shard_weights else 'optimizer'}"] * self.shard_optimizer
+        extras += [f"sharded {self.shard}"] * (self.shard != "none")
         return ", ".join([sizes, *extras])
+
+
+# TRANSITION
+_init = Layout.__init__
+
+
+def _old(self, shard_optimizer=False, shard_weights=False, **rest):  # type: ignore
+    _init(self, **{"shard": "weights" if shard_weights else "optimizer" if shard_optimizer else "none", **rest})
+
+
+Layout.__init__ = _old  # type: ignore
+Layout.shard_optimizer = property(lambda self: self.shard != "none")  # type: ignore
+Layout.shard_weights = property(lambda self: self.shard == "weights")  # type: ignore

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from stageloom.profiler._plan.update import spread_ties
 from stageloom.profiler._plan.workload import Workload
-from stageloom.profiler._profile import BlockProfile
-from stageloom.schedules import BlockCost, Costs, Schedule, Simulation, Span, simulate
+from stageloom.profiler._profile import BlockProfile, Tie
+from stageloom.schedules import BlockCost, Costs, Schedule, Simulation, simulate
+from stageloom.schedules._internal import Span
 
 _Rows = Sequence[Sequence[Span]]
 _BUCKET_BYTES = 25 * 2**20  # a Pipeline's default
@@ -23,13 +26,14 @@ def simulate_step(work: Workload, schedule: Schedule) -> Simulation:
     if work.profile.source == "measured":
         rows = _with_late_gradients(schedule, costs, blocks, rows)
         if work.layout.data > 1:
-            rows = _with_buckets(schedule, blocks, rows, sharded=work.layout.shard_optimizer)
+            rows = _with_buckets(schedule, blocks, rows, sharded=work.layout.shard != "none")
     resting, extra = [costs.reserved] * schedule.ranks, [0.0] * schedule.ranks
     for start, stop, rank in schedule.stages:
         resting[rank] += sum(block.state for block in costs.blocks[start:stop])
         extra[rank] = max(extra[rank], *(block.transient_optimizer for block in blocks[start:stop]))
-    for tie, ranks in spread_ties(work, schedule):
-        rows = _with_early_arrivals(rows, ranks, tie.gradients)
+    ties = spread_ties(work, schedule)
+    rows = _with_early_arrivals(rows, ties)
+    for tie, ranks in ties:
         for rank in ranks:  # the other holders' gradients, and their sum
             extra[rank] = max(extra[rank], tie.gradients * (len(ranks) + (len(ranks) > 2)))
     peaks = (max([held + more, *(s.memory for s in row)]) for held, more, row in zip(resting, extra, rows, strict=True))
@@ -39,25 +43,26 @@ def simulate_step(work: Workload, schedule: Schedule) -> Simulation:
 def _with_buckets(schedule: Schedule, blocks: Sequence[BlockProfile], rows: _Rows, *, sharded: bool) -> _Rows:
     """After a stage's last operation its gradients are copied into buckets, of which one at a time is held twice."""
     found = [list(row) for row in rows]
+    lasts = {span.op.stage: at for row in rows for at, span in enumerate(row)}
     for stage, (start, stop, rank) in enumerate(schedule.stages):
         own = [block for block in blocks[start:stop] if block.gradients]
         # A bucket is sized by its weights. A larger matrix goes alone, and is copied only to be scattered.
         bucket = max((_BUCKET_BYTES * max(1, block.gradients / (block.weights or 1)) for block in own), default=0)
         bucket = max([bucket, *(block.gradients for block in (blocks[0], blocks[-1]) if sharded and block in own)])
         copy = min(bucket, sum(block.gradients for block in own))
-        last = max(at for at, span in enumerate(found[rank]) if span.op.stage == stage)
+        last = lasts[stage]
         found[rank][last] = found[rank][last]._replace(memory=found[rank][last].memory + copy)
     return found
 
 
-def _with_early_arrivals(rows: _Rows, ranks: set[int], size: float) -> _Rows:
+def _with_early_arrivals(rows: _Rows, ties: Sequence[tuple[Tie, set[int]]]) -> _Rows:
     """A holder that finishes first sends its gradient to those still at work."""
-    ends = [rows[rank][-1].end for rank in ranks]
-
-    def raised(span: Span) -> Span:
-        return span._replace(memory=span.memory + size * sum(end < span.end for end in ends))
-
-    return [list(map(raised, row)) if rank in ranks else row for rank, row in enumerate(rows)]
+    found = list(rows)
+    for rank in {rank for _, ranks in ties for rank in ranks}:
+        sent = sorted((rows[other][-1].end, tie.gradients) for tie, ranks in ties if rank in ranks for other in ranks)
+        times, sizes = [time for time, _ in sent], list(accumulate((size for _, size in sent), initial=0))
+        found[rank] = [s._replace(memory=s.memory + sizes[bisect_left(times, s.end)]) for s in rows[rank]]
+    return found
 
 
 def _with_late_gradients(schedule: Schedule, costs: Costs, blocks: Sequence[BlockProfile], rows: _Rows) -> _Rows:
@@ -70,21 +75,20 @@ def _with_late_gradients(schedule: Schedule, costs: Costs, blocks: Sequence[Bloc
         cost for start, stop, _ in schedule.stages for cost in _growing(costs.blocks[start:stop], blocks[start:stop])
     ]
     making = simulate(schedule, replace(costs, blocks=tuple(growing))).timeline
+    missing: dict[tuple[int, str], float] = {}
+    absent = [0.0] * schedule.ranks
+    for stage, (start, stop, rank) in enumerate(schedule.stages):
+        missing[stage, "W"] = sum(_deferred(block) for block in blocks[start:stop])
+        missing[stage, "I"] = sum(block.gradients - _deferred(block) for block in blocks[start:stop])
+        absent[rank] += missing[stage, "W"] + missing[stage, "I"]
     found = []
-    for rank, (row, other) in enumerate(zip(rows, making, strict=True)):
-        missing = {}
-        for stage, (start, stop, owner) in enumerate(schedule.stages):
-            if owner == rank:
-                missing[stage, "W"] = sum(_deferred(block) for block in blocks[start:stop])
-                missing[stage, "I"] = sum(block.gradients - _deferred(block) for block in blocks[start:stop])
+    for row, other, later in zip(rows, making, absent, strict=True):
         spans = []
         for span, first in zip(row, other, strict=True):
             made = [(span.op.stage, part) for part in span.op.kind.replace("B", "IW")]
             fresh = all(key in missing for key in made)
-            if not fresh:
-                missing = {key: size for key, size in missing.items() if key not in made}
-            spans.append(span._replace(memory=(first if fresh else span).memory - sum(missing.values())))
-            missing = {key: size for key, size in missing.items() if key not in made}
+            before, later = later, later - sum(missing.pop(key, 0) for key in made)
+            spans.append(span._replace(memory=first.memory - before if fresh else span.memory - later))
         found.append(spans)
     return found
 

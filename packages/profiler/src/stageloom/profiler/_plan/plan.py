@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from stageloom.profiler._network import cluster_of
 from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.memory import simulate_step
+from stageloom.profiler._plan.settings import spans_nodes
 from stageloom.profiler._plan.update import update_times
 from stageloom.profiler._plan.workload import Workload, dropped_shares
 from stageloom.profiler._profile import Profile
@@ -103,7 +105,7 @@ def _stages(work: Workload, schedule: Schedule, shares: list[float]) -> tuple[St
 
 def _notes(work: Workload, global_batch: int) -> tuple[str, ...]:
     profile, layout = work.profile, work.layout
-    notes = [*profile.notes, *profile.network.completed(layout.devices)[1]]
+    notes = [*profile.notes, *cluster_of(profile.network, layout.devices)[1]]
     if profile.source == "estimated":
         notes.insert(
             0, f"The profile is an estimate for {profile.about.get('hardware', 'a sheet')}, not a measurement."
@@ -112,6 +114,8 @@ def _notes(work: Workload, global_batch: int) -> tuple[str, ...]:
         notes.append(
             "Tensor-parallel costs are estimated from whole blocks, whose products are taken to divide perfectly."
         )
+    if spans_nodes(profile, layout.tensor):
+        notes.append("Tensor ranks would be on different nodes. Their all-reduces are priced as they were measured.")
     if global_batch % (layout.data * layout.micro_batch):
         notes.append("The last microbatch is short, and is priced as a whole one.")
     return tuple(notes)

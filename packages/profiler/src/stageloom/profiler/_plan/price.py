@@ -18,12 +18,12 @@ from stageloom.schedules import (
     Schedule,
     Stage,
     generate,
-    parse_bytes,
     place,
     search,
+    validate,
     with_recompute,
-    with_slack,
 )
+from stageloom.schedules._internal import parse_bytes, with_slack
 
 #: The update's memory is not the simulator's to see, so a schedule that it tips over the limit is made again.
 _TIGHTENINGS = 2
@@ -54,6 +54,7 @@ def price(
             if leanest.fits:
                 return leanest
             raise DoesNotFit(limit or 0, max(leanest.peak_bytes)) from None
+    validate(schedule)
     for what, has, needs in (
         ("ranks", schedule.ranks, layout.pipeline),
         ("microbatches", schedule.microbatches, work.microbatches),
@@ -70,8 +71,22 @@ def pipeline_costs(profile: Profile, layout: Layout, *, global_batch: int, seque
 
 
 def named(work: Workload, global_batch: int, limit: float | None) -> Plan:
+    """On balanced stages, or where those cannot fit, on the nearest that do."""
+    kind = work.layout.schedule
+    plan = balanced = _named_on(work, _placed(work, kind), global_batch, limit)
+    if limit is None or work.layout.split:
+        return plan
+    room = limit
+    for _ in range(_TIGHTENINGS):
+        if plan.fits or (stages := _placed(work, kind, room)) == plan.schedule.stages:
+            break
+        plan = _named_on(work, stages, global_batch, limit)
+        room = max(0.0, room - (max(plan.peak_bytes) - limit))
+    return plan if plan.fits else balanced
+
+
+def _named_on(work: Workload, stages: tuple[Stage, ...], global_batch: int, limit: float | None) -> Plan:
     layout = work.layout
-    stages = _placed(work, layout.schedule)
     costs = work.costs(stages)
     plain = generate(layout.schedule, stages, work.microbatches, costs=costs)
     as_asked = predict(work, _recomputed(plain, layout.recompute, costs), global_batch, limit)
@@ -145,7 +160,7 @@ def _within(work: Workload, global_batch: int, limit: float | None, order: Calla
     raise DoesNotFit(limit, max(plan.peak_bytes))
 
 
-def _placed(work: Workload, kind: str) -> tuple[Stage, ...]:
+def _placed(work: Workload, kind: str, limit: float | None = None) -> tuple[Stage, ...]:
     layout = work.layout
     return place(
         kind,
@@ -154,6 +169,9 @@ def _placed(work: Workload, kind: str) -> tuple[Stage, ...]:
         costs=work.costs(),
         stages_per_rank=layout.stages_per_rank,
         split=layout.split,
+        memory_limit=limit,
+        microbatches=work.microbatches,
+        recompute=layout.recompute != "none",
     )
 
 

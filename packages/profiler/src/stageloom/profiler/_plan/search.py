@@ -16,10 +16,13 @@ from stageloom.profiler._plan.price import named, searched
 from stageloom.profiler._plan.workload import Workload
 from stageloom.profiler._profile import Profile
 from stageloom.profiler._values import Bytes, Checked, Seconds, check_amount, check_count
-from stageloom.schedules import DoesNotFit, format_bytes, parse_bytes
+from stageloom.schedules import DoesNotFit
+from stageloom.schedules._internal import format_bytes, parse_bytes, show
 
 #: Tried when the choice is open. The other names never beat all of these, and `auto` covers what lies between.
 _USUAL = ("1f1b", "zb-h1", "zb-v", "v-half", "interleaved")
+#: On one rank: the fewest microbatches held, and then the fewest stages.
+_BEST_ALONE = ("1f1b", "zb-h1", "zb-h2", "interleaved", "zb-v", "v-half", "v-min", "dualpipe-v", "gpipe")
 _MAX_DEVICES, _MAX_TOP = 2**20, 100
 # Work is counted in simulated forwards, so that the answer does not depend on the machine's speed.
 _SCREENING_BUDGET = 150_000
@@ -60,7 +63,9 @@ def find_plans(
     data: Collection[int] | None = None,
     tensor: Collection[int] | None = None,
     micro_batch: Collection[int] | None = None,
-    shard_optimizer: bool | None = None,
+    shard: Collection[str] | None = None,
+    sequence_parallel: bool | None = None,
+    shard_optimizer: bool | None = None,  # TRANSITION
     schedules: Collection[str] | None = None,
     recompute: str | None = None,
     progress: Callable[[str], object] | None = None,
@@ -74,13 +79,19 @@ def find_plans(
         raise UsageError(f"headroom is a share of the limit, such as 0.02, so it cannot be {headroom}.")
     limit = None if memory_limit is None else parse_bytes(memory_limit)
     choices: dict[str, Collection[object] | None] = {"pipeline": pipeline, "data": data, "tensor": tensor}
-    choices |= {"micro_batch": micro_batch, "shard_optimizer": None if shard_optimizer is None else [shard_optimizer]}
+    choices["micro_batch"] = micro_batch
+    choices["sequence_parallel"] = None if sequence_parallel is None else [sequence_parallel]
+    shard = shard if shard_optimizer is None else [["none", "optimizer"][shard_optimizer]]  # TRANSITION
+    for name, values in (choices | {"schedules": schedules, "shard": shard}).items():
+        if values is not None and (isinstance(values, str) or not isinstance(values, Collection)):
+            raise UsageError(f"{name} is a list of what to try, such as [{show(values)}].")
     space = Space(
         profile=profile,
         devices=check_count("The number of devices", devices, _MAX_DEVICES),
         global_batch=check_count("The global batch", global_batch),
         length=profile.sequence_length(sequence_length),
         limit=limit and limit * (1 - headroom),
+        shards=[Layout(shard=name).shard for name in shard or ("none", "optimizer")],
         allowed={name: values for name, values in choices.items() if values is not None},
     )
     kinds = [Layout(schedule=name).schedule for name in schedules or ("auto",)]
@@ -175,7 +186,7 @@ class _Search:
     def _variants(self, work: Workload) -> Iterator[Layout]:
         layout = replace(work.layout, recompute=self.recompute)
         # One rank has no bubble to fill.
-        for kind in self.kinds[:1] if layout.pipeline == 1 else self.kinds:
+        for kind in [min(self.kinds, key=_BEST_ALONE.index)] if layout.pipeline == 1 else self.kinds:
             for laps in (2, 4) if kind == "interleaved" else (None,):
                 yield replace(layout, schedule=kind, stages_per_rank=laps)
 

@@ -15,11 +15,16 @@ def settings(profile: Profile, length: int, cluster: Cluster) -> dict[Setting, M
     """Everything that can be priced at this sequence length."""
     found = {each.setting: each for each in profile.measurements if each.setting.sequence_length == length}
     if profile.source != "measured":
-        return found
+        return {setting: each for setting, each in found.items() if not spans_nodes(profile, setting.tensor)}
     measured = {setting.tensor for setting in (*found, *profile.out_of_memory)}
     ways = [n for n in profile.tensor_sizes if n > 1 and n not in measured and not cluster.devices_per_node % n]
     divided = [_divided(profile, each, n, cluster) for each in found.values() if each.setting.tensor == 1 for n in ways]
     return found | {each.setting: each for each in divided}
+
+
+def spans_nodes(profile: Profile, tensor: int) -> bool:
+    """Whether some tensor ranks would be on different nodes. A block's time holds its all-reduces within one."""
+    return bool((profile.network.devices_per_node or tensor) % tensor)
 
 
 def measurement_for(profile: Profile, layout: Layout, length: int, cluster: Cluster) -> Measurement:
@@ -31,6 +36,11 @@ def measurement_for(profile: Profile, layout: Layout, length: int, cluster: Clus
         return found[0]
     if any(option in profile.out_of_memory for option in options):
         raise UsageError(f"{str(wanted).capitalize()} ran out of memory when it was profiled.")
+    if spans_nodes(profile, layout.tensor):
+        raise UsageError(
+            f"Tensor size {layout.tensor} does not divide a node of {profile.network.devices_per_node} devices, and "
+            "tensor ranks on different nodes cannot be priced. Use a size that does."
+        )
     sizes, ways = (", ".join(map(str, sorted({getattr(s, name) for s in known}))) for name in ("micro_batch", "tensor"))
     raise UsageError(
         f"The profile has nothing for {options[-1]}. It has microbatch sizes {sizes}, and tensor sizes {ways}."

@@ -36,12 +36,13 @@ def collective(work: Workload, size: float) -> float:
 
 def optimizer_seconds(work: Workload, blocks: Sequence[BlockProfile]) -> float:
     """A sharded optimizer has to gather the weights that it trains, and FSDP2 the frozen ones too."""
-    trained = sum(b.weights if work.layout.shard_weights else min(b.weights, b.gradients) for b in blocks)
-    return sum(block.optimizer for block in blocks) + collective(work, trained) / 2 * work.layout.shard_optimizer
+    shard = work.layout.shard
+    trained = sum(b.weights if shard == "weights" else min(b.weights, b.gradients) for b in blocks)
+    return sum(block.optimizer for block in blocks) + collective(work, trained) / 2 * (shard != "none")
 
 
 def reduction_seconds(work: Workload, blocks: Sequence[BlockProfile]) -> float:
-    return collective(work, sum(block.gradients for block in blocks)) / (1 + work.layout.shard_optimizer)
+    return collective(work, sum(block.gradients for block in blocks)) / (1 if work.layout.shard == "none" else 2)
 
 
 def update_times(work: Workload, schedule: Schedule, simulation: Simulation) -> UpdateTimes:

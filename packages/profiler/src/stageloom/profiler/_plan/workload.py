@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import statistics
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from stageloom.core import UsageError
-from stageloom.profiler._network import Cluster, Link
+from stageloom.profiler._network import Cluster, Link, cluster_of
 from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.settings import measurement_for
 from stageloom.profiler._profile import BlockProfile, Measurement, Profile, Tie
@@ -32,7 +33,7 @@ class Workload:
             raise UsageError(
                 f"The global batch, {global_batch}, does not give each of {layout.data} data ranks a microbatch."
             )
-        cluster, _ = profile.network.completed(layout.devices)
+        cluster, _ = cluster_of(profile.network, layout.devices)
         measurement = measurement_for(profile, layout, profile.sequence_length(sequence_length), cluster)
         layout = replace(layout, sequence_parallel=measurement.setting.sequence_parallel)
         return cls(profile, layout, measurement, cluster, -(-global_batch // (layout.data * layout.micro_batch)))
@@ -48,18 +49,27 @@ class Workload:
     @cached_property
     def ties(self) -> list[tuple[Tie, list[int]]]:
         """Each tie at this tensor size, with the blocks that hold it."""
-        ways = self.layout.tensor
-        return [
-            (
-                replace(tie, weights=tie.weights / ways, gradients=tie.gradients / ways),
-                [index for index, kind in enumerate(self.kinds) if kind in tie.kinds],
-            )
-            for tie in self.profile.ties
-        ]
+        found = []
+        for tie in self.profile.ties:
+            ways, kinds = self.layout.tensor if self._is_split(tie) else 1, set(tie.kinds)
+            share = replace(tie, weights=tie.weights / ways, gradients=tie.gradients / ways)
+            found.append((share, [index for index, kind in enumerate(self.kinds) if kind in kinds]))
+        return found
+
+    def _is_split(self, tie: Tie) -> bool:
+        """A tensor plan may leave a tied table whole. Its holders are then hardly lighter than on one rank."""
+        own, whole = self.measurement, replace(self.measurement.setting, tensor=1, sequence_parallel=False)
+        saving = tie.weights * (1 - 1 / self.layout.tensor)
+        return all(
+            each.kinds[kind].weights - own.kinds[kind].weights >= saving / 2
+            for each in self.profile.measurements
+            if each.setting == whole
+            for kind in tie.kinds
+        )
 
     def blocks(self, stages: Sequence[Stage] | None) -> list[BlockProfile]:
         """As placed and sharded. A weight tied within a rank counts once. With no `stages`, every copy counts."""
-        shards = self.layout.data if self.layout.shard_optimizer else 1
+        shards = 1 if self.layout.shard == "none" else self.layout.data
         kinds = {kind: self._sharded(block, shards) for kind, block in self.measurement.kinds.items()}
         blocks = [kinds[kind] for kind in self.kinds]
         if stages is None and self.layout.pipeline > 1:
@@ -75,7 +85,8 @@ class Workload:
         """A Pipeline sums a replica's gradients into memory of their own, and FSDP2 keeps its shards apart too."""
         state = block.optimizer_state
         if shards > 1:
-            state += block.gradients * (self.profile.source == "measured") + block.weights * self.layout.shard_weights
+            state += block.gradients * (self.profile.source == "measured")
+            state += block.weights * (self.layout.shard == "weights")
         return replace(block, optimizer=block.optimizer / shards, optimizer_state=state / shards)
 
     def costs(self, stages: Sequence[Stage] | None = None) -> Costs:
@@ -109,9 +120,9 @@ def block_ranks(stages: Sequence[Stage]) -> list[int]:
 
 def dropped_shares(schedule: Schedule) -> list[float]:
     """For each block, the share of the microbatches that recompute it."""
-    rows = schedule.recompute or [()] * len(schedule.stages)
+    rows = [sorted(row) for row in schedule.recompute] or [[]] * len(schedule.stages)
     return [
-        sum(count > offset for count in row) / schedule.microbatches
+        (len(row) - bisect_right(row, offset)) / schedule.microbatches
         for size, row in zip(schedule.split, rows, strict=True)
         for offset in range(size)
     ]

@@ -14,25 +14,24 @@ from stageloom.core import UsageError
 from stageloom.schedules._plan import limits
 from stageloom.schedules._plan.costs import BlockCost, Case, Costs
 from stageloom.schedules._plan.placement import cut
-from stageloom.schedules._plan.schedule import Schedule
+from stageloom.schedules._plan.schedule import VERSION, Schedule, gives_split
 from stageloom.schedules._plan.sizes import parse_bytes
-from stageloom.schedules._plan.text_files import PathLike, naming, parse_json, read_text, write_text
+from stageloom.schedules._plan.text_files import PathLike, check_version, naming, parse_json, read_text, write_text
 from stageloom.schedules._plan.torch_csv import format_csv, parse_csv
 from stageloom.schedules._plan.validation import validate
 
-VERSION = 1
-
 _CASE = ("ranks", "microbatches", "memory_limit", "transfer", "blocks")
-_CASE_OPTIONAL = ("overhead", "message_overhead", "reserved", "version")
+_CASE_OPTIONAL = ("overhead", "message_overhead", "reserved")
 _BLOCK = ("forward", "backward_input", "backward_weight", "state", "activation", "weight_stash", "output")
 _BLOCK_OPTIONAL = tuple(field.name for field in fields(BlockCost) if field.name not in _BLOCK)
+_TEXT_FORM = re.compile(r"^[^\S\n]*(rank[ \t]+\d+|split|version)[ \t]*:", re.IGNORECASE | re.MULTILINE)
 _SIZE_FIELD = re.compile(r"memory_limit|reserved|state|activation|weight_stash|output|transient_\w+")
 
 
 def read_case(path: PathLike) -> Case:
     """Read a planning problem from JSON."""
     with naming(path):
-        data = _fields(_versioned(parse_json(read_text(path))), _CASE, _CASE_OPTIONAL)
+        data = _fields(_document(read_text(path)), _CASE, _CASE_OPTIONAL)
         blocks = tuple(_block(index, entry) for index, entry in enumerate(_list("blocks", data.pop("blocks"))))
         ranks, microbatches, limit = data.pop("ranks"), data.pop("microbatches"), data.pop("memory_limit")
         unlimited = isinstance(limit, int | float) and limit >= limits.MAX_AMOUNT
@@ -60,10 +59,9 @@ def read_schedule(path: PathLike, *, costs: Costs | None = None, split: Sequence
         text = read_text(path)
         suffix = Path(path).suffix.lower()
         if suffix == ".json" or text.lstrip().startswith(("{", "[")):
-            schedule, placed = _from_json(parse_json(text)), True
-        elif suffix != ".csv" and re.search(r"^[ \t]*rank\s+\d+\s*:", text, re.IGNORECASE | re.MULTILINE):
-            schedule = Schedule.parse(text)
-            placed = bool(re.search(r"^[ \t]*split\s*:", text, re.IGNORECASE | re.MULTILINE))
+            schedule, placed = _from_json(_document(text)), True
+        elif suffix != ".csv" and _TEXT_FORM.search(text):
+            schedule, placed = Schedule.parse(text), gives_split(text)
         else:
             schedule, placed = Schedule.from_order(parse_csv(text)), False
         if not placed:
@@ -81,7 +79,9 @@ def write_schedule(path: PathLike, schedule: Schedule) -> None:
     validate(schedule)
     suffix = Path(path).suffix.lower()
     with naming(path):
-        text = format_csv(schedule) if suffix == ".csv" else f"{schedule}\n" if suffix == ".txt" else _to_json(schedule)
+        text = (
+            format_csv(schedule) if suffix == ".csv" else _to_text(schedule) if suffix == ".txt" else _to_json(schedule)
+        )
     write_text(path, text)
 
 
@@ -90,11 +90,11 @@ def _with_split(schedule: Schedule, costs: Costs | None, split: Sequence[int] | 
         if len(schedule.stages) > len(costs.blocks):
             raise UsageError(f"It has {len(schedule.stages)} stages, but the model has {len(costs.blocks)} blocks.")
         split = cut([stage.rank for stage in schedule.stages], len(costs.blocks), costs)
-    return Schedule.from_order(schedule.order, split, schedule.recompute)
+    return Schedule.from_order(schedule.order, split=split, recompute=schedule.recompute)
 
 
 def _from_json(document: object) -> Schedule:
-    data = _fields(_versioned(document), ("stages", "order"), ("recompute", "version"))
+    data = _fields(document, ("stages", "order"), ("recompute",))
     stages = []
     for index, entry in enumerate(_list("stages", data["stages"])):
         with naming(f"stage {index}"):
@@ -103,6 +103,10 @@ def _from_json(document: object) -> Schedule:
                 raise UsageError(f"blocks must be [start, stop], not {limits.show(stage['blocks'])}.")
             stages.append((*stage["blocks"], stage["rank"]))
     return Schedule(stages, data["order"], data.get("recompute") or ())
+
+
+def _to_text(schedule: Schedule) -> str:
+    return f"version: {VERSION}\n{schedule}\n"
 
 
 def _to_json(schedule: Schedule) -> str:
@@ -119,13 +123,11 @@ def _block(index: int, entry: object) -> BlockCost:
         return BlockCost(**_fields(entry, _BLOCK, _BLOCK_OPTIONAL))
 
 
-def _versioned(document: object) -> object:
-    if isinstance(document, dict) and (version := document.pop("version", VERSION)) not in (
-        VERSION,
-        str(VERSION),
-        None,
-    ):
-        raise UsageError(f"It has format version {limits.show(version)}, and this stageloom reads version {VERSION}.")
+def _document(text: str) -> object:
+    """Keys may be in any letter case, with spaces or hyphens for underscores. A file with no version is the first."""
+    document = parse_json(text, lambda key: re.sub(r"[-\s]", "_", key.strip().lower()))
+    if isinstance(document, dict) and (version := document.pop("version", None)) is not None:
+        check_version(version, VERSION)
     return document
 
 

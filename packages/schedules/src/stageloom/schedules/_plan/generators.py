@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from stageloom.core import UsageError
 from stageloom.schedules._plan import limits, patterns
 from stageloom.schedules._plan.costs import Costs
-from stageloom.schedules._plan.kinds import KINDS, canonical_kind, stage_ranks
+from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks
 from stageloom.schedules._plan.schedule import Op, Schedule, Stage
 from stageloom.schedules._plan.simulator import Simulation, simulate
 from stageloom.schedules._plan.squeeze import squeeze
-
-__all__ = ["KINDS", "fuse_backwards", "generate"]
 
 #: Past this many forwards a step, tuning to the costs takes seconds and gains little: the steady state rules.
 _MOST_TUNED = 2**14

@@ -15,9 +15,12 @@ MAX_BLOCKS = 4096
 MAX_MICROBATCHES = 65536
 #: Stages times microbatches. Each is two to four operations.
 MAX_FORWARDS = 2**19
+MAX_OPERATIONS = 4 * MAX_FORWARDS
 #: Any time or size. Sums and fourth powers of it stay finite.
 MAX_AMOUNT = 1e30
 MAX_FILE_BYTES = 64 * 2**20
+#: Values in a file, and lines. The largest schedule has five for each forward.
+MAX_FILE_ITEMS = 3_000_000
 
 
 def show(value: object) -> str:
@@ -62,10 +65,11 @@ def suggestion(word: str, known: Sequence[str]) -> str:
 def choose(what: str, name: object, known: Sequence[str]) -> str:
     """The known name that `name` spells, in any letter case and with any separators."""
     for candidate in known:
-        if isinstance(name, str) and _letters(name) == _letters(candidate):
+        if isinstance(name, str) and spelling(name) == spelling(candidate):
             return candidate
     raise UsageError(f"Unknown {what} {show(name)}.{suggestion(str(name), known)} Choose from {', '.join(known)}.")
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name.lower())
+def spelling(name: str) -> str:
+    """What is left of a name when letter case and separators are ignored."""
+    return re.sub(r"[\W_]", "", name.casefold())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -11,8 +12,10 @@ from stageloom.schedules._plan.balance import Balance, balanced_edges
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks, usual_stages_per_rank
+from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import simulate
+from stageloom.schedules._plan.sizes import parse_bytes
 
 #: The most forwards in a step that is simulated to choose between splits.
 _MOST_SIMULATED = 2**13
@@ -26,8 +29,17 @@ def place(
     costs: Costs | None = None,
     stages_per_rank: int | None = None,
     split: Sequence[int] | None = None,
+    memory_limit: float | str | None = None,
+    microbatches: int | None = None,
+    recompute: bool = False,
 ) -> tuple[Stage, ...]:
-    """The stages of a named schedule. `split` gives each stage's blocks; otherwise `costs` are balanced, or counts."""
+    """The stages of a named schedule. `split` gives each stage's blocks; otherwise `costs` are balanced, or counts.
+
+    If a step of `microbatches` would then exceed `memory_limit`, even with every block recomputed where `recompute`
+    allows it, blocks move to ranks that have room. If that is not enough either, the balanced stages are returned.
+    """
+    if memory_limit is not None and (costs is None or microbatches is None):
+        raise UsageError("A memory limit needs costs and microbatches, to know how much each rank holds. Give both.")
     kind = canonical_kind(kind)
     ranks = limits.count("ranks", ranks, limits.MAX_RANKS)
     blocks = limits.count("The number of blocks", blocks, limits.MAX_BLOCKS)
@@ -49,8 +61,14 @@ def place(
     if split is not None:
         return _stages(owners, _checked(split, count, blocks))
     if costs is None or kind == "auto" or 2 * ranks * count > _MOST_SIMULATED:
-        return _stages(owners, cut(owners, blocks, costs))
-    return _fastest(kind, [_stages(owners, sizes) for sizes in _candidates(owners, costs)], costs)
+        stages = _stages(owners, cut(owners, blocks, costs))
+    else:
+        stages = _fastest(kind, [_stages(owners, sizes) for sizes in _candidates(owners, costs)], costs)
+    if costs is None or kind == "auto" or memory_limit is None or memory_limit == math.inf:
+        return stages
+    microbatches = limits.count("microbatches", microbatches, limits.MAX_MICROBATCHES)
+    limit = parse_bytes(memory_limit) if isinstance(memory_limit, str) else limits.amount("memory_limit", memory_limit)
+    return relieved(kind, stages, costs, microbatches, limit, recompute)
 
 
 def cut(owners: Sequence[int], blocks: int, costs: Costs | None) -> list[int]:

@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 from stageloom.core import UsageError
 from stageloom.schedules._plan import limits
+from stageloom.schedules._plan.text_files import check_version
+
+#: Of a case's file and of a schedule's, as JSON or as text.
+VERSION = 1
 
 _OP = re.compile(r"(\d{1,9})([FRIWB])(\d{1,9})", re.ASCII | re.IGNORECASE)
-_LINE = re.compile(r"(?:(split)|(rank|recompute)\s+(\d{1,9}))\s*:(.*)", re.ASCII | re.IGNORECASE)
+_LINE = re.compile(r"(?:(split|version)|(rank|recompute)\s+(\d{1,9}))\s*:(.*)", re.ASCII | re.IGNORECASE)
 
 
 class Op(NamedTuple):
@@ -73,15 +77,15 @@ class Schedule:
     ) -> None:
         table = tuple(_counts(row) for row in _items("recompute", recompute))
         object.__setattr__(self, "stages", tuple(_stage(stage) for stage in _items("stages", stages)))
-        object.__setattr__(self, "order", tuple(_row(row) for row in _items("order", order)))
+        object.__setattr__(self, "order", _rows(order))
         object.__setattr__(self, "recompute", table if any(map(any, table)) else ())
 
     @classmethod
     def from_order(
-        cls, order: Iterable[Row], split: Sequence[int] | None = None, recompute: Iterable[Iterable[int]] = ()
+        cls, order: Iterable[Row], *, split: Sequence[int] | None = None, recompute: Iterable[Iterable[int]] = ()
     ) -> Schedule:
         """A schedule whose stages sit on the ranks that run them. `split` is each stage's blocks, by default one."""
-        rows = [_row(row) for row in _items("order", order)]
+        rows = _rows(order)
         rank_of = {op.stage: rank for rank, row in reversed(list(enumerate(rows))) for op in row}
         for stage in range(len(rank_of)):
             if stage not in rank_of:
@@ -96,14 +100,16 @@ class Schedule:
     def parse(cls, text: str) -> Schedule:
         """Read the text form: `rank R: ...` lines, with optional `split: ...` and `recompute STAGE: ...` lines."""
         entries = _entries(text)
+        check_version(entries.pop(("version", 0), str(VERSION)).strip(), VERSION)
         split = _numbers(entries.pop(("split", 0))) if ("split", 0) in entries else None
         ranks = sum(key == "rank" for key, _ in entries)
         for rank in range(max(1, ranks)):
             if ("rank", rank) not in entries:
                 raise UsageError(f"The schedule has no line for rank {rank}. Add one, such as 'rank {rank}: 0F0 0B0'.")
-        plain = cls.from_order([entries.pop(("rank", rank)) for rank in range(ranks)], split)
+        plain = cls.from_order([entries.pop(("rank", rank)) for rank in range(ranks)], split=split)
         if not entries:
             return plain
+        limits.count("The number of microbatches", plain.microbatches, limits.MAX_MICROBATCHES)
         limits.check_forwards(len(plain.stages), plain.microbatches)
         zeros = "0 " * plain.microbatches
         table = [_numbers(entries.pop(("recompute", stage), zeros)) for stage in range(len(plain.stages))]
@@ -156,9 +162,25 @@ def _stage(value: object) -> Stage:
     return Stage(*(limits.count(f"A stage's {name}", part, limits.MAX_BLOCKS, least=0) for name, part in named))
 
 
-def _row(row: object) -> tuple[Op, ...]:
-    ops = row.replace(",", " ").split() if isinstance(row, str) else _items("Each row of order", row)
-    return tuple([op if type(op) is Op else _op(op) for op in ops])
+def _rows(order: object) -> tuple[tuple[Op, ...], ...]:
+    rows, room = [], limits.MAX_OPERATIONS
+    for row in _items("order", order):
+        ops = row.replace(",", " ").split(maxsplit=room) if isinstance(row, str) else _items("Each row of order", row)
+        if (room := room - len(ops)) < 0 or len(rows) == limits.MAX_RANKS:
+            raise too_large()
+        rows.append(tuple([op if type(op) is Op else _op(op) for op in ops]))
+    return tuple(rows)
+
+
+def too_large() -> UsageError:
+    return UsageError(
+        f"A schedule may have {limits.MAX_RANKS:,} ranks and {limits.MAX_OPERATIONS:,} operations at most."
+    )
+
+
+def gives_split(text: str) -> bool:
+    """Whether the text form says which blocks form each stage."""
+    return ("split", 0) in _entries(text)
 
 
 def _op(value: object) -> Op:
@@ -181,11 +203,14 @@ def _entries(text: str) -> dict[tuple[str, int], str]:
             if key in entries:
                 raise UsageError(f"Line {number} repeats {content.partition(':')[0]!r}. Keep one of them.")
             entries[key] = match[4]
+            if len(entries) > limits.MAX_RANKS + limits.MAX_BLOCKS + 2:
+                raise too_large()
     return entries
 
 
 def _numbers(text: str) -> list[int]:
-    words = text.replace(",", " ").split()
+    words = text.replace(",", " ").split(maxsplit=limits.MAX_MICROBATCHES)
+    limits.count("The length of a line of counts", len(words), limits.MAX_MICROBATCHES, least=0)
     for word in words:
         if not re.fullmatch(r"[0-9]{1,9}", word):
             raise UsageError(f"{limits.show(word)} is not a number of blocks.")

@@ -17,6 +17,8 @@ from stageloom.schedules._plan.trace import NAMES
 _WIDTH, _LEFT, _PLOT = 1100, 76, 930
 #: More ranks than this are sampled evenly.
 _MOST_ROWS = 64
+#: Dividing by less could overflow.
+_NOTHING = 1e-100
 # A rank's stages alternate between the two shades.
 _FILLS = {
     "F": ("#2f6fdb", "#86b1f5"),
@@ -52,7 +54,8 @@ class _Picture:
         self.simulations = simulations
         plain: Callable[[float], str] = "{:.5g}".format
         self.time, self.size = (format_seconds, format_bytes) if units else (plain, plain)
-        self.end = max(result.step_time for result in simulations.values()) or 1.0
+        longest = max(result.step_time for result in simulations.values())
+        self.end = longest if longest > _NOTHING else 1.0
         spans = [span for result in simulations.values() for row in result.timeline for span in row]
         self.kinds = {span.op.kind for span in spans}
         least, most = min(span.memory for span in spans), max(span.memory for span in spans)
@@ -144,7 +147,7 @@ class _Picture:
                 yield span, _LEFT + column, 1 + len(others)
 
     def _memory(self, row: Sequence[Span], height: int, step_time: float) -> None:
-        if not row or not self.top:
+        if not row or self.top - self.floor < _NOTHING:
             return
         base, scale = self.y + height, height / (self.top - self.floor)
         # The most in each pixel column, so that no peak is lost. A wait holds no more than the operations around it.

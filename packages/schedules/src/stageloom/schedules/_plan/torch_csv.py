@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from itertools import islice
 
 from stageloom.core import UsageError
-from stageloom.schedules._plan.schedule import Op, Schedule
+from stageloom.schedules._plan import limits
+from stageloom.schedules._plan.schedule import Op, Schedule, too_large
 from stageloom.schedules._plan.text_files import naming
 
 # The brackets and semicolon of an overlapped pair separate actions too: its two halves run one after the other.
@@ -18,6 +20,7 @@ _LABEL = re.compile(r'^\s*"?rank[ _]?(\d{1,9})"?:?', re.IGNORECASE)
 def parse_csv(text: str) -> list[list[Op]]:
     """Each rank's operations, from either of torch's formats. Sends, receives and sharding actions are left out."""
     rows: list[list[Op]] = []
+    room = limits.MAX_FILE_ITEMS
     for number, line in enumerate(text.splitlines(), 1):
         line = line.partition("#")[0]
         if not _WORD.search(line) or not (rows or _ACTION.search(line)):  # an empty row, or a title
@@ -25,7 +28,9 @@ def parse_csv(text: str) -> list[list[Op]]:
         with naming(f"line {number}"):
             if (label := _LABEL.match(line)) and int(label[1]) != len(rows):
                 raise UsageError(f"Rank {label[1]} stands where rank {len(rows)} should. Put the rows in rank order.")
-            words = _WORD.findall(_LABEL.sub("", line))
+            words = [word[0] for word in islice(_WORD.finditer(_LABEL.sub("", line)), room + 1)]
+            if (room := room - len(words)) < 0 or len(rows) == limits.MAX_RANKS:
+                raise too_large()
             rows.append([Op.parse(word) for word in words if not _NOT_COMPUTE.fullmatch(word)])
     if not rows:
         raise UsageError("It has no operations such as 0F0.")

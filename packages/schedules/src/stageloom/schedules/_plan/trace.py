@@ -13,7 +13,7 @@ NAMES = {"F": "forward", "R": "recompute", "I": "input gradient", "W": "weight g
 _Event = dict[str, object]
 
 
-def write_trace(path: PathLike, measured: Timeline | None, simulated: Timeline | None = None) -> None:
+def write_trace(path: PathLike, measured: Timeline | None, simulated: Timeline | None) -> None:
     """Write a measured step above a simulated one. Each starts at zero, with a track and a memory counter per rank."""
     timelines = {"measured": measured, "simulated": simulated}
     events = [

@@ -43,10 +43,10 @@ def search(
     problem = Problem(case, recompute=recompute)
     fixed = None if stages is None else _checked(case, stages)
     serial = Serial(Layout(problem, fixed)) if fixed else _leanest(problem)
-    if serial.peak > problem.limit:
-        raise DoesNotFit(problem.limit, serial.peak)
     rng, work = random.Random(0), effort * _budget(problem)
-    time, best = _first_that_fits(problem, _explore(problem, serial.layout.stages, not fixed, rng, work).results)
+    time, best = math.inf, None
+    if serial.peak <= problem.limit:
+        time, best = _first_that_fits(problem, _explore(problem, serial.layout.stages, not fixed, rng, work).results)
     rival = None
     for result, schedule in rivals(problem, fixed, time):
         time, best, rival = result.step_time, schedule, schedule
@@ -55,8 +55,17 @@ def search(
         polished = anneal(draft, min(100, int(0.1 * work / SWEEP_COST / draft.size)), rng)
         if polished and polished.time < time * (1 - 1e-9):
             best = _first_that_fits(problem, [polished])[1] or best
-    best = best or serial.schedule()
+    best = best or _last_resort(serial)
     return best if fixed else _renumbered(best)
+
+
+def _last_resort(serial: Serial) -> Schedule:
+    problem, peak = serial.layout.problem, serial.peak
+    if peak <= problem.limit:
+        schedule = serial.schedule()
+        if (peak := max(simulate(schedule, problem.costs).peak_memory)) <= problem.limit:
+            return schedule
+    raise DoesNotFit(problem.limit, peak)
 
 
 def _renumbered(schedule: Schedule) -> Schedule:

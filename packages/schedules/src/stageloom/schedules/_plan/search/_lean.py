@@ -18,23 +18,24 @@ _EXHAUSTIVE = 600
 class Serial:
     """One microbatch at a time, with each stage dropping, and splitting its backward, to make the peak least."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, *, waits: bool = True) -> None:
+        """Without `waits`, no tensor is taken to arrive during a W, and `peak` is one that no order goes below."""
+        self.layout, self.waits = layout, waits
         self.choice = [(0, False)] * len(layout.stages)
         self.peak = max(held + self._choose(own) for held, own in zip(layout.resident, layout.own, strict=True))
 
     def _choose(self, own: list[int]) -> float:
-        later = 0.0
-        for stage in reversed(own):
-            cost = self.layout.cost[stage]
-            options = []
+        later, costs = 0.0, self.layout.cost
+        # During a W, the gradient for the rank's stage before may arrive, or else the next microbatch.
+        following = costs[own[0] - 1].output if own[0] and self.layout.problem.microbatches > 1 else 0.0
+        arrivals = [following, *(costs[stage].output for stage in own[:-1])]
+        for stage, arriving in zip(reversed(own), reversed(arrivals), strict=True):
+            cost, options = costs[stage], []
             for dropped, kept in enumerate(cost.kept if self.layout.problem.recompute else cost.kept[:1]):
                 before = max(cost.forward_rise[dropped], kept + later)
-                split = max(kept + cost.input_rise[dropped], cost.stash + cost.weight_rise)
+                split = max(kept + cost.input_rise[dropped], cost.stash + cost.weight_rise + arriving * self.waits)
                 options.append((max(before, kept + cost.backward_rise[dropped]), False, dropped))
-                # A tensor may arrive during a W, which overlaps the stages before it.
-                arriving = max((self.layout.cost[s].output for s in own if s < stage), default=0.0)
-                options.append((max(before, split + arriving), True, dropped))
+                options.append((max(before, split), True, dropped))
             later, is_split, dropped = min(options)
             self.choice[stage] = dropped, is_split
         return later

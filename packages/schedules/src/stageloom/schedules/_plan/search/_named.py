@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import KINDS, stage_ranks, usual_stages_per_rank
 from stageloom.schedules._plan.placement import place
 from stageloom.schedules._plan.recompute import with_recompute
+from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.search._layout import Layout, Problem
 from stageloom.schedules._plan.search._lean import Serial
@@ -29,11 +31,22 @@ def named_placements(problem: Problem, fixed: Placement | None) -> Iterator[tupl
             yield kind, place(kind, problem.ranks, problem.blocks, costs=problem.costs)
 
 
+def _placements(problem: Problem, fixed: Placement | None) -> Iterator[tuple[str, Placement]]:
+    """Also those that `place` gives when it is told the limit."""
+    for kind, usual in named_placements(problem, fixed):
+        yield kind, usual
+        if not fixed and problem.limit < math.inf:
+            for recompute in (False, True)[: 1 + problem.recompute]:
+                moved = relieved(kind, usual, problem.costs, problem.microbatches, problem.limit, recompute)
+                if moved != usual:
+                    yield kind, moved
+
+
 def rivals(problem: Problem, fixed: Placement | None, time: float) -> Iterator[tuple[Simulation, Schedule]]:
     """Named schedules that fit and take less than `time`, each faster than the last."""
-    for kind, placement in named_placements(problem, fixed):
+    for kind, placement in _placements(problem, fixed):
         layout = Layout(problem, placement)
-        if layout.lower_bound >= time * (1 - 1e-12) or Serial(layout).peak > problem.limit * (1 + 1e-9):
+        if layout.lower_bound >= time * (1 - 1e-12) or Serial(layout, waits=False).peak > problem.limit * (1 + 1e-9):
             continue
         plain = generate(kind, placement, problem.microbatches, costs=problem.costs)
         result = simulate(plain, problem.costs)

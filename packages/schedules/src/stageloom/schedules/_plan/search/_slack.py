@@ -6,9 +6,11 @@ spreads to the next rank. One that was planned for late messages keeps more work
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 from stageloom.schedules._plan.costs import Case
+from stageloom.schedules._plan.errors import DoesNotFit
 from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.search._driver import search
 from stageloom.schedules._plan.simulator import simulate
@@ -34,7 +36,10 @@ def with_slack(schedule: Schedule, case: Case, *, recompute: bool) -> Schedule:
     may_drop = recompute and case.memory_limit is not None
     for lateness in _LATENESS:
         late = replace(case, costs=replace(costs, transfer=costs.transfer + lateness * per_hop), memory_limit=limit)
-        loose = search(late, stages=schedule.stages, recompute=may_drop, effort=_EFFORT)
-        if simulate(loose, costs).step_time <= _MOST_SLOWDOWN * tight.step_time:
-            return loose
+        with suppress(DoesNotFit):
+            loose = search(late, stages=schedule.stages, recompute=may_drop, effort=_EFFORT)
+            # On time, other tensors wait than when messages are late, so the peak has to be checked again.
+            result = simulate(loose, costs)
+            if result.step_time <= _MOST_SLOWDOWN * tight.step_time and max(result.peak_memory) <= limit:
+                return loose
     return schedule

@@ -1,0 +1,9 @@
+"""What the other members use and users do not. Members are released together, so nothing here is a promise."""
+
+from stageloom.profiler._estimate.devices import DEVICES
+from stageloom.profiler._estimate.estimate import tensor_sizes
+from stageloom.profiler._files.plans import read_ranking
+from stageloom.profiler._plan.price import pipeline_costs
+from stageloom.profiler._profile import BlockProfile, Measurement, Setting
+
+__all__ = ["DEVICES", "BlockProfile", "Measurement", "Setting", "pipeline_costs", "read_ranking", "tensor_sizes"]

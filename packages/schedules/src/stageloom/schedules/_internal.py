@@ -1,0 +1,55 @@
+"""What the other members use and users do not. Members are released together, so nothing here is a promise."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stageloom.schedules._plan.kinds import V_KINDS, canonical_kind
+from stageloom.schedules._plan.limits import MAX_BLOCKS, choose, show, spelling, suggestion
+from stageloom.schedules._plan.recompute import canonical_mode
+from stageloom.schedules._plan.simulator import Span
+from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
+from stageloom.schedules._plan.text_files import PathLike, check_version, naming, parse_json, read_text, write_text
+
+if TYPE_CHECKING:
+    from stageloom.schedules._plan.search import with_slack
+    from stageloom.schedules._runtime.boundary import tracked
+    from stageloom.schedules._runtime.measure import BlockProbe
+    from stageloom.schedules._runtime.message_costs import measure_messages
+
+__all__ = [
+    "MAX_BLOCKS",
+    "V_KINDS",
+    "BlockProbe",
+    "PathLike",
+    "Span",
+    "canonical_kind",
+    "canonical_mode",
+    "check_version",
+    "choose",
+    "format_bytes",
+    "measure_messages",
+    "naming",
+    "parse_bytes",
+    "parse_json",
+    "read_text",
+    "show",
+    "spelling",
+    "suggestion",
+    "tracked",
+    "with_slack",
+    "write_text",
+]
+
+_LAZY = {
+    "BlockProbe": "_runtime.measure",
+    "measure_messages": "_runtime.message_costs",
+    "tracked": "_runtime.boundary",
+    "with_slack": "_plan.search",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__package__}.{_LAZY[name]}"), name)

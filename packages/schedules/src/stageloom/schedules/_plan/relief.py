@@ -1,0 +1,70 @@
+"""Moving blocks off the ranks on which a named schedule exceeds a memory limit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._plan.generators import generate
+from stageloom.schedules._plan.recompute import with_recompute
+from stageloom.schedules._plan.schedule import Schedule, Stage
+from stageloom.schedules._plan.simulator import simulate
+
+#: In forwards: the longest step that is judged whole, the longest that is judged at all, and all the work.
+_WHOLE, _LONGEST, _BUDGET = 2**9, 2**13, 2**15
+#: The moves that are tried before a placement counts as the leanest within reach.
+_TRIES = 8
+
+
+def relieved(
+    kind: str, stages: tuple[Stage, ...], costs: Costs, microbatches: int, limit: float, recompute: bool
+) -> tuple[Stage, ...]:
+    """The nearest placement found on which the schedule fits, or `stages` if it fits there or nowhere."""
+    ranks = 1 + max(stage.rank for stage in stages)
+    if kind != "gpipe" and len(stages) * microbatches > _WHOLE:  # the others are as full as they get by then
+        microbatches = min(microbatches, 2 * ranks + (microbatches % ranks > 0))
+    if ranks == 1 or (size := len(stages) * microbatches) > _LONGEST:
+        return stages
+
+    def peaks(placement: tuple[Stage, ...]) -> tuple[float, ...]:
+        plain = generate(kind, placement, microbatches, costs=costs) if size <= _WHOLE else Schedule(placement, order)
+        kept = simulate(plain, costs).peak_memory
+        if not recompute or max(kept) <= limit:
+            return kept
+        return simulate(with_recompute(plain, "full"), costs).peak_memory
+
+    def excess(sizes: tuple[float, ...]) -> float:
+        return sum(max(0, peak - limit) for peak in sizes)
+
+    order = generate(kind, stages, microbatches).order
+    current, held, left = stages, peaks(stages), _BUDGET // size
+    while excess(held):
+        for moved in _moves(current, held, limit, costs):
+            if (left := left - 1) < 0:
+                return stages
+            if excess(after := peaks(moved)) < excess(held):
+                current, held = moved, after
+                break
+        else:
+            return stages
+    return current
+
+
+def _moves(
+    stages: tuple[Stage, ...], peaks: tuple[float, ...], limit: float, costs: Costs
+) -> Iterator[tuple[Stage, ...]]:
+    """One block less for the fullest rank and one more for a rank with room, the least busy first."""
+    sizes, loads = [stop - start for start, stop, _ in stages], [0.0] * len(peaks)
+    for start, stop, rank in stages:
+        loads[rank] += sum(block.work for block in costs.blocks[start:stop])
+    fullest = peaks.index(max(peaks))
+    donors = [s for s, stage in enumerate(stages) if stage.rank == fullest and sizes[s] > 1]
+    takers = [s for s, stage in enumerate(stages) if peaks[stage.rank] < limit]
+    # Among ranks that are equally busy, the emptiest, and on it the stage that holds microbatches for the least time.
+    takers.sort(key=lambda s: (round(loads[stages[s].rank] / (max(loads) or 1), 2), peaks[stages[s].rank], -s))
+    emptiest = sorted(takers, key=lambda s: (peaks[stages[s].rank], -s))
+    pairs = [[(donor, taker) for taker in choice[:_TRIES] for donor in donors] for choice in (takers, emptiest)]
+    for donor, taker in dict.fromkeys(pair for choice in pairs for pair in choice[: _TRIES // 2]):
+        edges = accumulate((size + (s == taker) - (s == donor) for s, size in enumerate(sizes)), initial=0)
+        yield tuple(Stage(a, b, stage.rank) for (a, b), stage in zip(pairwise(edges), stages, strict=True))
