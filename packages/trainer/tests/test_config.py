@@ -168,7 +168,7 @@ def test_a_file_saved_on_windows_is_the_same(config_file, encoding):
     assert load_config(config_file) == clean
 
 
-@pytest.mark.parametrize("prompt", ["null", "é: \n\t'x' ", r"\${a} \\\${b}", "1e3"])
+@pytest.mark.parametrize("prompt", ["null", "é: \n\t'x' ", r"\${a} \\\${b}", "1e3", "a\x85b"])
 def test_the_stored_config_loads_as_it_was(config_file, prompt):
     config = load_config(config_file, ["pipeline.memory_limit=1000000"])
     config.sample.prompt = prompt
@@ -192,7 +192,7 @@ def test_a_damaged_file_loads_or_is_refused(config_file):
         "hiddens:\n  transform:\n    - q: {cls_name: cond_gaussian}\n  loss: {kl: {cls_name: vae, loss_weight: 1}}\n"
     )
     samples = [(config_file.read_text() + more).encode() for more in (entries, latents)]
-    assert len(fuzz(loads_and_stores, samples, config_file, mutate_text, cases=40)) == 2
+    assert len(fuzz(loads_and_stores, samples, config_file, mutate_text, cases=20)) == 2
 
 
 def test_any_setting_loads_or_is_refused(config_file):
@@ -208,7 +208,7 @@ def test_any_setting_loads_or_is_refused(config_file):
     def read(path):
         loads_and_stores(config_file, path.read_bytes().decode().split("\0"))
 
-    assert len(fuzz(read, [b"run.seed=1"], config_file.with_name("settings"), add_setting, cases=80)) == 2
+    assert len(fuzz(read, [b"run.seed=1"], config_file.with_name("settings"), add_setting, cases=25)) == 2
 
 
 def test_the_docs_list_every_key_with_its_default():

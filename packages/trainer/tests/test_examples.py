@@ -3,9 +3,12 @@
 import math
 from pathlib import Path
 
+from packages.trainer.tests.model_samples import pretrained
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 LOGGED = {
     "dpo": "rewards/accuracies",
+    "lora": "loss",
     "multi_token": "mtp_2_loss",
     "orm": "accuracy",
     "sft": "loss",
@@ -15,9 +18,10 @@ LOGGED = {
 
 def test_the_examples_train(on_ranks, tmp_path):
     (tmp_path / "examples").symlink_to(EXAMPLES)
-    runs = on_ranks(
-        "train", 2, {name: [EXAMPLES / f"{name}.yaml", "train.steps=2", "evaluation.tokens=256"] for name in LOGGED}
-    )
+    cases = {name: [EXAMPLES / f"{name}.yaml", "train.steps=2", "evaluation.tokens=256"] for name in LOGGED}
+    pretrained("llama", tmp_path / "small", max_position_embeddings=1024)
+    cases["lora"] += ["model.name=small", "data.tokenizer=bytes", "optimizer.lr=0.02"]
+    runs = on_ranks("train", 2, cases)
     for name, run in runs.items():
         first, last = run.metrics
         assert math.isfinite(last[f"held_out_{LOGGED[name]}"]), name

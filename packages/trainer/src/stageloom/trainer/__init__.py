@@ -1,1 +1,1 @@
-"""The `stageloom` command. Its only Python API is `stageloom.trainer.objectives`."""
+"""The `stageloom` command. Its Python API is `stageloom.trainer.objectives` and `stageloom.trainer.latents`."""

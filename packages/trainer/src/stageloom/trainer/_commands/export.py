@@ -19,7 +19,9 @@ def export(
     ],
     lora: Annotated[str, typer.Option(help="merged into the weights, or apart as a peft adapter.")] = "merged",
     dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default nothing is rounded.")] = None,
-    base: Annotated[str | None, typer.Option(help="The adapters' base model, if it has moved or has another name.")] = None,
+    base: Annotated[
+        str | None, typer.Option(help="The adapters' base model, if it has moved or has another name.")
+    ] = None,
     shard_size: Annotated[str, typer.Option(help="The size of each weights file.")] = "5GB",
 ) -> None:
     """Write a run's model and tokenizer for from_pretrained.

@@ -77,7 +77,7 @@ def plan(
     printing.show_ranking(ranking, every_rejection=rejected)
     if not ranking.plans:
         raise UsageError(printing.why_no_plan(ranking, devices, len(read.kinds)))
-    write_plan(out, ranking.plans[0], ranking)
+    write_plan(out, ranking.plans[0], ranking=ranking)
     printing.show_written(out, ranking.plans[0])
 
 

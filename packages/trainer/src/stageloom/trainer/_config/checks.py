@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from stageloom.core import UsageError
-from stageloom.schedules import parse_bytes
+from stageloom.schedules._internal import parse_bytes
 
 # A bare number below this was surely meant in MB or GB.
 _FEWEST_BARE_BYTES = 100_000

@@ -52,6 +52,8 @@ def _scalar(node: Any) -> Any:
         return None
     if kind == "bool":
         return text.lower() in ("true", "yes", "on")
+    if kind == "float" and text.lower().endswith((".inf", ".nan")):
+        return float(text.replace(".", ""))
     return int(text) if _WHOLE.fullmatch(text) else float(text) if _REAL.fullmatch(text) else text
 
 

@@ -17,9 +17,13 @@ def memory_limit(text: str | None, profile: Profile) -> float | None:
 def on_cluster(path: Path, per_node: int | None, within: str | None, between: str | None) -> Profile:
     """The profile, with the links that the options give in place of its own."""
     links = _link("--within-node", within), _link("--between-nodes", between)
-    given = Network(devices_per_node=per_node, within_node=links[0], between_nodes=links[1])
     profile = read_profile(path)
-    return replace(profile, network=profile.network.overridden(given))
+    network = Network(
+        devices_per_node=profile.network.devices_per_node if per_node is None else per_node,
+        within_node=links[0] or profile.network.within_node,
+        between_nodes=links[1] or profile.network.between_nodes,
+    )
+    return replace(profile, network=network)
 
 
 def check_plan_path(path: Path) -> None:

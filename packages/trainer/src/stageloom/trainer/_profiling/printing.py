@@ -4,8 +4,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from stageloom.core import UsageError
 from stageloom.profiler import Plan, Profile, Ranking, megatron_flags, megatron_plan
-from stageloom.schedules import format_bytes
+from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._profiling import tables
 from stageloom.trainer._text import counted, printable
 
@@ -95,7 +96,11 @@ def _show_remarks(plan: Plan) -> None:
         say(f"Note: {note}")
     if plan.notes:
         say()
-    nearest = megatron_plan(plan)
+    try:
+        nearest = megatron_plan(plan)
+    except UsageError as refusal:
+        say(f"There are no flags for Megatron-LM. {refusal}\n")
+        return
     peak = format_bytes(max(nearest.peak_bytes)) + ", over the limit" * (not nearest.fits)
     time = tables.seconds(nearest.step_seconds)
     say(f"Nearest in Megatron-LM ({tables.schedule_name(nearest.layout)}, {time} a step, {peak}):")

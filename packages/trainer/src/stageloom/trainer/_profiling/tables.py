@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from stageloom.profiler import Layout, Plan, Profile, Ranking
-from stageloom.schedules import format_bytes
+from stageloom.schedules._internal import format_bytes
 
 Table = list[list[str]]
 

@@ -3,10 +3,14 @@
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from stageloom.profiler import Plan, Ranking, megatron_flags, read_ranking
-from stageloom.schedules import format_bytes, write_svg
+from stageloom.core import UsageError
+from stageloom.profiler import Plan, Ranking, megatron_flags
+from stageloom.profiler._internal import read_ranking
+from stageloom.schedules import write_svg
+from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._profiling import tables
 from stageloom.trainer._report import charts, html
 from stageloom.trainer._report.runs import Run, read_run
@@ -41,7 +45,8 @@ def plan_page(path: Path) -> str:
     }
     parts = [html.paragraph(f"{_describe(plan)} All figures are simulated."), *map(html.paragraph, plan.notes)]
     parts += [html.tiles(figures), html.grid([*_trade_off(ranking), _memory(plan, [])]), *_schedule(plan)]
-    parts += [html.heading("Nearest in Megatron-LM"), html.verbatim(shlex.join(megatron_flags(plan)))]
+    with suppress(UsageError):  # Megatron-LM cannot run every layout.
+        parts += [html.heading("Nearest in Megatron-LM"), html.verbatim(shlex.join(megatron_flags(plan)))]
     if ranking.rejected:
         rejected = html.table(tables.rejections(ranking, _MOST_REJECTIONS), left=3)
         parts.append(html.folded(counted(len(ranking.rejected), "rejected layout"), rejected))
@@ -72,7 +77,7 @@ def _against(predicted: str, ratio: float) -> str:
 
 def _run_charts(run: Run) -> Iterator[str]:
     for title, ends in (("Loss", ("loss",)), ("Accuracy", ("accuracy", "accuracies"))):
-        if names := sorted((key for key in run.series if key.endswith(ends)), key=lambda key: key != "loss"):
+        if names := sorted((key for key in run.series if key.endswith(ends)), key=lambda key: (key != "loss", key)):
             yield charts.lines(title, {name.replace("_", " "): run.series[name] for name in names[:_MOST_SERIES]})
     if times := run.series.get("step_seconds"):
         predicted = run.predicted_seconds or (run.plan.step_seconds if run.plan else None)

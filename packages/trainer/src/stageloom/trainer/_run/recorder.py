@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import write_plan
-from stageloom.schedules import format_bytes, write_schedule
+from stageloom.schedules import write_schedule
+from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._checkpoint.durable import write_whole
 from stageloom.trainer._config.load import config_text
 from stageloom.trainer._config.schema import Config

@@ -35,6 +35,9 @@ def make_plan(kind: str, case: Case, options: Options) -> Plan:
             costs=case.costs,
             stages_per_rank=options.stages_per_rank,
             split=options.split,
+            memory_limit=case.memory_limit,
+            microbatches=case.microbatches,
+            recompute=options.mode not in (None, "none"),
         )
     if kind == "auto" or stages is None:
         found = schedules.search(case, stages=stages, recompute=options.mode != "none")
