@@ -9,7 +9,7 @@ import numpy as np
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.rows import Documents, Examples, Planned, Row, Windows, cut, pack, write_plan
-from stageloom.trainer._data.seq2seq import PairSplit
+from stageloom.trainer._data.seq2seq import Seq2seqSplit
 from stageloom.trainer._data.split import Split
 from stageloom.trainer._data.stores.cache import Cache, digest
 from stageloom.trainer._data.stores.store import SAME_RECORD, Store
@@ -76,7 +76,7 @@ class Divider:
             examples = plan(pack) if packed else Documents(store, part, self.task.rows, self.task.scored)
             size = counted(len(part) // self.task.rows, "pair" if self.task.rows == 2 else "example")
             size += f" in {counted(len(examples), 'packed row')}" if packed else ""
-        return (PairSplit if self.task.seq2seq else Split)(
+        return (Seq2seqSplit if self.task.seq2seq else Split)(
             store, examples, digest([*key, training, self.task.scored]), size
         )
 

@@ -31,7 +31,7 @@ _CHARACTERS_A_TOKEN = 64
 Tokens = Sequence[int] | NDArray[Any]
 
 
-class PairWriter(StoreWriter):
+class Seq2seqWriter(StoreWriter):
     """classes.bin holds each example's class, in int32."""
 
     def __init__(self, folder: Path, vocabulary: int) -> None:
@@ -50,10 +50,10 @@ class PairWriter(StoreWriter):
         return {**super().facts(), "longest": self._longest, "labelled": self.labelled}
 
 
-class PairIntake:
+class Seq2seqIntake:
     """A line or a text is its own target. Under sft, a prompt is the source of its answer."""
 
-    def __init__(self, writer: PairWriter, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
+    def __init__(self, writer: Seq2seqWriter, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
         self.tally = Tally()
         self.columns = Columns(config.columns)
         self._writer, self._tokenizer, self._config, self._task = writer, tokenizer, config, task
@@ -128,7 +128,7 @@ def encode_texts(
 
 
 @dataclass(frozen=True)
-class PairSplit(Split):
+class Seq2seqSplit(Split):
     @cached_property
     def _classes(self) -> NDArray[Any]:
         return map_array(self.store.entry.folder / "classes.bin", "<i4")

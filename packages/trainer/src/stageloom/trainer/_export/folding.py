@@ -30,6 +30,8 @@ class Folding:
         where = saved.tensors.folder / MANIFEST
         if not isinstance(record, dict) or record.get("version") != VERSION:
             raise UsageError(f"{where} describes muP in another version than {VERSION}, which this stageloom reads")
+        if not isinstance(record.get("untie", False), bool) or not isinstance(record.get("unfolded", {}), dict):
+            raise UsageError(f"{where} is damaged: it does not describe its muP scaling")
         self._ties: dict[str, str] = saved.manifest.get("ties", {}) if record.get("untie") else {}
         #: What replaces the model's own settings.
         self.settings: dict[str, Any] = {"tie_word_embeddings": False} if record.get("untie") else {}

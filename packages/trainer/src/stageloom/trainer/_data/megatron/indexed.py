@@ -100,9 +100,11 @@ class Indexed:
     def _boundaries(self) -> Iterator[NDArray[np.int64]]:
         """The sequence that follows each document."""
         last = 0
+        if self._marks and self._read("<i8", 12 * self._sequences, 1)[0]:
+            raise self._damaged("has a first document that does not start at the first sequence")
         for first in range(1, self._marks, BLOCK):
             block = self._read("<i8", 12 * self._sequences + 8 * first, min(BLOCK, self._marks - first))
-            if np.diff(block, prepend=last).min() < 0 or block[-1] > self._sequences:
+            if block[0] < last or (block[1:] < block[:-1]).any() or block[-1] > self._sequences:
                 raise self._damaged("has documents that are out of order")
             last = int(block[-1])
             yield block

@@ -17,14 +17,14 @@ from stageloom.trainer._data.files.file import Source
 from stageloom.trainer._data.files.sources import Found
 from stageloom.trainer._data.megatron.stores import copy_examples, map_documents, open_sets
 from stageloom.trainer._data.records.record import BadRecordError
-from stageloom.trainer._data.seq2seq import PairIntake, PairWriter
+from stageloom.trainer._data.seq2seq import Seq2seqIntake, Seq2seqWriter
 from stageloom.trainer._data.stores.cache import Cache, digest, stamp
 from stageloom.trainer._data.stores.intake import Intake
 from stageloom.trainer._data.stores.store import Store, StoreWriter
 from stageloom.trainer._data.stores.tally import Tally
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
-AnyIntake = Intake | PairIntake
+AnyIntake = Intake | Seq2seqIntake
 #: Given the store's writer and its intake.
 Fill = Callable[[StoreWriter, Any], None]
 
@@ -63,10 +63,10 @@ class Tokenising:
         contents = [self.cache.content(file) for file in files]
 
         def build(folder: Path) -> dict[str, Any]:
-            writer = (PairWriter if self.task.seq2seq else StoreWriter)(folder, self.tokenizer.vocabulary)
+            writer = (Seq2seqWriter if self.task.seq2seq else StoreWriter)(folder, self.tokenizer.vocabulary)
             with writer, _frozen_heap():
                 given = self.tokenizer, self.config, self.task
-                intake = PairIntake(writer, *given) if isinstance(writer, PairWriter) else Intake(writer, *given)
+                intake = Seq2seqIntake(writer, *given) if isinstance(writer, Seq2seqWriter) else Intake(writer, *given)
                 fill(writer, intake)
                 intake.flush()
                 intake.tally.never_found = intake.columns.never_found if intake.tally.columns else []

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from stageloom.trainer._data.stores.store import ANSWER
-
-__all__ = ["ANSWER"]
