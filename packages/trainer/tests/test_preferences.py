@@ -94,13 +94,22 @@ def test_a_cache_is_reused_and_a_stale_one_is_refused(on_ranks, tmp_path):
     (tmp_path / "own-stale").mkdir()
     own = [*DPO, *PRETRAINED, "train.steps=1"]
     named = [*own, "objective.reference_cache=shared.cache"]
+    # The same weights and settings, with other code.
+    (tmp_path / "coded.py").write_text(
+        "from torch import nn\n"
+        "def gentle(): return [nn.Embedding(256, 4), nn.Tanh(), nn.Linear(4, 256)]\n"
+        "def harsh(): return [nn.Embedding(256, 4), nn.ReLU(), nn.Linear(4, 256)]\n"
+    )
+    coded = [*DPO, "train.steps=1", "pipeline.schedule=1f1b", "objective.reference_cache=coded.cache"]
     again = ["run.seed=1", "train.micro_batch=3", "train.steps=5", "evaluation.every=0"]
     runs = on_ranks(
         "train",
         2,
         {
             "first": named,
-            "refused-code": [*named, "model.name=edited", "run.seed=5"],
+            "refused-model settings": [*named, "model.name=edited"],
+            "code": [*coded, "model.function=coded.py:gentle"],
+            "refused-code": [*coded, "model.function=coded.py:harsh"],
             "again": [*named, *again],
             "live": [*own, *again, LIVE],
             "lora": [*named, *LORA],
@@ -118,7 +127,7 @@ def test_a_cache_is_reused_and_a_stale_one_is_refused(on_ranks, tmp_path):
     assert "36 pairs found, 0 scored now" in runs["lora"].out
     assert figures(runs["again"]) == near(runs["live"])
     assert runs["again"].metrics[0]["rewards/margins"] == 0
-    for cause in ("weights", "data", "precision"):
+    for cause in ("weights", "data", "precision", "model settings"):
         assert f"is stale: it was made with different {cause}" in runs[f"refused-{cause}"].refusal
     assert "is stale: the model's log-probabilities" in runs["refused-code"].refusal
     assert "another kind of file" in runs["refused-foreign"].refusal
