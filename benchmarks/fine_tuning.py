@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 
 from stageloom.core import get_backend
 from stageloom.core.testing import run_ranks
-from stageloom.schedules import format_bytes
+from stageloom.schedules._internal import format_bytes
 
 
 class StockLayer(nn.Module):

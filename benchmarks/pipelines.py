@@ -16,7 +16,8 @@ from _transformer import Job
 
 from stageloom.core import get_backend
 from stageloom.core.testing import run_ranks
-from stageloom.schedules import format_bytes, place, simulate
+from stageloom.schedules import place, simulate
+from stageloom.schedules._internal import format_bytes
 
 SCENARIOS = {
     "plain": Job(),

@@ -11,7 +11,8 @@ from _transformer import Job
 
 from stageloom.core import get_backend
 from stageloom.core.testing import run_ranks
-from stageloom.schedules import RECOMPUTE_MODES, format_bytes, simulate
+from stageloom.schedules import RECOMPUTE_MODES, simulate
+from stageloom.schedules._internal import format_bytes
 
 
 def compare(microbatches, rounds):

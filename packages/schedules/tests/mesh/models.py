@@ -187,4 +187,12 @@ def assert_trains_alike(mesh, steps, *, counted=True, model=None, **options):
             assert copies.setdefault((name, share), values) == values, name
     for name, parameter in pipe.named_parameters():
         assert_is_share(parameter, expected[name].detach(), 1e-9, name)
+    saved = pipe.full_state_dict()
+    torch.testing.assert_close(
+        saved, {} if torch.distributed.get_rank() else dict(blocks.state_dict()), rtol=0, atol=1e-9
+    )
+    other = language_model(**model, seed=2).state_dict()
+    pipe.load_state_dict(other)
+    for name, parameter in pipe.named_parameters():
+        assert_is_share(parameter, other[name], 0, name)
     pipe.close()

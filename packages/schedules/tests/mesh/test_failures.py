@@ -72,7 +72,7 @@ def test_a_rank_that_raises_with_a_bucket_in_flight_frees_its_group():
 
 def test_a_rank_that_waits_as_on_a_device_is_freed_by_the_listening_thread():
     def check():
-        Axis._on_host = lambda *_: False
+        Axis.on_host = lambda *_: False
         blocks = language_model()
         pipe = build(mesh_of(tensor=2), blocks, "1f1b")
         if dist.get_rank():  # It tells its neighbour, but leaves the group's sockets open.

@@ -65,8 +65,8 @@ def test_three_replicas_without_a_pipeline():
     def check():
         for shard in SHARDS:
             assert_trains_alike(mesh_of(data=3), [(1, 2, 1), (2, 0, 1)], schedule="1f1b", shard=shard, bucket_size=900)
-        Axis._on_host = lambda *_: False  # The collectives and the waits that a device gets.
-        assert_trains_alike(mesh_of(data=3), [(1, 2, 1), (2, 0, 1)], schedule="1f1b", shard="optimizer")
+        Axis.on_host = lambda *_: False  # The collectives and the waits that a device gets.
+        assert_trains_alike(mesh_of(data=3), [(1, 2, 1), (2, 0, 1), (1, 1, 1)], schedule="1f1b", shard="optimizer")
 
     run_ranks(check, 3)
 

@@ -10,9 +10,9 @@ from torch import nn
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import RECOMPUTE_MODES, Pipeline, Schedule
-from stageloom.schedules._runtime import inbox
 
 from .reference import Apply, assert_matches, batches, first, layer, squared_error
+from .ways import take_way
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
@@ -55,14 +55,14 @@ def _pairs(send, receive, modes=RECOMPUTE_MODES):
         )
 
 
-def _send_cargo(small_bytes):
-    inbox.SMALL_BYTES = small_bytes
+def _send_cargo(way):
+    take_way(way)
     _pairs(lambda layers, h: (layers[0](h), _cargo(h)), _check_cargo)
 
 
-@pytest.mark.parametrize("small_bytes", [-1, 64 * 1024], ids=["payload channel", "datagram"])
-def test_dtypes_values_and_memory_order_survive(small_bytes):
-    run_ranks(_send_cargo, 2, small_bytes)
+@pytest.mark.parametrize("way", ["gloo", "datagram", "tray"])
+def test_dtypes_values_and_memory_order_survive(way):
+    run_ranks(_send_cargo, 2, way)
 
 
 def _local_class():

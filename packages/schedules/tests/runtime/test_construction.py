@@ -153,6 +153,7 @@ def test_parameters_keep_the_unsplit_models_names():
         ({"model": nn.Linear(1, 1)}, "not one of model's"),
         ({"blocks": []}, "empty"),
         ({"blocks": linear()}, "not one Linear"),
+        ({"blocks": [first(), nn.ModuleList([layer()])]}, "block 1 is a ModuleList"),
         ({"blocks": [lambda x: x]}, "block 0 is not a module"),
     ],
 )

@@ -16,6 +16,7 @@ from stageloom.core.testing import run_ranks
 from stageloom.schedules import Pipeline, Schedule
 
 from .reference import assert_matches, batches, mlp, squared_error
+from .ways import take_way
 
 
 def _on_third_call(action):
@@ -27,8 +28,9 @@ def _raise():
     raise ValueError("no such token")
 
 
-def _step_with_fault(culprit, action, backward=False, **options):
-    rows = 3000 if culprit % 2 == backward else 2  # with and without the payload channels
+def _step_with_fault(culprit, action, backward=False, way="tray", **options):
+    take_way(way)
+    rows = 3000 if way in ("tray", "gloo") else 2
     blocks = mlp(4)
     hook = _on_third_call(action)
     if backward:
@@ -38,9 +40,11 @@ def _step_with_fault(culprit, action, backward=False, **options):
     Pipeline(blocks, "1f1b", **options).step(batches([rows] * 8), squared_error)
 
 
-@pytest.mark.parametrize(("culprit", "backward"), [(0, False), (0, True), (2, True), (3, False)])
-def test_an_exception_is_named_on_every_rank(culprit, backward):
-    errors = run_ranks(_step_with_fault, 4, culprit, _raise, backward, check=False)
+@pytest.mark.parametrize(
+    ("culprit", "backward", "way"), [(0, False, "gloo"), (0, True, "datagram"), (2, True, "tray"), (3, False, "mixed")]
+)
+def test_an_exception_is_named_on_every_rank(culprit, backward, way):
+    errors = run_ranks(_step_with_fault, 4, culprit, _raise, backward, way, check=False)
     assert type(errors.pop(culprit)) is ValueError
     for error in errors:
         assert error.rank == culprit
@@ -52,9 +56,11 @@ def test_running_out_of_memory_is_named():
     assert all("rank 1 ran out of memory in 1F2" in str(errors[rank]) for rank in (0, 2, 3))
 
 
-@pytest.mark.parametrize("culprit", [0, 2])
-def test_a_death_is_named(culprit):
-    errors = run_ranks(_step_with_fault, 4, culprit, lambda: os.kill(os.getpid(), signal.SIGKILL), check=False)
+@pytest.mark.parametrize(("culprit", "way"), [(0, "gloo"), (2, "tray")])
+def test_a_death_is_named(culprit, way):
+    errors = run_ranks(
+        _step_with_fault, 4, culprit, lambda: os.kill(os.getpid(), signal.SIGKILL), False, way, check=False
+    )
     del errors[culprit]
     assert all(error.rank == culprit and f"rank {culprit} died" in str(error) for error in errors)
 
@@ -161,6 +167,7 @@ def test_an_error_in_the_users_own_loop_is_passed_on():
 
 def _unsteady(kind):
     delays = random.Random(dist.get_rank())
+    take_way("mixed" if kind == "interleaved" else "tray")
 
     def blocks():
         made = mlp()

@@ -25,6 +25,15 @@ def test_a_parameter_written_into_its_slot_is_the_modules_own():
     assert module.weight is weight
 
 
+def test_a_graph_that_saves_a_tensor_is_one_of_its_holders():
+    tensor = torch.ones(1, requires_grad=True)
+    before = internals.holders(tensor)
+    output = tensor.sin()
+    assert internals.holders(tensor) > before
+    del output
+    assert internals.holders(tensor) == before
+
+
 def test_a_fused_dimension_has_a_placement_that_knows_its_parts():
     fused, plain = internals.shard_placement(1, 3), internals.shard_placement(1, 1)
     assert (fused.dim, fused.split_factor, plain.is_shard(1)) == (1, 3, True)

@@ -30,7 +30,7 @@ from stageloom.schedules._runtime.peer import Peer
 @pytest.fixture(autouse=True)
 def on_a_device(monkeypatch):
     """A device's tensors always use the payload channels."""
-    monkeypatch.setattr("stageloom.schedules._runtime.inbox.SMALL_BYTES", -1)
+    monkeypatch.setattr("stageloom.schedules._runtime.door.Door.suits", lambda self, tensors: False)
 
 
 @dataclass(eq=False)

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from stageloom.core import add_loss
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
-from stageloom.schedules._runtime import deferral, inbox
+from stageloom.schedules._runtime import deferral
 
 from .reference import WIDTH, assert_matches, batches, counted, linear, squared_error
+from .ways import WAYS, take_way
 
 
 class Pair(NamedTuple):
@@ -160,7 +161,7 @@ def check_combination(seed, ranks):
     kind, recompute = draw.choice([*KINDS, "auto"]), draw.choice(RECOMPUTE_MODES)
     count = 2 * ranks + draw.randrange(4)
     # These models are tiny, so half the time they are made to take the paths of large ones.
-    inbox.SMALL_BYTES = draw.choice([-1, -1, 100, 64 * 1024])
+    take_way(draw.choice(WAYS))
     deferral._SMALL_PRODUCT = draw.choice([0, 2_000_000])
     steps = []
     for step in range(draw.randint(1, 3)):

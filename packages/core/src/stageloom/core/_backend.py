@@ -88,6 +88,7 @@ class Backend(Protocol):
     """One kind of device. An entry point in the group `stageloom.backends` names a class that takes no arguments.
 
     It may name a function instead, which can raise `BackendError` before it imports what the machine lacks.
+    The class must derive from `stageloom.core.devices.TorchOperators`, where any member that is added gets a default.
     """
 
     @property

@@ -59,6 +59,12 @@ def local_layout() -> tuple[int, int] | None:
     return (_number("LOCAL_RANK", 0), local_ranks) if local_ranks else None
 
 
+def own_local_layout() -> tuple[int, int]:
+    """As `local_layout`. Some launchers give only the rank's number, which is enough to choose its device."""
+    local_rank = _number("LOCAL_RANK", 0)
+    return local_layout() or (local_rank, local_rank + 1)
+
+
 def _global_layout() -> tuple[int, int]:
     ranks = _number("WORLD_SIZE", 1)
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from stageloom.core._distributed import local_layout
+from stageloom.core._distributed import own_local_layout
 from stageloom.core._host_channel import open_host_channel
 from stageloom.core.devices._accelerator_kernels import AcceleratorKernels, PinnedKernels, wide_accumulation
 from stageloom.core.devices._channels import DirectChannel, StagedChannel
@@ -121,7 +121,7 @@ class Accelerator(TorchOperators, ABC):
         if chosen := self.module.current_device():
             self._device = torch.device(self.device_type, chosen)
         else:
-            self.claim(*local_layout() or (0, 1))
+            self.claim(*own_local_layout())
         return self.device
 
     def synchronize(self) -> None:

@@ -37,6 +37,10 @@ class Block:
     def __call__(self, value: Any, microbatch: Any) -> Any:
         return self.module(value, batch=microbatch) if self._takes_batch else self.module(value)
 
+    def describe(self) -> str:
+        given = "the whole microbatch" if self.index == 0 else f"the output of block {self.index - 1}"
+        return f"in block {self.index} ({type(self.module).__name__}), which is called with {given}"
+
 
 def _takes_batch(module: nn.Module) -> bool:
     while hasattr(module, "_orig_mod"):  # torch.compile's wrapper

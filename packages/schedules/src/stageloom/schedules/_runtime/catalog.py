@@ -18,6 +18,7 @@ from stageloom.schedules._runtime.blocks import Block, LocalModel, derive_seed
 from stageloom.schedules._runtime.materialize import Initializer, materialize
 from stageloom.schedules._runtime.mesh.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.mesh.tensor_plan import TensorPlan, TensorStyles
+from stageloom.schedules._runtime.state import State
 
 BlockSource = nn.Module | Callable[[], nn.Module]
 
@@ -33,16 +34,17 @@ class Catalog:
         model: nn.Module | None,
         tied: Iterable[Sequence[str]],
         initialize: Initializer | None,
-        trial_initialize: Initializer | None = None,
     ) -> None:
         if isinstance(sources, nn.Module) and not isinstance(sources, nn.Sequential | nn.ModuleList):
-            raise UsageError(f"blocks must be a sequence of modules, not one {type(sources).__name__}: cut it up")
+            raise UsageError(
+                f"blocks must be a sequence of modules, not one {type(sources).__name__}. "
+                "List its parts in order, as in [embedding, *layers, head], and pass the whole as model=."
+            )
         self._sources = list(sources)
         if not self._sources:
             raise UsageError("blocks is empty")
         self._backend = backend
         self._initialize = initialize
-        self._trial_initialize = trial_initialize or initialize
         with self._keeping_random_state():
             self._outlines = [_outline(source, index) for index, source in enumerate(self._sources)]
         whole: nn.Module = sources if isinstance(sources, nn.Module) else nn.ModuleList(self._outlines)
@@ -54,6 +56,9 @@ class Catalog:
         self._names = [self._name(index, known) for index in range(len(self._outlines))]
         self._declare(tied, whole)
         self._check_shared_storage()
+
+    def state(self) -> State:
+        return State(self.whole, self._outlines, self._names)
 
     def tensor_plan(self, styles: TensorStyles | None, ranks: int) -> TensorPlan | None:
         """It is checked even for one rank, which then has nothing to split."""
@@ -156,11 +161,11 @@ class Catalog:
                         path, _, attribute = own.rpartition(".")
                         setattr(module.get_submodule(path), attribute, first)
             if shrink is None:
-                self._fill(modules, seed, self._initialize)
+                self._fill(modules, seed)
             else:
                 last = {name: index for index, name, _ in self._parameters() if index in modules}
                 for index, module in modules.items():
-                    self._fill({index: module}, seed, self._initialize)
+                    self._fill({index: module}, seed)
                     for name in (name for name, holder in last.items() if holder == index):
                         shrink(name, parameters[name])
         buffers = {
@@ -187,7 +192,7 @@ class Catalog:
                 module, tensors = copy.deepcopy(module), []
             home = tensors[0].device if tensors else None
             lent = [p for p in module.parameters() if p.is_meta and type(p) is nn.Parameter]
-            self._fill({index: module}, 0, self._trial_initialize)
+            self._fill({index: module}, 0)
             if hooks:
                 for own, parameter in module.named_parameters():
                     hooks.shrink(self._names[index][own], parameter)
@@ -217,8 +222,8 @@ class Catalog:
             for own, part in module.named_modules()
         }
 
-    def _fill(self, modules: dict[int, nn.Module], seed: int, initialize: Initializer | None) -> None:
-        device = self._backend.device
+    def _fill(self, modules: dict[int, nn.Module], seed: int) -> None:
+        device, initialize = self._backend.device, self._initialize
         materialize(self._named(modules), device, initialize, lambda name: self._backend.seed(derive_seed(seed, name)))
         for module in modules.values():
             module.to(device)
@@ -233,6 +238,8 @@ class Catalog:
 
 
 def _outline(source: BlockSource, index: int) -> nn.Module:
+    if isinstance(source, nn.ModuleList | nn.ModuleDict) and type(source).forward is nn.Module.forward:
+        raise UsageError(f"block {index} is a {type(source).__name__}, which has no forward. Unpack it with *.")
     if isinstance(source, nn.Module):
         return source
     try:

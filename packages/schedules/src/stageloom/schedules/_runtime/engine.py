@@ -12,13 +12,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
 from stageloom.core import Backend, GradientSink, RankError, Step, UsageError
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.trace import write_trace
-from stageloom.schedules._runtime import executor, payload, structure
+from stageloom.schedules._runtime import executor, structure
 from stageloom.schedules._runtime.blocks import LocalModel, derive_seed
 from stageloom.schedules._runtime.boundary import Inlet
 from stageloom.schedules._runtime.context import LossFn, StepContext
@@ -30,13 +29,13 @@ from stageloom.schedules._runtime.ledger import CountFn, Ledger, Number
 from stageloom.schedules._runtime.links import Links
 from stageloom.schedules._runtime.mesh.reduction import MeshGradients
 from stageloom.schedules._runtime.mesh.spread import Spread
+from stageloom.schedules._runtime.microbatches import checksum_of, listed
 from stageloom.schedules._runtime.planner import Planner, digest
 from stageloom.schedules._runtime.result import StepResult
 from stageloom.schedules._runtime.stage import BlockStage
 
 # Nothing holds back a fast first stage in an evaluation, so the ranks meet after this many microbatches each.
 _EVALUATION_ROUND = 16
-_CHECKED_ELEMENTS = 1 << 16
 _OTHER_DATA = (
     "The ranks passed different microbatches, so one rank's inputs meet another's targets. Give every rank of a "
     "pipeline the same data in the same order: seed any shuffling alike, and use no DistributedSampler across them."
@@ -80,7 +79,7 @@ class Engine:
         trace: str | os.PathLike[str] | None,
     ) -> StepResult:
         with self._preparing(f"the start of step {index}"):
-            batches = _listed(microbatches)
+            batches = listed(microbatches)
             if not callable(loss_fn):
                 raise UsageError("step needs a loss_fn(output, microbatch) that returns a summed loss and its count")
             ledger = Ledger(batches, count_fn, self.reduction, loss_scale)
@@ -88,11 +87,11 @@ class Engine:
             scale = "a tensor" if isinstance(loss_scale, Tensor) else float(loss_scale)
             shared = f"step {index} (scale {scale}, {'with' if count_fn else 'no'} count_fn"
             checks = self._audited is None and batches and len(self.links.grid.everyone) > 1
-            checksum = _checksum(batches[0]) if checks else None
+            checksum = checksum_of(batches[0]) if checks else None
             stages = self._agree(shared, f"schedule {name}, checksum {checksum}", batches, ledger, list(finished))
         label = f"step {index} ({len(batches)} microbatches, schedule {name}, counts {ledger.totals}, scale {scale})"
         code = getattr(loss_fn, "__code__", type(loss_fn))
-        gradients = self._gradients(stages, scales_at_end=ledger.scales_at_end, first=code != self._audited)
+        gradients = self._gradients(stages, ledger, first=code != self._audited)
         context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index), training=True)
         stopwatch = Stopwatch(self.backend) if trace is not None else None
         try:
@@ -122,7 +121,7 @@ class Engine:
 
     def evaluate(self, index: int, microbatches: Iterable[Any], loss_fn: LossFn | None, keep: bool) -> StepResult:
         with self._preparing("the start of an evaluation"):
-            batches = _listed(microbatches)
+            batches = listed(microbatches)
             ledger = Ledger(batches, None, self.reduction, 1.0)
             self._agree(f"an evaluation (at step {index}", "forwards only", batches, ledger, [])
         gradients = StepGradients(self.model, self.products.sink, scales_at_end=False)
@@ -188,8 +187,12 @@ class Engine:
         replicas = self.links.gather(shared, [entry for entries, _, _ in reports for entry in entries], DATA)
         return reports, [entry for entries in replicas for entry in entries]
 
-    def _gradients(self, stages: list[int], **mode: bool) -> StepGradients:
+    def _gradients(self, stages: list[int], ledger: Ledger, *, first: bool) -> StepGradients:
+        mode = {"scales_at_end": ledger.scales_at_end, "first": first}
         if self.spread:
+            # Replicas with unequal shares would start sums and messages in different orders, which a device that
+            # runs their streams one at a time may not survive.
+            mode["overlaps"] = ledger.is_even or self.spread.data.on_host(self.backend.device)
             return MeshGradients(self.model, self.sink, self.spread, stages, unowned=self._unowned, **mode)
         return StepGradients(self.model, self.sink, unowned=self._unowned, **mode)
 
@@ -276,22 +279,3 @@ class Engine:
                 microbatch_done=context.release,
                 stopwatch=stopwatch,
             )
-
-
-def _checksum(microbatch: Any) -> int:
-    """Of the host tensors only, since reading the others would wait for the device."""
-    total = 0
-    for tensor in structure.tensors_in(microbatch):
-        if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-            start = tensor.detach().reshape(-1)[:_CHECKED_ELEMENTS]
-            total = zlib.crc32(payload.host_bytes(start.contiguous()), total)
-    return total
-
-
-def _listed(microbatches: Iterable[Any]) -> list[Any]:
-    if isinstance(microbatches, torch.Tensor | Mapping | str) or not isinstance(microbatches, Iterable):
-        raise UsageError(
-            f"microbatches must be a list of them, not one {type(microbatches).__name__}: "
-            "cut the batch up, or pass [batch]"
-        )
-    return list(microbatches)

@@ -12,7 +12,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from stageloom.core import DotGrad, GradientSink, UsageError
 from stageloom.schedules._runtime import internals
 from stageloom.schedules._runtime.blocks import LocalModel
-from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.links import Links
 
 
@@ -131,9 +130,9 @@ def sum_tie(links: Links, name: str, ranks: Sequence[int], own: Tensor | None) -
     parts = {links.rank: [] if own is None else [own.to_dense()]}
     peers = [rank for rank in ranks if rank != links.rank]
     for peer in peers:
-        links.send(peer, ("tie", name), 0, Packet(None, parts[links.rank]))
+        links.send_tie(peer, name, parts[links.rank])
     for peer in peers:
-        parts[peer] = list(links.receive(peer, ("tie", name), 0).tensors)
+        parts[peer] = list(links.receive_tie(peer, name))
     present = [part for rank in sorted(ranks) for part in parts[rank]]
     # Not in place: our own part may still be on its way to a peer.
     return sum(present[1:], present[0]) if present else None

@@ -1,9 +1,4 @@
-"""The one place where a rank's main thread waits.
-
-Its own helper threads put events here. So may a rank on the same machine, for a small packet of host tensors: a gloo
-message wakes four threads on the two ranks, which costs as much as a small stage's forward, while a datagram waits in
-the kernel until it is wanted.
-"""
+"""The one place where a rank's main thread waits. Its helper threads put events here, and so does a `Door`."""
 
 from __future__ import annotations
 
@@ -13,17 +8,22 @@ import secrets
 import selectors
 import socket
 import tempfile
+from array import array
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stageloom.schedules._runtime.tray import TrayReader
+
 #: The most tensor bytes that go in a datagram.
 SMALL_BYTES = 64 * 1024
-_DATAGRAM_BYTES = SMALL_BYTES + 4096
+DATAGRAM_BYTES = SMALL_BYTES + 4096
 
 # What an event is. All but the last three also travel as frames.
 DATA, LABEL, ABORT, PROBE, STATUS, SUSPECT, GONE, BROKEN, FLUSHED = range(9)
+# What else a datagram can be.
+NEW_TRAY, IN_TRAY = range(9, 11)
 
 
 class Event(NamedTuple):
@@ -40,12 +40,13 @@ class Inbox:
         self._selector = selectors.DefaultSelector()
         self._sockets = [self._bell, self._clapper]
         self._addresses: list[str] = []
+        self._trays: dict[int, TrayReader] = {}
         self._listen(self._bell)
         self._clapper.setblocking(False)
 
     def _listen(self, source: socket.socket) -> None:
         source.setblocking(False)
-        self._selector.register(source, selectors.EVENT_READ)
+        self._selector.register(source, selectors.EVENT_READ, source)
 
     def put(self, event: Event) -> None:
         """From any thread."""
@@ -54,22 +55,44 @@ class Inbox:
             with suppress(OSError):  # it has been rung already, or closed
                 self._clapper.send(b"!")
 
-    def take(self) -> Event | None:
-        """An event that is here already, with no system call."""
-        return self._events.popleft() if self._events else None
+    def drain(self) -> list[Event]:
+        """Every event that is here already."""
+        while self._read(0):
+            pass
+        return [self._events.popleft() for _ in range(len(self._events))]
 
     def get(self, timeout: float) -> Event | None:
         """The next event. None does not mean that the time is up."""
         self._waiting = True
         try:
             if not self._events:
-                for key, _ in self._selector.select(timeout):
-                    data = os.read(key.fd, _DATAGRAM_BYTES)
-                    if key.fileobj is not self._bell:
-                        self._events.append(Event._make(pickle.loads(data)))
+                self._read(timeout)
         finally:
             self._waiting = False
-        return self.take()
+        return self._events.popleft() if self._events else None
+
+    def _read(self, timeout: float) -> bool:
+        ready = self._selector.select(timeout)
+        for key, _ in ready:
+            data, passed, _, _ = key.data.recvmsg(DATAGRAM_BYTES, socket.CMSG_SPACE(8))
+            if key.data is not self._bell:
+                self._open(*pickle.loads(data), [each for _, _, part in passed for each in array("i", part)])
+        return bool(ready)
+
+    def _open(self, sender: int, kind: int, content: Any, descriptors: list[int]) -> None:
+        if kind == NEW_TRAY:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            if len(descriptors) == 2:  # With too many files open some are lost, and the tray is never used.
+                self._trays[sender] = TrayReader(*descriptors)
+        elif kind == IN_TRAY:
+            header, offset, sizes = content
+            try:
+                self._events.append(Event(sender, DATA, (*header, self._trays[sender].take(offset, sizes))))
+            except Exception as error:  # out of memory, say, perhaps while another failure is being reported
+                self._events.append(Event(sender, BROKEN, error))
+        else:
+            self._events.append(Event(sender, kind, content))
 
     def open_door(self) -> str | None:
         """A path to which this user's other processes can connect a `Door`, until `seal`."""
@@ -97,33 +120,5 @@ class Inbox:
         self._selector.close()
         for each in self._sockets:
             each.close()
-
-
-class Door:
-    """The way into the inbox of a rank on this machine."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-
-    @classmethod
-    def find(cls, address: str | None) -> Door | None:
-        """None for a rank on another machine."""
-        if address is None:
-            return None
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        if connection.connect_ex(address):
-            connection.close()
-            return None
-        connection.setblocking(False)
-        return cls(connection)
-
-    def offer(self, sender: int, kind: int, content: object) -> bool:
-        """False if the event is too large or the inbox is full, and it has to go the usual way."""
-        data = pickle.dumps((sender, kind, content))
-        try:
-            return len(data) <= _DATAGRAM_BYTES and self._connection.send(data) > 0
-        except OSError:
-            return False
-
-    def close(self) -> None:
-        self._connection.close()
+        while self._trays:
+            self._trays.popitem()[1].close()

@@ -46,6 +46,11 @@ def shares_storage(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
+def holders(tensor: Tensor) -> int:
+    """How many references C++ has to this very tensor."""
+    return tensor._use_count()
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -38,8 +38,8 @@ def main_term(returned: object, *, training: bool) -> AuxiliaryTerm:
     """Check what `loss_fn` returned."""
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise UsageError(
-            f"loss_fn must return a summed loss and its count, as in `return loss_sum, tokens`; "
-            f"it returned a {type(returned).__name__}"
+            "loss_fn must return a summed loss and its count, as in `return loss_sum, tokens`; "
+            f'it returned a {type(returned).__name__}. torch\'s losses are means unless you pass reduction="sum".'
         )
     for role, value in zip(("loss", "count"), returned, strict=True):
         if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, (int, float, Real))):
@@ -67,12 +67,15 @@ class Ledger:
         self.main_counts = {index: counts[MAIN] for index, counts in enumerate(self._declared)}
         #: How many of the step's microbatches the earlier replicas have.
         self.offset = 0
+        #: Whether all replicas have as many microbatches.
+        self.is_even = True
 
     def share(self) -> Share:
         return self._microbatches, self._declared
 
     def join(self, shares: Sequence[Share], own: int) -> None:
         """From here on the step is that of all the replicas, with their microbatches one after another."""
+        self.is_even = len({size for size, _ in shares}) == 1
         self.offset = sum(size for size, _ in shares[:own])
         self._microbatches = sum(size for size, _ in shares)
         self._declared = [counts for _, declared in shares for counts in declared]

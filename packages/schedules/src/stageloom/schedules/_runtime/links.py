@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import pickle
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.distributed import Store
 
 from stageloom.core import Backend
 from stageloom.core.devices import Channel, open_host_channel
 from stageloom.schedules._runtime.boundary import Packet
+from stageloom.schedules._runtime.door import Door
 from stageloom.schedules._runtime.grid import AXES, PIPELINE, Grid
-from stageloom.schedules._runtime.inbox import Door
 from stageloom.schedules._runtime.switchboard import RankUsageError, Switchboard
 
 T = TypeVar("T")
@@ -39,6 +42,7 @@ class Links(Switchboard):
         self._line = grid.lines[PIPELINE]
         self._device = backend.device
         self._unchecked: dict[int, str] = {}
+        self._taken: Counter[int] = Counter()
         self._connected: set[tuple[int, int]] = set()
         neighbours = [other for axis in AXES for other in grid.others(axis)]
         super().__init__(store, grid.own, neighbours, backend, timeout, open_host)
@@ -54,7 +58,7 @@ class Links(Switchboard):
         for (source, target), channel in self._open("payload", wanted, self._backend.open_channel):
             if source == self._own:
                 self._peers[target].payload_out = channel
-                self._peers[target].door = Door.find(addresses[target])
+                self._peers[target].door = Door.find(addresses[target], self._own)
             else:
                 self._peers[source].payload_in = channel
         self.gather("connected", None)
@@ -67,7 +71,15 @@ class Links(Switchboard):
             self._unchecked[self._line[other]] = label
 
     def send(self, target: int, edge: Hashable, index: int, packet: Packet, upcoming: Hashable = None) -> None:
-        self._peers[self._line[target]].send_packet(edge, index, packet, upcoming, self._device)
+        self._peers[self._line[target]].send_packet(edge, index, packet, upcoming, self._device, recurs=True)
+
+    def send_tie(self, target: int, name: str, tensors: Sequence[Tensor]) -> None:
+        """A tied weight's values or gradient. No lasting room is made for it, as it would not be in the plan."""
+        packet = Packet(None, tensors)
+        self._peers[self._line[target]].send_packet(("tie", name), 0, packet, None, self._device, recurs=False)
+
+    def receive_tie(self, source: int, name: str) -> Sequence[Tensor]:
+        return self.receive(source, ("tie", name), 0).tensors
 
     def receive(self, source: int, edge: Hashable, index: int) -> Packet:
         source = self._line[source]
@@ -77,13 +89,16 @@ class Links(Switchboard):
         self._wait(source, lambda: key in self._arrived)
         return self._arrived.pop(key).open(self._device)
 
-    def gather(self, label: str, value: T, axis: str = PIPELINE) -> list[T]:
-        """A small picklable value from each rank along the axis. Returns once all that was sent to them has left."""
+    def gather(self, label: str, value: T, axis: str = PIPELINE, *, only_for: int | None = None) -> list[T]:
+        """A small picklable value from each rank along the axis. Returns once all that was sent to them has left.
+
+        `only_for` is the number, in the mesh, of the one rank that gets the others' values. The rest get None.
+        """
         if not (others := self.grid.others(axis)):
             return [value]
         self.activity.alarm = None  # From here on, a neighbour may have all that it needs and leave.
         for other in others:
-            self._peers[other].send_label(label, value)
+            self._peers[other].send_label(label, value if only_for in (None, other) else None)
         self._start_flush(others)
         while self._unchecked:
             self._take_label(*self._unchecked.popitem())
@@ -104,12 +119,14 @@ class Links(Switchboard):
             raise RuntimeError(f"the step ended with unread messages: {list(self._arrived)}")
 
     def _take_label(self, source: int, expected: str) -> Any:
-        self._wait(source, lambda: bool(self._labels[source]))
-        label, value = self._labels[source].popleft()
+        key = source, self._taken[source]
+        self._wait(source, lambda: key in self._labels)
+        self._taken[source] += 1
+        label, value = self._labels.pop(key)
         if label != expected:
             raise RankUsageError(
                 f"the ranks disagree: rank {self._own} is at {expected}, but rank {source} is at {label}. "
                 "Every rank must make the same calls, with the same arguments and microbatches.",
                 source,
             )
-        return value
+        return pickle.loads(value)

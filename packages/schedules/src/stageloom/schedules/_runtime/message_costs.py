@@ -12,7 +12,9 @@ import torch.distributed as dist
 
 from stageloom.core import Backend, UsageError, get_backend
 from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._runtime import tray
 from stageloom.schedules._runtime.boundary import Packet
+from stageloom.schedules._runtime.inbox import SMALL_BYTES
 from stageloom.schedules._runtime.links import Links
 from stageloom.schedules._runtime.rendezvous import Rendezvous
 
@@ -23,7 +25,9 @@ _EDGE = "echo"
 def with_message_costs(costs: Costs, links: Links, backend: Backend) -> Costs:
     """The first two ranks pass a typical boundary back and forth, and every rank takes their figures."""
     size = max(1, int(statistics.median_high(block.output for block in costs.blocks)))
-    costs = replace(costs, reserved=size * min(2, links.ranks - 1))  # a receive is posted ahead for each neighbour
+    # For each neighbour a rank has a tray, or else a receive that is posted ahead.
+    room = size * (tray.SLOTS if backend.device.type == "cpu" and SMALL_BYTES < size <= tray.MOST_BYTES else 1)
+    costs = replace(costs, reserved=room * min(2, links.ranks - 1))
     if links.ranks == 1:
         return costs
     [(transfer, overhead)] = _echoes([size], 1, links, backend)

@@ -6,6 +6,9 @@ schedule, and matches a send however busy or blocked its rank is.
 
 Where a waiting receive is free, a header also promises that the next payload has the sizes that its edge last had, and
 that receive is posted ahead. A broken promise is met with filler, so the two ends always agree on every size.
+
+On one machine, packets and labels take the door instead whenever it has room. The two ways keep no order between them,
+so a packet is known by its edge and index, and a label by its number.
 """
 
 from __future__ import annotations
@@ -20,21 +23,10 @@ import torch
 from torch import Tensor
 
 from stageloom.core.devices import Channel, Transfer
-from stageloom.schedules._runtime import frames, inbox, payload
+from stageloom.schedules._runtime import frames, payload
 from stageloom.schedules._runtime.boundary import Packet
-from stageloom.schedules._runtime.inbox import (
-    ABORT,
-    BROKEN,
-    DATA,
-    FLUSHED,
-    GONE,
-    LABEL,
-    PROBE,
-    STATUS,
-    Door,
-    Event,
-    Inbox,
-)
+from stageloom.schedules._runtime.door import Door
+from stageloom.schedules._runtime.inbox import ABORT, BROKEN, DATA, FLUSHED, GONE, LABEL, PROBE, STATUS, Event, Inbox
 
 
 class Arrival(NamedTuple):
@@ -72,15 +64,12 @@ class Activity:
 
 
 class Peer:
-    def __init__(
-        self, own_rank: int, rank: int, outgoing: Channel, incoming: Channel, events: Inbox, activity: Activity
-    ) -> None:
+    def __init__(self, rank: int, outgoing: Channel, incoming: Channel, events: Inbox, activity: Activity) -> None:
         self.rank = rank
         self.door: Door | None = None
         self.payload_out: Channel | None = None
         self.payload_in: Channel | None = None
         self._frames_out, self._frames_in = outgoing, incoming
-        self._own_rank = own_rank
         self._events = events
         self._activity = activity
         self._lock = threading.Lock()
@@ -88,6 +77,8 @@ class Peer:
         # Each edge's last description and sizes, and whether those sizes were a repeat.
         self._sent: dict[Hashable, tuple[bytes, list[int], bool]] = {}
         self._promised: list[int] | None = None
+        self._labels = 0
+        self._unflushed = False
         self._received: dict[Hashable, tuple[Any, list[payload.Layout], list[int]]] = {}
         self._posted: list[tuple[Tensor, Transfer]] = []
         self._threads = [
@@ -97,22 +88,24 @@ class Peer:
         for thread in self._threads:
             thread.start()
 
-    def send_packet(self, edge: Hashable, index: int, packet: Packet, upcoming: Hashable, device: torch.device) -> None:
+    def send_packet(
+        self, edge: Hashable, index: int, packet: Packet, upcoming: Hashable, device: torch.device, *, recurs: bool
+    ) -> None:
         """`upcoming` is the edge of the next packet for this peer, or None."""
         encoded = [payload.dense(tensor) for tensor in packet.tensors]
         layouts = [layout for layout, _ in encoded]
         tensors = [tensor for _, tensor in encoded if tensor.numel()]
-        if self.door and not self._promised and _is_small(tensors):
-            parts = [payload.host_bytes(tensor) for tensor in tensors]
-            if self.door.offer(self._own_rank, DATA, (edge, index, packet.form, layouts, parts)):
-                self._sent.pop(edge, None)
-                return
+        door = self.door if self.door and self.door.suits(tensors) else None
+        header = edge, index, packet.form, layouts
+        if door and not self._promised and door.offer_packet(header, tensors, recurs=recurs):
+            self._sent.pop(edge, None)
+            return
         data = [payload.device_bytes(tensor, device) for tensor in tensors]
         sizes = [part.numel() for part in data]
         description = pickle.dumps((packet.form, layouts, sizes))
         last_description, last_sizes, _ = self._sent.get(edge, (None, sizes, True))
-        # A promise would keep the next small packet from the door.
-        self._sent[edge] = description, sizes, sizes == last_sizes and not (self.door and _is_small(tensors))
+        # A promise would keep the next packet from the door.
+        self._sent[edge] = description, sizes, sizes == last_sizes and not door
         kept = self._promised == sizes
         if self._promised and not kept:
             data = [torch.zeros(size, dtype=torch.uint8, device=device) for size in self._promised] + data
@@ -121,14 +114,21 @@ class Peer:
 
     def send_label(self, label: str, value: object, upcoming: Hashable = None) -> None:
         """Say what this rank is about to do, with a small value."""
-        self._post(LABEL, (label, value, self._promise(upcoming)))
+        content, promise = (self._labels, label, pickle.dumps(value)), self._promise(upcoming)
+        self._labels += 1
+        if promise is not None or not (self.door and self.door.offer(LABEL, content)):
+            self._post(LABEL, (content, promise))
 
     def send_note(self, kind: int, content: object = None) -> None:
         self._post(kind, content)
 
     def flush(self, token: int) -> None:
         """A FLUSHED event follows once everything sent so far has left."""
-        self._unfinished.put(token)
+        if self._unflushed:
+            self._unflushed = False
+            self._unfinished.put(token)
+        else:
+            self._events.put(Event(self.rank, FLUSHED, token))
 
     def close(self) -> None:
         for channel in (self._frames_in, self._frames_out, self.payload_in, self.payload_out, self.door):
@@ -158,6 +158,7 @@ class Peer:
         except RuntimeError as error:
             self._events.put(Event(self.rank, BROKEN, str(error)))
         self._unfinished.put(transfers)
+        self._unflushed = True
 
     def _finish_sends(self) -> None:
         """Gloo reports a finished send only to a blocking wait, and the tensor has to be kept until then."""
@@ -195,9 +196,9 @@ class Peer:
             parts, transfers = [data for data, _ in posted], [transfer for _, transfer in posted]
             self._events.put(Event(self.rank, DATA, (edge, index, form, layouts, parts, transfers)))
         elif kind == LABEL:
-            label, value, promise = content
+            label, promise = content
             self._posted = self._receive(promise)
-            self._events.put(Event(self.rank, LABEL, (label, value)))
+            self._events.put(Event(self.rank, LABEL, label))
         elif kind == PROBE:
             self._post(STATUS, (self._activity.describe(), self._activity.waiting_for))
         else:
@@ -207,10 +208,6 @@ class Peer:
 
     def _receive(self, edge: Hashable) -> list[tuple[Tensor, Transfer]]:
         return [] if edge is None else [_connected(self.payload_in).receive(size) for size in self._received[edge][2]]
-
-
-def _is_small(tensors: Sequence[Tensor]) -> bool:
-    return all(tensor.is_cpu for tensor in tensors) and sum(tensor.nbytes for tensor in tensors) <= inbox.SMALL_BYTES
 
 
 def _connected(channel: Channel | None) -> Channel:

@@ -6,7 +6,6 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import combinations, pairwise
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
@@ -20,8 +19,6 @@ from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.sizes import parse_bytes
 from stageloom.schedules._runtime import measure
-from stageloom.schedules._runtime.blocks import LocalModel
-from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.catalog import BlockSource, Catalog
 from stageloom.schedules._runtime.context import LossFn
 from stageloom.schedules._runtime.deferral import Products
@@ -29,13 +26,13 @@ from stageloom.schedules._runtime.engine import Engine
 from stageloom.schedules._runtime.gradients import global_norm
 from stageloom.schedules._runtime.grid import DATA, TENSOR
 from stageloom.schedules._runtime.ledger import REDUCTIONS, CountFn
-from stageloom.schedules._runtime.links import Links
 from stageloom.schedules._runtime.materialize import Initializer
 from stageloom.schedules._runtime.mesh.reduction import mesh_norm
 from stageloom.schedules._runtime.mesh.spread import Spread, check_mesh_options
 from stageloom.schedules._runtime.mesh.tensor_plan import TensorStyles
 from stageloom.schedules._runtime.mesh.weights import local
 from stageloom.schedules._runtime.message_costs import with_message_costs
+from stageloom.schedules._runtime.placing import place_blocks
 from stageloom.schedules._runtime.planner import Planner
 from stageloom.schedules._runtime.rendezvous import Rendezvous
 from stageloom.schedules._runtime.result import StepResult
@@ -74,7 +71,6 @@ class Pipeline:
         model: nn.Module | None = None,
         tied: Iterable[Sequence[str]] = (),
         initialize: Initializer | None = None,
-        trial_initialize: Initializer | None = None,
         reduction: Literal["token", "microbatch"] = "token",
         seed: int | None = None,
         timeout: float = 600.0,
@@ -89,9 +85,8 @@ class Pipeline:
         try:
             backend = get_backend()
             _check_options(reduction, costs, sample)
-            catalog = Catalog(
-                blocks, backend, model=model, tied=tied, initialize=initialize, trial_initialize=trial_initialize
-            )
+            catalog = Catalog(blocks, backend, model=model, tied=tied, initialize=initialize)
+            self._state = catalog.state()
             check_mesh_options(grid, catalog.outlines, shard, tensor_plan is not None)
             plan, bucket_bytes = catalog.tensor_plan(tensor_plan, grid.size(TENSOR)), parse_bytes(bucket_size)
             planner = Planner(
@@ -131,7 +126,7 @@ class Pipeline:
             planner.settle(
                 links.gather_all("the costs", costs if grid.own == grid.everyone[0] else None)[0] if spread else costs
             )
-            self._model = _place(catalog, planner, links, seed, spread)
+            self._model = place_blocks(catalog, planner, links, seed, spread)
         self._engine = Engine(backend, links, planner, self._model, products, sink, reduction, seed, spread)
         self._parameters = spread.public if spread else self._model.parameters
         self._on_step = on_step
@@ -212,6 +207,19 @@ class Pipeline:
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, module.get_buffer(own)) for name, (module, own) in self._model.buffer_names.items())
 
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the unsplit model's `state_dict()`. As there, the tensors are the live ones."""
+        return self._state.local(self._model)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the unsplit model's `state_dict()` on the first rank's host. All must call it; the rest get {}."""
+        with self._engine.links.guarded("full_state_dict"):
+            return self._state.whole(self._model, self._engine.links)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy this rank's part from the whole model's state, or from its own."""
+        self._state.load(self._model, state_dict)
+
     def block(self, index: int) -> nn.Module:
         """One of `local_blocks`, as it runs: for a factory, the module that it built."""
         if index not in self._model.blocks:
@@ -259,24 +267,3 @@ def _check_options(reduction: str, costs: object, sample: object) -> None:
         raise UsageError(f"costs must be a Costs, such as read_case(path).costs, not a {type(costs).__name__}")
     if costs is not None and sample is not None:
         raise UsageError("pass costs=, or sample= to measure them on, but not both")
-
-
-def _place(catalog: Catalog, planner: Planner, links: Links, seed: int, spread: Spread | None) -> LocalModel:
-    """Build this rank's blocks, connect it to its neighbours, and give tied weights their first holder's values."""
-    ranks = [stage.rank for stage in planner.stages for _ in range(stage.start, stage.stop)]
-    holders = catalog.holders(ranks)
-    links.gather_all(f"placing the blocks on ranks {ranks}, with ties {holders}", None)
-    model = catalog.build(ranks, links.rank, seed, spread.shrink if spread else None)
-    links.connect([*pairwise(ranks), *(pair for held in holders.values() for pair in combinations(held, 2))])
-    for name, (first, *others) in model.ties.items():
-        values = model.parameters[name].detach()
-        if links.rank == first:
-            for other in others:
-                links.send(other, ("tie", name), 0, Packet(None, [values]))
-        else:
-            values.copy_(links.receive(first, ("tie", name), 0).tensors[0])
-    if spread:
-        links.gather("tied", None)  # The values must have left before they are sharded.
-        spread.adopt(model, catalog.whole, planner.stages)
-    links.gather_all("built", None)
-    return model

@@ -68,6 +68,9 @@ class Planner:
                 costs=self.costs,
                 stages_per_rank=self._stages_per_rank,
                 split=self._split,
+                memory_limit=self._limit if self.costs and self._microbatches else None,
+                microbatches=self._microbatches,
+                recompute=self._mode not in (None, "none"),
             )
         validate(request)
         if self._split is not None or self._stages_per_rank is not None:

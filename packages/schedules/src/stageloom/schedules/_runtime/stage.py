@@ -197,7 +197,11 @@ class BlockStage:
     def _call(self, block: Block, index: int, value: object, microbatch: object, terms: list[AuxiliaryTerm]) -> object:
         context = self._context
         context.seed(index, block.index)
-        value = block(microbatch if block.index == 0 else value, microbatch)
+        try:
+            value = block(microbatch if block.index == 0 else value, microbatch)
+        except Exception as error:
+            error.add_note(f"stageloom: {block.describe()}, on microbatch {index}")
+            raise
         if block.is_last and context.outputs is not None:  # a copy, since loss_fn may write to it
             context.outputs[index] = boundary.cut(replay.clone_microbatch(value))[0]
         if block.is_last and context.loss_fn:

@@ -7,10 +7,9 @@ So any wait can be ended by an abort, a death, a time-out or Ctrl-C. Ranks go by
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch.distributed import PrefixStore, Store
 
@@ -51,7 +50,7 @@ class Switchboard:
         self._backend = backend
         self._events = Inbox()
         self._arrived: dict[tuple[int, Hashable, int], Arrival] = {}
-        self._labels: dict[int, deque[tuple[str, Any]]] = {other: deque() for other in neighbours}
+        self._labels: dict[tuple[int, int], tuple[str, bytes]] = {}
         self._statuses: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._flushed: dict[int, int] = {}
         self._flushes = 0
@@ -63,8 +62,7 @@ class Switchboard:
         pairs = [ends for other in neighbours for ends in ((own, other), (other, own))]
         host = dict(self._open("host", pairs, open_host))
         self._peers = {
-            other: Peer(own, other, host[own, other], host[other, own], self._events, self.activity)
-            for other in neighbours
+            other: Peer(other, host[own, other], host[other, own], self._events, self.activity) for other in neighbours
         }
 
     def _open(
@@ -78,10 +76,13 @@ class Switchboard:
 
     def poll(self) -> None:
         """Raise if another rank has failed."""
-        while event := self._events.take():
-            self._note(event)
+        self._catch_up()
         if self._abort:
             raise rank_error(*self._abort)
+
+    def _catch_up(self) -> None:
+        for event in self._events.drain():
+            self._note(event)
 
     @contextmanager
     def guarded(self, doing: str) -> Iterator[None]:
@@ -149,9 +150,9 @@ class Switchboard:
         if kind == DATA:
             self._arrived[source, content[0], content[1]] = Arrival(*content[2:])
         elif kind == LABEL:
-            self._labels[source].append(content)
+            self._labels[source, content[0]] = content[1:]
         elif kind == FLUSHED:
-            self._flushed[source] = content
+            self._flushed[source] = max(content, self._flushed.get(source, 0))
         elif kind == STATUS:
             self._statuses[source] = content
         elif kind == SUSPECT:
@@ -181,6 +182,8 @@ class Switchboard:
             self._until(
                 lambda: ready() or self._abort or source in self._gone or self._broken or self._suspects, self.timeout
             )
+            if not ready():
+                self._catch_up()  # What a peer sent by the door before it failed or left.
             if not ready():
                 self._diagnose(source, ready)
         finally:

@@ -10,6 +10,7 @@ import pytest
 
 from stageloom.core import Backend, get_backend
 from stageloom.core._internal import backend_states
+from stageloom.core.devices import TorchOperators
 
 pytest.register_assert_rewrite(*(f"{__name__}._{part}" for part in ("channels", "device", "kernels", "operators")))
 
@@ -35,3 +36,6 @@ class BackendConformance(DeviceTests, KernelTests, OperatorTests, ChannelTests):
             pytest.skip(f"{self.backend_name}: {problem}")
         monkeypatch.setenv("STAGELOOM_BACKEND", self.backend_name)
         return get_backend()
+
+    def test_it_inherits_the_defaults_of_members_that_later_releases_add(self, backend: Backend) -> None:
+        assert isinstance(backend, TorchOperators), "subclass TorchOperators, Accelerator or CpuBackend"

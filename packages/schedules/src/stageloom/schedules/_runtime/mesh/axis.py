@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stageloom.schedules._runtime import internals
 from stageloom.schedules._runtime.links import Links
 from stageloom.schedules._runtime.switchboard import GRACE_SECONDS
 
@@ -53,7 +55,7 @@ class Axis:
 
     def start_scatter(self, into: Tensor, shares: Tensor) -> Pending:
         """Sum the flat `shares`, and keep this rank's. They may be overwritten."""
-        if not self._on_host(shares):
+        if not self.on_host(shares.device):
             return self._start(shares, partial(_reduce_scatter, into, shares))
         # gloo's own is this with one more copy, and a wait on it cannot be ended.
         return self.start_sum(shares)._replace(then=lambda: into.copy_(shares.view(self.size, -1)[self.rank]))
@@ -70,7 +72,12 @@ class Axis:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1 and tensor.numel():
+            holders = internals.holders(tensor)
             self.wait(self.start_sum(tensor))
+            # gloo's thread keeps the tensor a moment longer, by which a peak would be off at random.
+            deadline = time.monotonic() + _MOMENT.total_seconds()
+            while tensor.is_cpu and internals.holders(tensor) > holders and time.monotonic() < deadline:
+                time.sleep(0)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -92,11 +99,12 @@ class Axis:
     def explaining(self) -> AbstractContextManager[None]:
         return self._links.explaining(self._others)
 
-    def _on_host(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu or dist.get_backend(self.group) == dist.Backend.GLOO
+    def on_host(self, device: torch.device) -> bool:
+        """Whether gloo runs the collectives of this device's tensors."""
+        return device.type == "cpu" or dist.get_backend(self.group) == dist.Backend.GLOO
 
     def _start(self, tensor: Tensor, collective: Callable[..., Any]) -> Pending:
-        on_host = self._on_host(tensor)
+        on_host = self.on_host(tensor.device)
         if not on_host:
             # The host may next block in the device's driver, where only the listening thread can reach it.
             self._links.activity.alarm = self._abort_all

@@ -35,9 +35,10 @@ class MeshGradients(StepGradients):
         *,
         scales_at_end: bool,
         first: bool,
+        overlaps: bool,
         unowned: MutableMapping[int, Tensor],
     ) -> None:
-        """`stages` is the order in which every replica reduces this rank's stages."""
+        """`stages` is the order in which every replica reduces this rank's stages. With `overlaps`, it starts early."""
         super().__init__(model, DotGrad(), scales_at_end=scales_at_end, first=first, unowned=unowned)
         self._spread, self._public_sink = spread, sink
         buckets = [bucket for stage in stages for bucket in spread.buckets.get(stage, ())]
@@ -47,7 +48,8 @@ class MeshGradients(StepGradients):
         self._present: set[str] = set()
         self._sums: dict[str, Tensor] = {}
         self.frees_weights = spread.frees_weights
-        self.cuts = frozenset(min(bucket.blocks) for bucket in self._waiting)
+        self.cuts = frozenset(min(bucket.blocks) for bucket in self._waiting if overlaps)
+        self._may_start = overlaps
 
     def set_aside(self) -> None:
         for parameter in self._model.parameters.values():
@@ -69,13 +71,14 @@ class MeshGradients(StepGradients):
     def blocks_done(self, blocks: Iterable[int]) -> None:
         self._done.update(blocks)
         # Strictly in order, since a replica with other microbatches may finish its stages in another.
-        while self._waiting and self._waiting[0].blocks <= self._done:
+        while self._may_start and self._waiting and self._waiting[0].blocks <= self._done:
             bucket = self._waiting.popleft()
             self._present.update(weight.name for weight in bucket.weights if weight.working.grad is not None)
             bucket.start_reduce()
             self._started.append(bucket)
 
     def finish(self, links: Links) -> None:
+        self._may_start = True
         self.blocks_done(self._model.blocks)
         weights = self._spread.weights
         for name, weight in weights.items():

@@ -1,0 +1,127 @@
+"""Weights and buffers under the keys of the unsplit model's `state_dict`, to save and to load."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from stageloom.core import UsageError
+from stageloom.schedules._runtime.blocks import LocalModel
+from stageloom.schedules._runtime.links import Links
+
+# A piece is copied several times on its way, so a large tensor does not travel whole.
+_PIECE_ELEMENTS = 1 << 22
+#: A name, a tensor's shape (None for another value), where in the tensor the piece starts, and the piece.
+_Piece = tuple[str, torch.Size | None, int, Any]
+
+
+class State:
+    """Make it before the blocks are placed. `names` has the model's name for each of each block's own."""
+
+    def __init__(self, whole: nn.Module, outlines: Sequence[nn.Module], names: Sequence[Mapping[str, str]]) -> None:
+        self._names = names
+        held = {
+            id(tensor): names[index][own]
+            for index, outline in enumerate(outlines)
+            for own, tensor in (*outline.named_parameters(), *outline.named_buffers())
+        }
+        entries = whole.state_dict(keep_vars=True)
+        #: The model's keys, each with the name that it goes by here. A tied weight has several keys and one name.
+        self._keys = {key: held.get(id(value), key) for key, value in entries.items()}
+        self._spellings = defaultdict(list)
+        for key, name in self._keys.items():
+            self._spellings[name].append(key)
+        in_blocks = {self._name(index, own) for index, outline in enumerate(outlines) for own in outline.state_dict()}
+        self._known = in_blocks | self._keys.keys()
+        self._outside = {key: value for key, value in entries.items() if self._keys[key] not in in_blocks}
+
+    def _name(self, index: int, own: str) -> str:
+        """An entry that is neither a parameter nor a buffer, such as extra state, goes by its module's name."""
+        names, path = self._names[index], own
+        while path not in names:
+            path = path.rpartition(".")[0]
+        return f"{names[path]}.{own.removeprefix(path).lstrip('.')}".strip(".")
+
+    def _own(self, model: LocalModel) -> dict[str, Any]:
+        blocks = model.blocks.items()
+        return {self._name(at, own): value for at, block in blocks for own, value in block.module.state_dict().items()}
+
+    def local(self, model: LocalModel) -> dict[str, Any]:
+        return {key: value for name, value in self._own(model).items() for key in self._spellings.get(name, [name])}
+
+    def whole(self, model: LocalModel, links: Links) -> dict[str, Any]:
+        """On the first rank. Each rank holds only one tensor whole at a time."""
+        first, pieces = links.grid.everyone[0], self._pieces(model)
+        found: dict[str, Any] = {}
+        sources: dict[str, int] = {}
+        while any(links.gather("full_state_dict", (piece := next(pieces, None)) is not None)):
+            for rank, arrived in enumerate(links.gather("full_state_dict", piece, only_for=first)):
+                if links.grid.own == first and arrived and sources.setdefault(arrived[0], rank) == rank:
+                    _assemble(found, *arrived)
+        links.gather_all("the end of full_state_dict", None)
+        if links.grid.own != first:
+            return {}
+        found |= {key: _on_host(value) for key, value in self._outside.items()}
+        return {key: found[key if key in self._outside else name] for key, name in self._keys.items()}
+
+    def _pieces(self, model: LocalModel) -> Iterator[_Piece]:
+        for name, value in self._own(model).items():
+            whole = value.full_tensor() if isinstance(value, DTensor) else value
+            if type(whole) is not Tensor or whole.layout is not torch.strided or whole.is_quantized:
+                yield name, None, 0, _on_host(whole)
+                continue
+            for at, part in enumerate(whole.reshape(-1).split(_PIECE_ELEMENTS)):
+                yield name, whole.shape, at * _PIECE_ELEMENTS, _on_host(part)
+
+    def load(self, model: LocalModel, state: Mapping[str, Any]) -> None:
+        """Everything is checked before anything is changed."""
+        if unknown := [key for key in state if key not in self._known]:
+            raise UsageError(f"the state has {_some(unknown)}, which the model has not. Pass a state of this model.")
+        given = {self._keys.get(key, key): value for key, value in state.items()}
+        own = self._own(model)
+        # What a block holds and `model=` does not is in no state of the unsplit model.
+        if missing := [name for name in own if name not in given and name in self._spellings]:
+            raise UsageError(
+                f"the state lacks {_some(missing)}. Pass the whole model's, or this rank's from the same placement."
+            )
+        values = {name: _fitted(name, given[name], own[name]) if name in given else own[name] for name in own}
+        for index, block in model.blocks.items():
+            entries = block.module.state_dict()  # It carries the versions that modules' loaders read.
+            entries.update({key: values[self._name(index, key)] for key in entries})
+            block.module.load_state_dict(entries)
+
+
+def _assemble(found: dict[str, Any], name: str, shape: torch.Size | None, start: int, part: Any) -> None:
+    if shape is None:
+        found[name] = part
+        return
+    if not start:
+        found[name] = part.new_empty(shape)
+    found[name].view(-1)[start : start + len(part)] = part
+
+
+def _on_host(value: Any) -> Any:
+    """A copy, since pickling a view takes all of its base."""
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) and not value.is_meta else value
+
+
+def _fitted(name: str, value: Any, into: Any) -> Any:
+    if not isinstance(into, Tensor) or name.endswith("_extra_state"):
+        return value
+    if not isinstance(value, Tensor) or value.shape != into.shape or value.is_meta:
+        found = (
+            f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) and not value.is_meta else "has no values"
+        )
+        raise UsageError(f"{name} {found} in the state, but the model needs a tensor of shape {tuple(into.shape)}")
+    if isinstance(into, DTensor) and not isinstance(value, DTensor):
+        return distribute_tensor(value.detach(), into.device_mesh, into.placements, src_data_rank=None)
+    return value
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
