@@ -77,4 +77,5 @@ if __name__ == "__main__":
         place = (options.keep or Path(scratch)).absolute()
         place.mkdir(parents=True, exist_ok=True)
         os.environ |= {"STAGELOOM_BACKEND": "cpu", "STAGELOOM_CACHE": str(place / "cache")}
+        os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
         sys.exit(main(place, QUICK if options.quick else ALL, options.seed, options.seconds))

@@ -10,7 +10,7 @@ from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
-#: Where a fault can strike, besides "any", which is after a delay in seconds.
+#: Where a fault can strike, besides "evaluation", and "any", which is after a delay in seconds.
 PLACES = ("forward", "optimizer", "copy", "log", "write", "commit", "prune")
 #: These run on rank 0 only.
 FIRST_RANKS = ("log", "commit", "prune")
@@ -33,6 +33,7 @@ def planted(*plan):
 
 def plant(plan, log):
     """`plan` has one (kind, rank, place, when) for each attempt. `when` counts arrivals at the place, from 1."""
+    from stageloom.schedules import Pipeline
     from stageloom.trainer._checkpoint import parts
     from stageloom.trainer._checkpoint.manifest import Checkpoint
     from stageloom.trainer._checkpoint.shelf import Shelf
@@ -100,6 +101,7 @@ def plant(plan, log):
     # AdamW has a call for each group, so after the first some weights are new and some old.
     for module in map(import_module, ("torch.optim.adam", "torch.optim.adamw")):
         wrap(module, "adam", after=lambda *_: arrivals["forward"] and reach("optimizer"))
+    wrap(Pipeline, "evaluate", before=lambda *_: reach("evaluation"))
     wrap(MetricsLog, "write", before=lambda *_: reach("log"))
     wrap(parts._Saver, "resolve_data", before=halfway_through_a_part)
     wrap(Checkpoint, "write", after=lambda *_: reach("commit"))

@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 import random
@@ -14,8 +15,10 @@ from safetensors.torch import load_file
 
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.chunks import Chunk
+from stageloom.trainer._checkpoint.identity import changed_settings, config_record
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.shelf import Shelf
+from stageloom.trainer._config.load import load_config
 from stageloom.trainer._recovery import protection, slot
 from stageloom.trainer._recovery.memory import HostMemory
 from stageloom.trainer._recovery.rescue import rescue
@@ -93,6 +96,7 @@ def test_what_may_change_and_what_may_not(on_ranks, tmp_path):
     }
     cases = {"a": TEN, "a-same": TEN, "a-flipped": TEN, "refused-a-allflipped": TEN, "a-half": half}
     cases |= {"again": [*TEN, "run.dir=a"], "a-batch": [*TEN, "train.global_batch=14"], "b": half, "b-full": TEN}
+    cases |= {"refused": [*TEN, "run.dir=a", "optimizer.lr=1"]}
     cases |= {f"refused-a-{number}": [*TEN, setting] for number, setting in enumerate(refusals)}
     runs = on_ranks(from_step_5, 2, cases)
 
@@ -100,6 +104,8 @@ def test_what_may_change_and_what_may_not(on_ranks, tmp_path):
     assert "step-00000010 is damaged: rank-0-" in runs["a-flipped"].out
     assert "No checkpoint is whole" in runs["refused-a-allflipped"].refusal
     assert "has finished its 10 steps" in runs["again"].out
+    assert "nothing was trained; optimizer.lr was 0.01 and is now 1.0" in runs["refused"].refusal
+    assert not list((tmp_path / "memory").iterdir())
     for name in ("a-half", "b-full"):
         assert losses(runs[name])[::2] == pytest.approx(losses(runs["a"])[::2], rel=5e-3)
     assert "train.global_batch was 7 and is now 14" in runs["a-batch"].out
@@ -126,6 +132,31 @@ def test_dpo_resumes_with_its_first_reference_and_the_copy_may_overlap_the_next_
     assert losses(runs["aside-on"]) == losses(runs["aside"])
     assert losses(runs["live-on"]) == losses(runs["live"])
     assert len(runs["aside-more"].metrics) == 10
+
+
+def test_a_key_that_the_saving_release_lacked_counts_as_its_default(config_file):
+    now = config_record(load_config(config_file))
+    older = {name: section for name, section in copy.deepcopy(now).items() if name != "mup"}
+    del older["model"]["lora_rank"]
+    assert changed_settings(older, now) == {}
+    now["mup"]["base_width"] = 8
+    assert changed_settings(older, now) == {"mup.base_width": "mup.base_width was null and is now 8"}
+
+
+def test_a_newer_releases_draft_and_slot_are_refused_and_left_alone(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    held, draft = [(Chunk("w", torch.int64, (), (), ()), torch.tensor(7))], Shelf(tmp_path).draft("one", 1)
+    draft.add(0, {0}, held, about([[0]]), {"step": 1})
+    head, path = draft.path / "head.json", tmp_path / "0.0.slot"
+    head.write_text(head.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(UsageError, match="has version 2"):
+        Shelf(tmp_path).tidy()
+    slot.Slot(path).write({}, {"step": 1}, held)
+    path.write_bytes(path.read_bytes().replace(b"slot 1", b"slot 2"))
+    with pytest.raises(UsageError, match="a newer stageloom left a step"):
+        rescue(HostMemory(tmp_path), Shelf(tmp_path / "other"), meet=lambda: False)
+    assert head.exists()
+    assert path.exists()
 
 
 def about(groups, lineage="one"):

@@ -82,9 +82,7 @@ def test_the_section_may_stand_under_the_model(file):
         ("hiddens.enc_output_name=z_log_prob", "not a vector for each position"),
         ("hiddens.transform.q.hidden_size=8", "the transform q: hidden_size is 8, and its input hiddens is 16 wide"),
         ("objective.kind=dpo", "objective.kind=dpo cannot be used with a hiddens section"),
-        ("objective.mtp_depth=1", "objective.mtp_depth cannot be used"),
-        ("parallel.tensor=2", "parallel.tensor cannot be used"),
-        ("mup.base_width=8", "mup.base_width cannot be used"),
+        ("parallel.tensor=4", "does not divide the model's 2 attention heads"),
         ("model.function=a.py:b", "model.function cannot be used"),
         ("data.packing=true", "data.packing cannot be used"),
         (CLASSIFIER, "no record of few.txt has one"),
@@ -97,9 +95,7 @@ def test_a_mistake_is_named_before_any_rank_starts(file, override, message):
     assert "this" not in sys.modules
 
 
-def test_lora_and_stray_keys_are_refused(file):
-    with pytest.raises(UsageError, match="lora_rank cannot be used"):
-        load_config(file, ["model.name=t5", "model.lora_rank=4"])
+def test_stray_keys_are_refused(file):
     with pytest.raises(UsageError, match="enc_output_name needs an entry"):
         load_config(file, ["hiddens.transform=null", "hiddens.loss=null"])
 

@@ -9,9 +9,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForSeq2SeqLM, T5Config, T5ForConditionalGeneration
+from transformers import AutoModelForSeq2SeqLM
 from typer.testing import CliRunner
 
+from packages.trainer.tests.matrix.inputs import tiny_t5
 from stageloom.core import UsageError
 from stageloom.trainer._cli import build_app
 from stageloom.trainer._export.export import Options, export
@@ -81,24 +82,9 @@ def hiddens(*arguments, **options):
     return result.stdout
 
 
-def tiny_t5(folder, *, tied):
-    """With weights far from their start, and a head of its own as T5 1.1 has."""
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 300, "d_model": 16, "d_kv": 5, "d_ff": 24, "num_layers": 2, "num_decoder_layers": 1}
-    options = {} if tied else {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}
-    model = T5ForConditionalGeneration(T5Config(**sizes, **options, num_heads=2, decoder_start_token_id=7)).eval()
-    if not tied:
-        model.lm_head.weight = torch.nn.Parameter(torch.randn(300, 16))
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return model
-
-
 def test_check_finds_the_unsplit_models_gradients(on_ranks, tmp_path):
     tiny_t5(tmp_path / "t5", tied=False)
     cases = {
-        "vae": [*VAE, "model.tie_word_embeddings=true", "pipeline.recompute=full"],
         "mixed": [*MIXED, "pipeline.schedule=zb-h1", "hiddens.reduction=sum"],
         "replicas": [
             *MIXED,

@@ -141,6 +141,86 @@ def test_gpt2_starts_alike_at_every_depth(built, tmp_path):
     torch.testing.assert_close(*spreads)
 
 
+def trained(job, model, pipe):
+    """The losses of three large steps."""
+    optimizer, losses = build_optimizer(job, model, pipe), []
+    for seed in range(3):
+        batch = samples.microbatch(((9,),), seed, vocabulary=200)
+        losses.append(pipe.step([batch], samples.token_loss, samples.count_tokens).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses
+
+
+@pytest.mark.parametrize(("family", "heads"), [("llama", 4), ("qwen3_moe", 4), ("gemma2", 4), ("gpt2", 2)])
+def test_an_export_goes_on_under_mup_as_the_run_itself_would(built, tmp_path, family, heads):
+    """Its multipliers are in its weights by then, so they have to be in the rates."""
+    scaled = [*MUP, *architecture(family, tmp_path / "source"), f"mup.base_heads={heads}", "optimizer.lr=0.1"]
+    job, model, pipe = built(*scaled)
+    exported(job, model, pipe, tmp_path / "out")
+    expected, again = trained(job, model, pipe), [f"model.name={tmp_path / 'out'}", "model.from_scratch=false"]
+    if family == "gemma2":  # Its export is untied, so it is another model after one step.
+        again[0], expected = f"model.name={tmp_path / 'source'}", None
+    found = trained(*built(*scaled, *again))
+    standard = trained(*built(*again, "data.tokenizer=bytes", "optimizer.lr=0.1"))
+    assert found[0] == standard[0]
+    assert found != pytest.approx(standard, rel=1e-3)
+    assert expected is None or found == pytest.approx(expected, rel=1e-5)
+
+
+def test_adapters_get_the_rates_of_lora_plus(built, tmp_path):
+    source = [*architecture("llama", tmp_path / "source"), "model.from_scratch=false", "model.lora_rank=2"]
+    job, model, pipe = built(*source, "mup.base_width=4", "mup.base_heads=1", "mup.output_mult=3")
+    rates = {p: group["lr"] for group in build_optimizer(job, model, pipe).param_groups for p in group["params"]}
+    found = {(name.split(".")[-3], rates[p]) for name, p in pipe.named_parameters() if p.requires_grad}
+    assert sorted(found) == [("lora_A", pytest.approx(0.01 / 4)), ("lora_B", 0.01)]
+    with pytest.raises(UsageError, match="GPT-2 keeps its queries in one matrix"):
+        built(*MUP, *architecture("gpt2", tmp_path / "gpt2"), "model.from_scratch=false")
+
+
+LATENT = [
+    "hiddens.transform.read={cls_name: perceiver, hidden_steps: 2, num_self_attention_per_cross_attention: 0}",
+    "hiddens.transform.q={cls_name: cond_gaussian, latent_size: 8}",
+    "hiddens.loss.kl={cls_name: vae, loss_weight: 0.1}",
+    "hiddens.enc_output_name=z",
+    "objective.mtp_depth=1",
+]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_latent_model_is_unchanged_at_its_base_and_follows_table_3_above_it(built, tied):
+    latent = [*LATENT, f"model.tie_word_embeddings={tied}", "model.hidden_size=32"]
+    standard = dict(built(*latent)[2].named_parameters())
+    same = built(*latent, "mup.base_width=32", "mup.base_heads=2", "mup.base_layers=2")[2]
+    torch.testing.assert_close(dict(same.named_parameters()), standard, rtol=0, atol=0)
+
+    # Four times as wide in as many heads, and twice as deep. The base is as wide as its latent.
+    job, model, pipe = built(*latent, "mup.base_width=8", "mup.base_heads=2", "mup.base_layers=1")
+    rates = {p: group["lr"] for group in build_optimizer(job, model, pipe).param_groups for p in group["params"]}
+    attention = "decoder.block.1.layer.0.SelfAttention"
+    # T5 draws with 1 / sqrt(fan-in), and its queries with 1 / sqrt(head size) too.
+    expected = {
+        "shared": (1, 1),
+        f"{attention}.k": (1, 1 / 4),
+        f"{attention}.q": (1 / 2, 1 / 16),
+        f"{attention}.o": (1 / 2, 1 / 8),
+        "encoder.block.0.layer.0.SelfAttention.relative_attention_bias": (2, 1),
+        "latent_projection": (1, 1),
+        "mtp.depths.0.projection": (1, 1 / 4),
+        **dict.fromkeys(
+            ["decoder.final_layer_norm", "mtp.depths.0.norm"] if tied else ["lm_head"], (1 / 2, 1 / (2 if tied else 4))
+        ),
+    }
+    for path, (initial, rate) in expected.items():
+        parameter = model.module.get_parameter(f"{path}.weight")
+        torch.testing.assert_close(parameter, standard[f"{path}.weight"] * initial, msg=path)
+        assert rates[parameter] == pytest.approx(0.01 * rate), path
+    posterior = model.module.hiddens.hidden_transforms[1].hiddens_to_mean_logvar.weight
+    assert (posterior.std().item(), rates[posterior]) == (pytest.approx(0.02 / 4, rel=0.2), pytest.approx(0.01 / 4))
+    with pytest.raises(UsageError, match="Give the transform a latent_size"):
+        built(*latent, *MUP, "hiddens.transform.q.latent_size=null")
+
+
 def trained_or_checked(job):
     if "check" in job.config.run.dir:
         return check_rank(job)
@@ -149,18 +229,11 @@ def trained_or_checked(job):
         return final_loss(job, model, pipe), set(pipe.gather(json.dumps(scaling_record(model))))
 
 
-def test_every_layout_gives_the_same_run(on_ranks, request, tmp_path):
+def test_the_base_is_the_standard_run_and_shards_have_the_whole_models_scaling(on_ranks, request, tmp_path):
     common = [*MUP, "objective.mtp_depth=1", "model.tie_word_embeddings=true", "train.steps=3"]
-    layouts = {
-        "zb-v": ["pipeline.recompute=advance"],
-        "bf16": ["pipeline.schedule=1f1b", "precision.dtype=bf16"],
-        "tensor": ["parallel.pipeline=1", "parallel.tensor=2"],
-        "optimizer": ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=optimizer"],
-        "weights": ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights"],
-    }
-    cases = {name: [*common, *own] for name, own in layouts.items()}
-    cases |= {"check": common, "check-dpo": [*MUP, "objective.kind=dpo", *pairs(request)]}
-    cases |= {"check-experts": [*MUP, *architecture("mixtral", tmp_path / "source"), *layouts["tensor"]]}
+    tensor = ["parallel.pipeline=1", "parallel.tensor=2"]
+    # test_matrix.py has the other layouts, objectives and precisions.
+    cases = {"tensor": [*common, *tensor], "check": [*MUP, *architecture("mixtral", tmp_path / "source"), *tensor]}
     alone = {"alone": common, "standard": common[len(MUP) :]}
     alone["base"] = [*alone["standard"], "mup.base_width=16", "mup.base_heads=2", "mup.base_layers=2"]
     alone["example"] = [request.config.rootpath / "examples/mup.yaml", "train.steps=1", "evaluation.tokens=0"]
@@ -170,9 +243,8 @@ def test_every_layout_gives_the_same_run(on_ranks, request, tmp_path):
     assert runs["base"].value[0] == standard != pytest.approx(loss, 1e-2)
     assert runs["example"].value[0] == pytest.approx(math.log(256), 0.01)
     assert record != no_record == {"null"}
-    for name in layouts:
-        assert runs[name].value == (pytest.approx(loss, 1e-3 if name == "bf16" else 1e-5), record), name
-    assert [name for name in cases if "check" in name and not runs[name].value] == []
+    assert runs["tensor"].value == (pytest.approx(loss, 1e-5), record)
+    assert runs["check"].value
 
 
 @pytest.mark.parametrize(
@@ -182,8 +254,6 @@ def test_every_layout_gives_the_same_run(on_ranks, request, tmp_path):
         (["mup.base_width=8"], "needs mup.base_heads"),
         (["mup.base_width=10", "mup.base_heads=2"], "multiple of twice"),
         ([*MUP, "mup.roles=lm_head:output"], "Choose from fixed"),
-        ([*MUP, "model.name=an-export"], "folded in already"),
-        ([*MUP, "model.name=an-export", "model.lora_rank=4"], "which LoRA adapts"),
         ([*MUP, "model.function=a.py:b"], "residual branches"),
     ],
 )

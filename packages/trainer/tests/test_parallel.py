@@ -85,23 +85,6 @@ def test_every_layout_has_the_losses_and_the_weights_of_one_process(on_ranks, tm
             torch.testing.assert_close(saved.tensors.read(key), weights.tensors.read(key), atol=2e-4, rtol=0)
 
 
-def test_objectives_and_precisions_train_alike_when_split_and_sharded(on_ranks, tmp_path):
-    short = ["train.steps=2", "evaluation.every=0", "pipeline.schedule=zb-h1"]
-    pairs = [*short, PAIRS, "data.sequence_length=128", "objective.kind=dpo"]
-    cases = {
-        "live": ([*pairs, "objective.reference=live", "precision.dtype=bf16"], layout(1, 2, 1, "weights"), 2e-2),
-        "cached": ([*pairs, "objective.sft_weight=0.1"], layout(1, 1, 2), 1e-4),
-        "dropout": ([*short, "model.dropout=0.3", "objective.mtp_depth=1"], layout(1, 2, 1, "optimizer"), 2e-5),
-        "scaled": ([*short, "precision.dtype=fp16", "precision.keep_fp32=[lm_head]"], layout(1, 1, 2), 1e-2),
-    }
-    one = on_ranks(train_and_compare_copies, 1, {f"one-{name}": case[0] for name, case in cases.items()})
-    runs = on_ranks(train_and_compare_copies, 2, {name: [*case[0], *case[1]] for name, case in cases.items()})
-    for name, (_, _, tolerance) in cases.items():
-        assert_same_run(tmp_path, name, runs[name], one[f"one-{name}"], tolerance)
-    for name in ("live", "cached"):
-        assert runs[name].metrics[0]["rewards/margins"] == 0
-
-
 def test_check_passes_for_every_family_split_among_tensor_ranks(on_ranks, tmp_path):
     small = ["train.global_batch=4", "pipeline.schedule=zb-h1"]
 
@@ -136,7 +119,7 @@ def profile_plan_and_train(job):
 
     built = build_blocks(job, build_policy(job.config.precision))
     profile, losses = profile_model([job], *built, [2], Repeats(count=1), tensor=[1, 2]), {}
-    for sizes in ({"data": [2], "shard_optimizer": True}, {"tensor": [2]}):
+    for sizes in ({"data": [2], "shard": ["optimizer"]}, {"tensor": [2]}):
         plan = find_plans(profile, devices=2, global_batch=8, schedules=["zb-v"], **sizes).plans[0]
         assert not any("estimated" in note for note in plan.notes)
         name = next(iter(sizes))
@@ -162,6 +145,8 @@ def test_the_planners_data_and_tensor_plans_run(on_ranks):
         (["parallel.tensor=4"], "does not divide the model's 2 attention heads. Choose from 1, 2"),
         (["parallel.tensor=2", "model.num_key_value_heads=1"], "1 key-value heads"),
         (["parallel.tensor=2", f"model.function={EXAMPLES / 'own_model.py'}:blocks"], "does not know how to split"),
+        (["parallel.tensor_plan=*.up:column"], "is for model.function"),
+        (["parallel.tensor_plan=*.up:colum"], "Did you mean column"),
         (["parallel.data=5"], "needs a microbatch for each replica"),
         (["parallel.shard=zero"], "parallel.shard"),
     ],

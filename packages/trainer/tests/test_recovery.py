@@ -3,15 +3,21 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed import TCPStore
 
 from packages.trainer.tests import faults
 from packages.trainer.tests.faults import planted
+from stageloom.trainer._checkpoint.chunks import Chunk
+from stageloom.trainer._recovery import janitor
+from stageloom.trainer._recovery.memory import HostMemory
+from stageloom.trainer._run.folder import hold, make_run_id
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -101,10 +107,50 @@ def test_diverged_weights_do_not_replace_a_good_checkpoint(stageloom, tmp_path):
 
 def test_a_rank_that_hangs_alone_is_ended_and_its_place_is_named(stageloom):
     settings = ("parallel.pipeline=1", "pipeline.timeout=0.1")
-    run = stageloom("train", *settings, fault=planted(("hang", 0, "optimizer", 3))).succeeds()
-    assert "restart 1 of 3: rank 0 hung in a step" in run.err
-    assert "in strike" in run.err
+    plan = ("hang", 0, "optimizer", 3), ("hang", 0, "evaluation", 1), ("hang", 0, "log", 2)
+    # Work that takes longer than any limit, with no deadline of its own, is no hang.
+    impatient = """
+import os, time
+from stageloom.trainer._recovery import watchdog
+from stageloom.trainer._training import loop
+watchdog._LEAST_IDLE_SECONDS, watchdog._MARGIN_SECONDS, watchdog._LOOK_EVERY_SECONDS = 0, 2, 0.1
+save = loop.save_weights
+loop.save_weights = lambda *given: ([time.sleep(0.1) for _ in range(25)], save(*given))
+"""
+    run = stageloom("train", *settings, fault=impatient + planted(*plan)).succeeds()
+    assert run.err.count(" of 3: rank 0 hung. ") == run.err.count("in strike") == 3
     assert [line["step"] for line in run.metrics()] == [1, 2, 3, 4, 5]
+
+
+def test_a_janitor_writes_only_while_no_run_holds_the_folder_and_a_new_run_waits_for_it(tmp_path, monkeypatch):
+    memory, run_id, held = HostMemory(tmp_path / "memory"), make_run_id(tmp_path), []
+    about = {"groups": [[0]], "lineage": "one", "config": {"checkpoint": {"keep": 1}}}
+
+    def sweep():
+        own = memory.claim(0, wait=False)
+        own.free_slot(None, spare_newest=True).write(
+            about, {"step": 1}, [(Chunk("w", torch.int64, (), (), ()), torch.tensor(1))]
+        )
+        own.close()
+        janitor._sweep(memory, tmp_path, run_id)
+        assert not memory.folder.exists()
+
+    def new_run():
+        with hold(tmp_path):
+            held.append(saved(tmp_path, ""))
+
+    monkeypatch.setattr(janitor, "_PATIENCE_SECONDS", 0)
+    with hold(tmp_path):
+        sweep()
+    assert saved(tmp_path, "") == []
+
+    waiting, rescue = threading.Thread(target=new_run), janitor.rescue
+    monkeypatch.setattr(
+        janitor, "rescue", lambda *given, meet: (waiting.start(), time.sleep(0.2), rescue(*given, meet))
+    )
+    sweep()
+    waiting.join()
+    assert held == [["step-00000001"]]
 
 
 @needs_proc

@@ -23,9 +23,9 @@ from stageloom.core.testing import run_ranks
 
 _STOPS_AFTER = 2
 #: Relative, for losses and for gradient norms.
-_TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 3e-2), "bf16": (3e-2, 0.2)}
+_TOLERANCES = {"fp32": (1e-5, 1e-4), "fp16": (2e-3, 1e-2), "bf16": (1e-2, 6e-2)}
 # The profiler does not count the microbatches themselves, which are large beside a model this small.
-_BYTES_OF_DATA = 8192
+_BYTES_OF_DATA = 4096
 _profiles = {}
 
 

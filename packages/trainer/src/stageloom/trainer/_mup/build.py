@@ -117,10 +117,6 @@ def scaling_record(model: Model) -> dict[str, Any] | None:
     return model.scaling.to_dict() if isinstance(model, ScaledModel) else None
 
 
-def scaling_of(job: Job, model: Any) -> str:
-    return describe_scaling(job, model)
-
-
 def _narrow_and_wider(job: Job) -> tuple[Job, Job]:
     """The base model, and one of twice its width. Neither has weights."""
     mup, size = job.config.mup, size_of(job)

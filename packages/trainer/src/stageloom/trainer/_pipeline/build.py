@@ -1,13 +1,14 @@
 """The job's model as a Pipeline. Each rank materialises only its own blocks."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from stageloom.precision import Policy
-from stageloom.profiler import Layout, Plan, pipeline_costs
+from stageloom.profiler import Layout, Plan
+from stageloom.profiler._internal import pipeline_costs
 from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model, build_model
 from stageloom.trainer._mup.build import scale_model
@@ -43,7 +44,7 @@ def build_pipeline(
     With an earlier run's `prediction` nothing is measured, and its schedule and kernels are used again.
     """
     config, parallel = job.config, job.config.parallel
-    shard = parallel.shard if parallel.data > 1 else "none"
+    shard: Any = parallel.shard if parallel.data > 1 else "none"
     if prediction is None:
         rows = min(config.train.micro_batch, config.train.global_batch)
         layout = Layout(
@@ -51,15 +52,14 @@ def build_pipeline(
             data=parallel.data,
             tensor=parallel.tensor,
             micro_batch=rows,
-            shard_optimizer=shard == "optimizer",
-            shard_weights=shard == "weights",
+            shard=shard,
         )
         prediction = predict(job, profile_model([job], model, blocks, [rows], BRIEFLY), layout)
     profile, layout = prediction.profile, prediction.layout
     pipe = PlannedPipeline(
         blocks,
         mesh=build_mesh(parallel),
-        shard=cast("Any", shard),
+        shard=shard,
         tensor_plan=tensor_plan(model.module, parallel) if parallel.tensor > 1 else None,
         model=model.module,
         initialize=model.initialize,

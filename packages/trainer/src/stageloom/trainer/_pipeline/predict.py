@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from stageloom.core import UsageError
-from stageloom.profiler import Layout, Plan, Profile, pipeline_costs, price
+from stageloom.profiler import Layout, Plan, Profile, price
+from stageloom.profiler._internal import pipeline_costs
 from stageloom.schedules import DoesNotFit, with_recompute
 from stageloom.trainer._job import Job
 

@@ -33,9 +33,7 @@ def load_with_plan(path: Path, overrides: Sequence[str]) -> tuple[Config, Plan |
         "pipeline.recompute": None,
     }
     usual = {
-        "parallel.shard": "weights"
-        if plan.layout.shard_weights
-        else ("none", "optimizer")[plan.layout.shard_optimizer],
+        "parallel.shard": plan.layout.shard,
         "data.sequence_length": plan.sequence_length,
         "precision.dtype": plan.profile.about.get("dtype"),
         "pipeline.memory_limit": plan.memory_limit and round(plan.memory_limit),

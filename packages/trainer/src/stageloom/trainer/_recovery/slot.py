@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from stageloom.core import UsageError
-from stageloom.schedules import format_bytes
+from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
 
 _KIND = b"stageloom slot "
