@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from megatron.core import parallel_state
 from megatron.core.transformer import module as megatron_module
 from stageloom.core import UsageError
-from stageloom.megatron._private import Paths, structure
+from stageloom.megatron._private import structure
 from stageloom.precision import Policy, apply_policy
+from stageloom.precision._internal import Paths
 
 
 class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]

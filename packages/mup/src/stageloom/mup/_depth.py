@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from stageloom.core import UsageError
 from stageloom.mup._names import listed
@@ -22,6 +22,7 @@ class Depth:
 
     layers: str
     branches: Sequence[str]
+    _: KW_ONLY
     alpha: float = 1.0
     ratio: float | None = None
     shrunk: Sequence[str] = ()

@@ -175,7 +175,9 @@ def _take_changes(wide: Tensor, narrow: Tensor) -> None:
 
 def _are_equal(*pair: Tensor) -> bool:
     """torch compares one element at a time, so they are read as 64-bit words where their layout allows."""
-    if all(each.is_contiguous() and each.numel() and not (each.numel() | each.storage_offset()) % 4 for each in pair):
+    if all(
+        each.is_contiguous() and each.numel() and each.numel() % 4 == each.storage_offset() % 4 == 0 for each in pair
+    ):
         return torch.equal(*(each.view(-1).view(torch.int64) for each in pair))
     return torch.equal(*pair)
 

@@ -21,7 +21,7 @@ _MARKS = {
 
 
 def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
-    text = _read_text(path)
+    text = _read_text(path).replace("\xa0", " ")
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
@@ -29,7 +29,7 @@ def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
             _check_depth(depth, path)
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
-        odd = " Use plain spaces in place of its tabs or no-break spaces." * ("\t" in text or "\xa0" in text)
+        odd = " Use spaces in place of its tabs." * ("\t" in text)
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}.{odd}") from None
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path} is not a policy: it should hold keys, such as `dtype: bf16`")

@@ -43,7 +43,7 @@ class RangeFault:
 
 
 def find_range_fault(
-    model: nn.Module, run: Callable[[], object], dtype: str | torch.dtype = "fp16"
+    model: nn.Module, run: Callable[[], object], *, dtype: str | torch.dtype = "fp16"
 ) -> RangeFault | None:
     """Call `run`, and return the first place in it where a module's numbers do not fit in `dtype`, or None.
 

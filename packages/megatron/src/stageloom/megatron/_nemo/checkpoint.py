@@ -112,7 +112,7 @@ def stored(entry: object) -> Stored | None:
     match entry:
         case Call(
             Name("torch._utils _rebuild_tensor_v2"),
-            (Reference(("storage", Name(kind), str(record), _, _)), offset, tuple(shape), tuple(strides), _, _),
+            (Reference(("storage", Name(kind), str(record), _, _)), int(offset), tuple(shape), tuple(strides), _, _),
         ) if kind in _DTYPES and len(shape) == len(strides) <= _MAX_AXES:
             if all(type(number) is int and 0 <= number < 1 << 62 for number in (offset, *shape, *strides)):
                 return Stored(record, _DTYPES[kind], offset, shape, strides)

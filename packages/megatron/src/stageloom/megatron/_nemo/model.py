@@ -19,7 +19,7 @@ from stageloom.megatron._nemo import config
 from stageloom.megatron._nemo.files import Archive, Folder, read_file
 from stageloom.megatron._nemo.weights import hiddens_weights
 from stageloom.mup import Scaling
-from stageloom.schedules import parse_bytes
+from stageloom.schedules._internal import parse_bytes
 
 _CONFIG = "model_config.yaml"
 _MAX_SHAPES_BYTES = 8 << 20

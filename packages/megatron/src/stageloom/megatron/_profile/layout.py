@@ -61,7 +61,7 @@ def plan_layout(
     ]
     plans = [plan for ranking in rankings for plan in map(megatron_plan, ranking.plans) if plan.fits]
     if not plans:
-        reasons = [str(getattr(each, "reason", each)) for each in rankings[-1].rejected[:3]]
+        reasons = [f"{each.layout}: {each.detail}" for each in rankings[-1].rejected[:3]]
         raise UsageError(
             f"No layout of {world_size} devices takes a global batch of {global_batch} within the memory. "
             + "; ".join(reasons)

@@ -21,7 +21,8 @@ from stageloom.megatron._modules import wrappers_of
 from stageloom.megatron._profile import blocks
 from stageloom.megatron._step.lending import lent
 from stageloom.megatron._step.random import RandomState
-from stageloom.profiler import Profile, Repeats, Setting, profile_blocks, write_profile
+from stageloom.profiler import Profile, Repeats, profile_blocks, write_profile
+from stageloom.profiler._internal import Setting
 
 _USUAL_SIZES = (1, 2, 4, 8)
 _UNPIPELINED = {

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stageloom.core import UsageError
-from stageloom.megatron._private import V_KINDS, canonical_kind, canonical_mode
-from stageloom.schedules import Schedule, parse_bytes, validate
+from stageloom.schedules import Schedule, validate
+from stageloom.schedules._internal import V_KINDS, canonical_kind, canonical_mode, parse_bytes
 
 _OTHER_PLACEMENT = (
     "needs another placement: its stages go down the ranks and back up, and Megatron puts chunk c of rank r at stage "

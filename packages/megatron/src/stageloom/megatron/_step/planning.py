@@ -11,18 +11,8 @@ from stageloom.megatron._step.chunk import Outline
 from stageloom.megatron._step.costs import Measured
 from stageloom.megatron._step.options import Options, in_microbatch_order
 from stageloom.megatron._step.orders import megatron_order, with_late_weights
-from stageloom.schedules import (
-    Case,
-    Costs,
-    DoesNotFit,
-    Schedule,
-    Stage,
-    generate,
-    search,
-    simulate,
-    with_recompute,
-    with_slack,
-)
+from stageloom.schedules import Case, Costs, DoesNotFit, Schedule, Stage, generate, search, simulate, with_recompute
+from stageloom.schedules._internal import with_slack
 
 #: The search leaves room for late messages, which is worth more than a simulated gain of this much.
 _PREFERENCE = 1.005
