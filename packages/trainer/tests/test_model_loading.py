@@ -191,3 +191,7 @@ def test_a_mistral_with_layer_types_has_windows_only_where_they_say(tmp_path):
     stock, tokens = samples.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(12)[None]
     with samples.pipeline(samples.built(tmp_path)) as pipe:
         samples.assert_near(samples.outputs(pipe, {"input_ids": tokens}), stock(tokens).logits[:, -1], 1e-5)
+        batch = samples.microbatch(((12,), (3, 7)))
+        (samples.separate_loss(samples.logits_of(stock, batch), batch) / batch["tokens"]).backward()
+        pipe.step([batch], samples.token_loss)
+        samples.assert_same_gradients(pipe, stock, 1e-4)

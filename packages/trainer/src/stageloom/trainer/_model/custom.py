@@ -161,7 +161,7 @@ def _arguments(function: Callable[..., Any], config: Config, vocabulary: int) ->
     """Those of the offered values that its parameters name. A key that is null leaves a parameter's default."""
     offered = {"vocabulary": vocabulary, "sequence_length": config.data.sequence_length}
     offered |= {key: getattr(config.model, key) for key in _OFFERED_KEYS}
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         required = parameter.default is parameter.empty
         if parameter.kind is parameter.VAR_KEYWORD:

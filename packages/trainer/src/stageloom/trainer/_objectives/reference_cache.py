@@ -138,9 +138,9 @@ def _origin(job: Job, pipe: Pipeline) -> dict[str, str]:
     precision, held_out = job.config.precision, job.data.held_out
     return {
         "data": f"{job.data.train.fingerprint} {'' if held_out is None else held_out.fingerprint}",
+        "precision": repr((precision.dtype, precision.keep_fp32, precision.overrides)),
         "weights": fingerprint_weights(pipe),
         "model settings": digest({k: v for k, v in job.model.settings.items() if k not in _NOT_THE_MODEL}),
-        "precision": repr((precision.dtype, precision.keep_fp32, precision.overrides)),
     }
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from filelock import FileLock, Timeout
 
@@ -110,7 +110,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     with suppress(FileNotFoundError, ValueError, RecursionError):
         match json.loads((folder / MANIFEST).read_bytes()):
             case {"checksum": checksum, **rest} if rest.get("version") == FORMAT_VERSION and checksum == digest(rest):
-                return dict(rest)
+                return cast("dict[str, Any]", rest)
     return None
 
 
