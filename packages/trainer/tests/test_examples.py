@@ -1,9 +1,14 @@
-"""Every example config runs as it stands, for a few steps."""
+"""Every example config runs as it stands, for a few steps, and so does the example of a loop."""
 
 import math
+import runpy
 from pathlib import Path
 
+import torch
+from transformers import AutoModelForCausalLM
+
 from packages.trainer.tests.model_samples import pretrained
+from stageloom.core.testing import run_ranks
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 LOGGED = {
@@ -18,7 +23,8 @@ LOGGED = {
 
 def test_the_examples_train(on_ranks, tmp_path):
     (tmp_path / "examples").symlink_to(EXAMPLES)
-    cases = {name: [EXAMPLES / f"{name}.yaml", "train.steps=2", "evaluation.tokens=256"] for name in LOGGED}
+    short = ["train.steps=2", "evaluation.tokens=256", "pipeline.kernels=torch"]
+    cases = {name: [EXAMPLES / f"{name}.yaml", *short] for name in LOGGED}
     pretrained("llama", tmp_path / "small", max_position_embeddings=1024)
     cases["lora"] += ["model.name=small", "data.tokenizer=bytes", "optimizer.lr=0.02"]
     runs = on_ranks("train", 2, cases)
@@ -37,3 +43,28 @@ def test_no_example_is_left_out():
         "sentence_vae",
         "sentence_mim",
     }
+
+
+def stop_and_resume(text, out):
+    train = runpy.run_path(str(EXAMPLES / "own_loop.py"))["train"]
+    train(text, out, steps=3, stop_after=1)
+    train(text, out, steps=3)
+
+
+def test_the_loop_resumes_and_saves_what_transformers_alone_would_train(on_ranks, tmp_path):
+    text, example = EXAMPLES / "own_loop.py", runpy.run_path(str(EXAMPLES / "own_loop.py"))
+    run_ranks(stop_and_resume, 2, text, tmp_path / "out")
+
+    model, tokens = example["build_model"](), torch.tensor(list(text.read_bytes()))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3)
+    for step in (1, 2, 3):
+        batch = example["get_batch"](tokens[: -len(tokens) // 10], step)
+        inputs, labels = (torch.cat([each[key] for each in batch]) for key in ("input_ids", "labels"))
+        torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), labels.flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out/model")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=1e-4)

@@ -132,7 +132,7 @@ def interpolate(
       stageloom hiddens interpolate runs/sentence_vae "Good morrow, sir." "I will not stay."
     """
     model = _open(run, classes)
-    _show(model.decode(model.interpolate(start, end, steps), temperature=temperature, seed=seed))
+    _show(model.decode(model.interpolate(start, end, steps=steps), temperature=temperature, seed=seed))
 
 
 def _open(run: Path, classes: list[str] | None) -> "LatentModel":
@@ -143,7 +143,7 @@ def _open(run: Path, classes: list[str] | None) -> "LatentModel":
 
     from stageloom.trainer._hiddens.latent_model import LatentModel
 
-    return LatentModel(run, named)
+    return LatentModel(run, classes=named)
 
 
 def _show(texts: list[str]) -> None:

@@ -46,7 +46,7 @@ def plan(
     \b
     Example:
       stageloom profile examples/llama-70b.json --device h100 --sequence-lengths 8192 --out runs/70b
-      stageloom plan runs/70b --devices 64 --memory 72GiB --global-batch 64 --tensor 8
+      stageloom plan runs/70b --devices 64 --memory 72GiB --global-batch 64 --tensor 8 --no-sequence-parallel
     """
     from stageloom.profiler import find_plans, write_plan
     from stageloom.trainer._profiling import cluster, printing

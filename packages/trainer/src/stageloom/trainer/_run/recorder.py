@@ -13,8 +13,8 @@ from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._checkpoint.durable import write_whole
 from stageloom.trainer._config.load import config_text
 from stageloom.trainer._config.schema import Config
-from stageloom.trainer._pipeline.build import PlannedPipeline
 from stageloom.trainer._pipeline.plan import kernels_record
+from stageloom.trainer._pipeline.planned import PlannedPipeline
 from stageloom.trainer._run import folder
 from stageloom.trainer._run.metrics import MetricsLog, StepMetrics
 from stageloom.trainer._run.progress import Display
