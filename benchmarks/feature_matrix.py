@@ -24,10 +24,7 @@ ROWS_AT_ONCE = 8
 
 
 def run_some(folder, rows):
-    """A row that raises ends its ranks, so the others are run again without it."""
-    for name in rows:
-        for old in (folder / name, folder / f"{name}-reference"):
-            shutil.rmtree(old, ignore_errors=True)
+    """A row that raises ends its ranks, so the others go on without it."""
     try:
         return runs.run(folder, rows)
     except Exception:
@@ -52,6 +49,8 @@ def main(folder, features, seed, seconds):
             levels = " ".join(f"{key}={level}" for key, level in some[name].items() if level != features[key][0])
             print(f"{name} {'FAILED' if problems else 'ok'}: {levels}", *problems, sep="\n    ", flush=True)
             passed |= {} if problems else {str(some[name]): gaps}
+            for run in (name, f"{name}-reference"):
+                shutil.rmtree(folder / run, ignore_errors=True)
         stored.write_text(json.dumps(passed))
     messages = zip(refused, runs.refusals_of(folder, refused), strict=True)
     wrong = [(row, said) for row, said in messages if not any(reason in (said or "") for reason in refusals(row))]

@@ -139,8 +139,8 @@ def test_layouts_agree_and_a_resumed_run_is_the_same_to_the_bit(on_ranks, tmp_pa
     record = json.loads(hiddens("encode", "plain", "ay", "--class", "gain=own_gain.py:Gain"))
     book = expected["hiddens.hidden_transforms.2.codebook.codes"]
     assert torch.equal(torch.tensor(record["latent"])[:, 4:], book[record["c_codes"]])
-    model = LatentModel("plain", {"gain": sys.modules["own_gain"].Gain})
-    assert [len(each.values) for each in model.interpolate("ay", "no sir", 3)] == [3, 5, 7]
+    model = LatentModel("plain", classes={"gain": sys.modules["own_gain"].Gain})
+    assert [len(each.values) for each in model.interpolate("ay", "no sir", steps=3)] == [3, 5, 7]
     assert model.sample(2, positions=5)[1].values.shape == (5, 7)
     with pytest.raises(UsageError, match="say how many with --positions"):
         model.sample(2)

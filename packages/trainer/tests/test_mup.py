@@ -120,6 +120,16 @@ def test_a_model_of_the_users_own(built, tmp_path, tied):
     samples.assert_near(-samples.outputs(pipe, batch).sum(), expected, 1e-5)
 
 
+@pytest.mark.parametrize("own_init", [False, True])
+def test_a_users_matrices_start_at_mups_size_however_they_are_drawn(built, tmp_path, own_init):
+    drawn = OWN.replace("    return nn.Sequential(", "    model = nn.Sequential(")
+    drawn += "    [nn.init.normal_(each.weight, std=0.1) for each in model[1::2]]\n" * own_init + "    return model\n"
+    (tmp_path / f"drawn_{own_init}.py").write_text(drawn)
+    model = built(f"model.function=drawn_{own_init}.py:blocks", "model.hidden_size=64", "mup.base_width=16")[1].module
+    at_the_base = 0.1 if own_init else (3 * 16) ** -0.5
+    assert [model[at].weight.std().item() for at in (1, 3)] == pytest.approx([at_the_base / 2, at_the_base], rel=0.05)
+
+
 def test_initial_values_and_groups(built):
     sizes = ["model.hidden_size=32", "model.intermediate_size=64", "objective.mtp_depth=1"]
     job, model, pipe = built(*sizes, *MUP, "mup.scale_eps=true")

@@ -33,15 +33,18 @@ ALL = {
     "trace": ("false", "true"),
     "kernels": ("torch", "auto"),
 }
-#: Every feature that changes what is computed, with fewer of the levels that share their code with another.
+#: For the tests. Of levels that share their code, it keeps the one that runs the most of it.
 QUICK = ALL | {
-    "schedule": ("auto", "1f1b", "zb-v"),
+    "schedule": ("auto", "zb-v"),
     "model": ("scratch", "own", "gemma2", "t5"),
-    "objective": ("pretrain", "sft", "dpo", "dpo-live", "orm"),
-    "recompute": ("null", "full", "advance"),
-    "resume": ("never", "into", "out"),
+    "objective": ("sft", "dpo-live", "orm"),
+    "recompute": ("null", "advance"),
+    "replicas": ("one", "optimizer", "weights"),
+    "resume": ("into", "out"),
+    "dtype": ("fp32", "fp16"),
     "hiddens": ("off", "vae"),
     "island": ("off", "fp32"),
+    "evaluation": ("on",),
     "trace": ("false",),
     "kernels": ("torch",),
 }

@@ -43,7 +43,7 @@ def refusals_of(folder, rows):
 
 
 def run(folder, rows):
-    """`rows` are by name. Returns each one's problems, and its differences from the reference."""
+    """`rows` are by name, and no run is made twice. Returns each one's problems, and its differences from the reference."""
     first, second = [], []
     for name, row in rows.items():
         resume = row["resume"]
@@ -52,8 +52,9 @@ def run(folder, rows):
         first += [(name, before, resume == "out", True)] * (resume != "never")
         second.append((name, after, resume != "out", False))
     for runs in (first, second):
-        for size in sorted({ranks(row) for _, row, _, _ in runs}):
-            run_ranks(_train_each, size, folder, [each for each in runs if ranks(each[1]) == size], timeout=900)
+        waiting = [each for each in runs if not (folder / _notes(each[0], stops=each[3])).exists()]
+        for size in sorted({ranks(row) for _, row, _, _ in waiting}):
+            run_ranks(_train_each, size, folder, [each for each in waiting if ranks(each[1]) == size], timeout=900)
     return run_ranks(_judge_each, 1, folder, rows, timeout=900)[0]
 
 
@@ -105,8 +106,11 @@ def _train_each(folder, runs):
             error.add_note(f"In the run {name}: {' '.join(settings(row))}")
             raise
         if os.environ["RANK"] == "0":
-            with Path(name, "notes.jsonl").open("a") as notes:
-                print(json.dumps({**found, "said": out.getvalue()}), file=notes)
+            _notes(name, stops=stops).write_text(json.dumps({**found, "said": out.getvalue()}))
+
+
+def _notes(name, *, stops):
+    return Path(name, f"notes-{1 if stops else 2}.json")
 
 
 def _train(name, row, is_judged, stops):
@@ -184,7 +188,7 @@ def _judge(name, row):
     from packages.trainer.tests.matrix.stock import exported_figures
 
     run, reference = Path(name), Path(f"{name}-reference")
-    notes = [json.loads(line) for line in (run / "notes.jsonl").read_text().splitlines()]
+    notes = [json.loads(path.read_text()) for path in sorted(run.glob("notes-*.json"))]
     found, expected = read_metrics(run), read_metrics(reference)
     precision = "bf16" if row["island"] == "bf16" else row["dtype"]
     for_losses, for_norms = _TOLERANCES[precision]
@@ -203,6 +207,8 @@ def _judge(name, row):
         problems.append(f"the gradients differ: {[note['said'][-700:] for note in notes if 'gradients' in note]}")
     if (f"resumed      step {_STOPS_AFTER}" in notes[-1]["said"]) == (row["resume"] == "never"):
         problems.append(f"it started from the wrong step: {notes[-1]['said']}")
+    if row["objective"].startswith("dpo") and found[0]["rewards/margins"]:
+        problems.append("the first margin is not exactly 0")
     if row["memory_limit"] == "on":
         limit = next(note["limit"] for note in notes if "limit" in note)
         if row["resume"] != "out":

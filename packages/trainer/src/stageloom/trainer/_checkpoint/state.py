@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from stageloom.precision import MasterWeights
 from stageloom.schedules import Pipeline
 from stageloom.trainer._checkpoint.chunks import Chunk, Held
 from stageloom.trainer._launch.together import gather
@@ -18,17 +18,10 @@ _MODEL, _MASTER, _OPTIMIZER = "model.", "master.", "optimizer."
 _STEP = "step"
 
 
-class Optimizer(Protocol):
-    state: Any
-    param_groups: list[dict[str, Any]]
-
-    def pairs(self) -> list[tuple[Tensor, Tensor]]: ...
-
-
 class TrainingState:
     """Every rank builds it together."""
 
-    def __init__(self, model: Model, pipe: Pipeline, optimizer: Optimizer) -> None:
+    def __init__(self, model: Model, pipe: Pipeline, optimizer: MasterWeights) -> None:
         self._pipe, self._optimizer = pipe, optimizer
         # A pretrained model's frozen weights are in its own files, and a buffer that is not persistent is derived.
         frozen_too, persistent = model.spec.checkpoint is None, model.module.state_dict(keep_vars=True).keys()

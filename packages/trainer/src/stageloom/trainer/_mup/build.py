@@ -1,7 +1,9 @@
 """A run's model and optimizer groups under muP."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from operator import ne
 from typing import Any, cast
 
 import torch
@@ -13,7 +15,7 @@ from stageloom.schedules import Pipeline
 from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model, build_model
 from stageloom.trainer._model.families import FAMILIES
-from stageloom.trainer._mup.factors import Factors, combine, split_groups
+from stageloom.trainer._mup.factors import Factors, combine, split_groups, spread
 from stageloom.trainer._mup.folds import absorbed_multipliers, family_record, own_record
 from stageloom.trainer._mup.sizes import Size, resized, resized_settings, size_of
 from stageloom.trainer._objectives.multi_token import MultiTokenPrediction
@@ -139,13 +141,30 @@ def _scale(job: Job, module: nn.Module, base: Job, doubled: Job) -> tuple[Scalin
         raise UsageError(
             f"muP builds model.function={model.function} at other widths, so it must take and use `hidden_size`"
         )
-    options = {} if model.function else {"init": "constant", "depth": _depth(job, module)}
+    options = (
+        {"init": _own_init(module, base)} if model.function else {"init": "constant", "depth": _depth(job, module)}
+    )
     scaling = _from_models(job, module, narrow, wider, output_mult=mup.output_mult, **options)
     if not model.name or model.from_scratch:
         return scaling, ((name, Factors(initial=scale.init_scale)) for name, scale in scaling.parameters.items())
     family = FAMILIES[job.model.settings["model_type"]]
     multipliers = absorbed_multipliers(module, family, scaling, mup.output_mult)
     return scaling, ((name, Factors.absorbing(factor)) for name, factor in multipliers)
+
+
+def _own_init(module: nn.Module, base: Job) -> str:
+    """How the user's function draws its matrices: as torch does, or with one deviation at every width."""
+    if any(parameter.is_meta for parameter in module.parameters()):
+        return "fan_in"
+    head: Any = "score" if base.config.objective.kind == "orm" else "lm"
+    votes = 0
+    for own, narrow in zip(
+        module.parameters(), build_model(base.model, base.config, head=head).module.parameters(), strict=False
+    ):
+        if own.dim() == 2 and all(map(ne, own.shape, narrow.shape)) and spread(own) and spread(narrow):
+            power = math.log(spread(own) / spread(narrow), own.shape[1] / narrow.shape[1])
+            votes += 1 if power > -0.25 else -1
+    return "constant" if votes > 0 else "fan_in"
 
 
 def _scale_t5(job: Job, module: nn.Module, base: Job, doubled: Job) -> tuple[Scaling, Iterable[tuple[str, Factors]]]:
@@ -185,5 +204,8 @@ def _depth(job: Job, module: nn.Module) -> Depth | None:
     layers = f"{FAMILIES[kind].body}.{FAMILIES[kind].layers}"
     layer = module.get_submodule(f"{layers}.0")
     branches = next(names for names in _BRANCHES if all(hasattr(layer, name) for name in names))
-    ratio, shrunk = size_of(job).layers / mup.base_layers, ["c_proj"] * (kind == "gpt2")
+    ratio, shrunk = (
+        size_of(job).layers / mup.base_layers,
+        ["c_proj"] * (kind == "gpt2" and job.config.model.from_scratch),
+    )
     return Depth(layers, branches, alpha=mup.depth_alpha, ratio=ratio, shrunk=shrunk)

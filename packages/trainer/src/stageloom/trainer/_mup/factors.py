@@ -1,5 +1,6 @@
 """muP without multipliers. Adam treats a weight behind a multiplier like their product at a multiple of the rate."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from operator import mul
@@ -35,6 +36,11 @@ def combine(model: nn.Module, found: Iterable[tuple[str, Factors]]) -> dict[str,
 def outputs_of(model: nn.Module, path: str) -> list[str]:
     """The parameters that a module's output is proportional to. An adapter's first half is not among them."""
     return [name for name, _ in model.get_submodule(path).named_parameters(path) if ".lora_A." not in name]
+
+
+def spread(tensor: Tensor) -> float:
+    """Summed in NumPy, whose result does not depend on the number of threads, so that all ranks agree."""
+    return math.sqrt((tensor.detach().cpu().double().numpy() ** 2).mean())
 
 
 def split_groups(groups: list[dict[str, Any]], rate: float, factors: dict[Tensor, Factors]) -> list[dict[str, Any]]:

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
 from stageloom.mup import Scaling
 from stageloom.trainer._hiddens.t5 import HEAD, HIDDENS, initial_std
 from stageloom.trainer._mup.config import MupConfig
-from stageloom.trainer._mup.factors import Factors, outputs_of
+from stageloom.trainer._mup.factors import Factors, outputs_of, spread
 
 _STACKS = ("encoder.block.", "decoder.block.")
 
@@ -47,8 +45,8 @@ def _as_at_the_base(model: Any, base: Any, scaling: Scaling) -> Iterator[tuple[s
             continue
         if not name.startswith(f"{HIDDENS}."):
             ratio = initial_std(name, shapes[name], base.config) / initial_std(name, parameter.shape, model.config)
-        elif name in theirs and _spread(parameter):  # It may be the user's, so only its values show its rule.
-            ratio = _spread(theirs[name]) / _spread(parameter)
+        elif name in theirs and spread(parameter):  # It may be the user's, so only its values show its rule.
+            ratio = spread(theirs[name]) / spread(parameter)
         else:
             ratio = (parameter.shape[1] / shapes[name][1]) ** 0.5
         yield name, ratio * scaling[name].init_scale
@@ -68,7 +66,3 @@ def _multipliers(model: Any, base: Any, scaling: Scaling, mup: MupConfig) -> Ite
     for path, _ in model.named_modules():
         if path.endswith("Attention.q"):
             yield from ((name, base.config.d_kv / sizes.d_kv) for name in outputs_of(model, path))
-
-
-def _spread(tensor: nn.Parameter) -> float:
-    return float(tensor.detach().double().square().mean().sqrt())
