@@ -97,3 +97,25 @@ def test_a_wrong_sheet_is_refused(tmp_path, change, message):
 def test_what_cannot_be_estimated_is_refused(config, device, message):
     with pytest.raises(UsageError, match=message):
         estimate_profile(config, device, 2048)
+
+
+def test_an_unfamiliar_model_is_refused_or_noted():
+    def notes(**changes):
+        return estimate_profile({**LLAMA_70B, **changes}, "a100", 512, micro_batches=[1]).notes
+
+    assert notes() == ()
+    assert "does not know this model type" in notes(model_type="mine")[0]
+    for changes, message in [
+        ({"ffn_config": {"moe_num_experts": 16}}, "'ffn_config' but no num_experts"),
+        ({"num_experts": 8}, "no num_experts_per_tok"),
+        ({"layer_types": ["conv", "full_attention"]}, "Only transformer decoders"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            notes(**changes)
+
+
+def test_a_sheet_with_a_rate_in_bits_is_refused(tmp_path):
+    sheet = {**vars(DEVICES["a100"]), "between_nodes_bandwidth": "200 Gb/s"}
+    (tmp_path / "sheet.json").write_text(json.dumps(sheet))
+    with pytest.raises(UsageError, match="between_nodes_bandwidth: '200 Gb/s' looks like bits"):
+        estimate_profile(GPT_22B, tmp_path / "sheet.json", 2048)

@@ -305,6 +305,7 @@ def test_split_blocks_are_measured_on_tensor_ranks_even_if_one_runs_out_of_memor
     whole, split = (found[2, 16, ways].kinds[profile.kinds[0]] for ways in (1, 2))
     hidden = 2 * 16 * WIDTH * 4
     assert (split.weights, split.gradients, split.output) == (whole.weights / 2, whole.gradients / 2, hidden)
+    assert split.replicated_gradients == whole.replicated_gradients == 0
     assert split.optimizer_state == pytest.approx(whole.optimizer_state / 2, abs=64)
     assert whole.activation - split.activation == 4 * hidden
     plan = price(profile, Layout(tensor=2, micro_batch=2), global_batch=4, sequence_length=16)
@@ -318,3 +319,13 @@ def test_ranks_on_two_machines_measure_both_links():
     for link in (first.network.within_node, first.network.between_nodes):
         assert min(link.latency, link.all_reduce(2**20, 2)) > 0
     assert price(first, Layout(pipeline=3, data=2, schedule="1f1b"), global_batch=2).notes == ()
+
+
+def test_a_frozen_block_costs_more_behind_a_trained_one():
+    def frozen():
+        return nn.Sequential(linear(), nn.Tanh()).requires_grad_(False)
+
+    blocks = [frozen(), frozen(), linear(), frozen(), frozen()]
+    profile = profile_blocks(blocks, rows_of, squared, micro_batches=[2], **ONCE)
+    before, behind = (profile.measurements[0].kinds[profile.kinds[at]] for at in (1, 3))
+    assert (before.activation, behind.activation) == (0, 2 * WIDTH * 4)

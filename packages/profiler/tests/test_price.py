@@ -181,12 +181,19 @@ def test_blocks_leave_a_rank_that_is_over_the_limit():
     assert price(DECODER, layout, global_batch=4, memory_limit=2100).schedule.split == (5, 4)
 
 
-def test_a_tied_table_that_the_tensor_plan_leaves_whole_is_sent_whole():
-    def tie_seconds(table):
+def test_a_tied_table_that_the_tensor_plan_leaves_whole_is_sent_whole_and_copied_to_be_summed():
+    def priced(pipeline, **table):
         [whole] = TIED.measurements
-        kinds = whole.kinds | dict.fromkeys(TIE.kinds, replace(HEAVY, weights=table, gradients=table))
+        kinds = whole.kinds | dict.fromkeys(TIE.kinds, replace(HEAVY, activation=0, weight_stash=0, **table))
         split = replace(whole, setting=replace(whole.setting, tensor=2), kinds=kinds)
-        both = replace(TIED, source="measured", measurements=(whole, split))
-        return price(both, Layout(pipeline=2, tensor=2, schedule="1f1b"), global_batch=2).parts["ties"]
+        measured = replace(TIED, source="measured", measurements=(split,))
+        return price(measured, Layout(pipeline=pipeline, tensor=2, schedule="1f1b"), global_batch=2)
 
-    assert tie_seconds(50) < 1.5 < tie_seconds(100)
+    assert priced(2, weights=50, gradients=50).parts["ties"] < 1.5 < priced(2, replicated_gradients=100).parts["ties"]
+    assert priced(1, replicated_gradients=100).peak_bytes == (3 * 400 + 2 * 100,)
+
+
+def test_a_weight_tied_within_a_rank_is_reduced_after_its_first_holders_backward():
+    layout = Layout(pipeline=2, data=2, schedule="zb-v")
+    tied, untied = (price(each, layout, global_batch=4) for each in (TIED, replace(TIED, ties=())))
+    assert tied.parts["reduction"] == untied.parts["reduction"] > 0

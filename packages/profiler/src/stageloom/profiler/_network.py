@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from stageloom.core import UsageError
@@ -86,9 +86,6 @@ class Network(Checked):
     devices_per_node: Count | None = None
     within_node: Link | None = None
     between_nodes: Link | None = None
-
-    def overridden(self, other: Network) -> Network:
-        return replace(self, **{name: value for name, value in vars(other).items() if value is not None})
 
 
 def cluster_of(network: Network, devices: int) -> tuple[Cluster, list[str]]:

@@ -49,6 +49,8 @@ class BlockProfile(Checked):
     gradients: Bytes = 0
     #: The part of `gradients` that a split backward makes in its W.
     deferred_gradients: Bytes = 0
+    #: The part of `gradients` that tensor ranks each hold whole, where they were measured.
+    replicated_gradients: Bytes = 0
     #: With any master weights.
     optimizer_state: Bytes = 0
     activation: Bytes = 0

@@ -10,7 +10,7 @@ from stageloom.core import UsageError
 from stageloom.profiler._estimate import blocks
 from stageloom.profiler._estimate.devices import Device, read_device
 from stageloom.profiler._estimate.roofline import FITTED, Efficiency, Roofline
-from stageloom.profiler._estimate.shape import Shape, read_shape
+from stageloom.profiler._estimate.shape import CHECKED_TYPES, Shape, read_shape
 from stageloom.profiler._network import cluster_of
 from stageloom.profiler._profile import Measurement, Profile, Run, Setting, Tie
 from stageloom.schedules._internal import PathLike, choose
@@ -18,6 +18,7 @@ from stageloom.schedules._internal import PathLike, choose
 _WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 _ATTENTION = ("flash", "explicit", "selective")
 _MAX_SETTINGS = 4096
+_UNCHECKED = "The estimate does not know this model type, and takes its layers to be like Llama's. Check the weights."
 
 
 def estimate_profile(
@@ -76,6 +77,7 @@ def estimate(
         name=name or shape.name,
         size=size,
         about={"hardware": device.name, "dtype": dtype, "attention": attention},
+        notes=() if shape.name in CHECKED_TYPES else (_UNCHECKED,),
         device_memory=device.memory,
         blocks=tuple(Run(kind, len(list(run))) for kind, run in groupby(kinds)),
         ties=(Tie(kinds=("embedding", "head"), weights=table * roofline.width, gradients=table * 4),) * shape.tied,

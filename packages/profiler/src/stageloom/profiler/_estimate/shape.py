@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +17,50 @@ _UNGATED |= {"nemotron", "persimmon", "codegen", "arcee", "apertus"}
 _TIED_UNLESS_SAID = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "starcoder2", "cohere"}
 _NOT_ROTARY = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "mpt"}
 _NOT_ATTENTION = ("ssm_cfg", "state_size", "mamba_d_state", "linear_num_value_heads")
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+#: The types whose parameters, as counted here, have been compared with those of transformers' own models.
+CHECKED_TYPES = frozenset(
+    [
+        "llama",
+        "llama4_text",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "qwen2_moe",
+        "qwen3_moe",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "gptj",
+        "gpt_bigcode",
+        "gpt_oss",
+        "opt",
+        "bloom",
+        "falcon",
+        "mpt",
+        "phi",
+        "phi3",
+        "phimoe",
+        "starcoder2",
+        "olmo2",
+        "olmoe",
+        "cohere",
+        "granite",
+        "granitemoe",
+        "deepseek_v2",
+        "deepseek_v3",
+        "glm4",
+        "glm4_moe",
+        "smollm3",
+        "stablelm",
+        "ernie4_5_moe",
+        "exaone4",
+    ]
+)
 
 
 class Layer(NamedTuple):
@@ -86,7 +131,8 @@ class _Config:
 
 def read_shape(config: Any) -> Shape:
     c = _Config(config)
-    if c.first("is_encoder_decoder") or c.first(*_NOT_ATTENTION):
+    mixed = any(kind not in _ATTENTION_LAYERS for kind in c.items("layer_types"))
+    if mixed or c.first("is_encoder_decoder") or c.first(*_NOT_ATTENTION):
         raise UsageError(f"Only transformer decoders can be estimated, and {c.type} is not one. Measure it instead.")
     hidden, heads = c.size("hidden_size", "n_embd", "d_model"), c.size("num_attention_heads", "n_head", "n_heads")
     multi_query = c.first("multi_query") and not c.first("new_decoder_architecture")
@@ -97,9 +143,10 @@ def read_shape(config: Any) -> Shape:
         key_heads, (key_size, value_size, projections) = heads, _latent_attention(c, hidden, heads)
     usual = hidden * c.size("expansion_ratio", default=4)
     intermediate = c.size("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=usual)
-    experts = c.size("num_local_experts", "num_experts", "n_routed_experts", default=0)
+    experts = _expert_count(c)
     expert_size = c.size("moe_intermediate_size", default=intermediate)
-    shared = c.size("shared_expert_intermediate_size", default=0) or expert_size * c.size("n_shared_experts", default=0)
+    sharing = c.size("n_shared_experts", "moe_num_shared_experts", default=int(c.type == "llama4_text"))
+    shared = c.size("shared_expert_intermediate_size", "shared_intermediate_size", default=0) or expert_size * sharing
     return Shape(
         name=c.type,
         layers=_layers(c, experts > 1),
@@ -109,10 +156,10 @@ def read_shape(config: Any) -> Shape:
         key_size=key_size,
         value_size=value_size,
         projections=projections,
-        intermediate=intermediate,
+        intermediate=c.size("intermediate_size_mlp", default=intermediate),
         gated=c.type not in _UNGATED and "n_embd" not in c.values,
         experts=experts,
-        chosen_experts=c.size("num_experts_per_tok", default=1),
+        chosen_experts=min(experts, c.size("num_experts_per_tok", "moe_k", "moe_topk")) if experts > 1 else 1,
         expert_intermediate=expert_size,
         shared_intermediate=shared,
         vocabulary=c.size("vocab_size"),
@@ -121,6 +168,15 @@ def read_shape(config: Any) -> Shape:
         attention_dropout=bool(c.first("attention_dropout", "attn_pdrop", default=c.type == "gpt2")),
         residual_dropout=bool(c.first("hidden_dropout", "resid_pdrop", "dropout", default=c.type == "gpt2")),
     )
+
+
+def _expert_count(c: _Config) -> int:
+    """Experts that are described in some other way would be priced as one dense layer."""
+    count = c.size(*_EXPERT_COUNTS, default=0)
+    unread = [key for key, value in c.values.items() if value and re.search("expert|ffn_config", str(key))]
+    if unread and c.first(*_EXPERT_COUNTS) is None:
+        raise UsageError(f"The config has {show(unread[0])} but no num_experts, so it cannot be estimated. Measure it.")
+    return count
 
 
 def _latent_attention(c: _Config, hidden: int, heads: int) -> tuple[int, int, tuple[Projection, ...]]:
@@ -136,7 +192,8 @@ def _latent_attention(c: _Config, hidden: int, heads: int) -> tuple[int, int, tu
 
 def _layers(c: _Config, has_experts: bool) -> tuple[Layer, ...]:
     count = check_count("The number of layers", c.size("num_hidden_layers", "n_layer", "n_layers"), MAX_BLOCKS - 2)
-    first, every = c.size("first_k_dense_replace", default=0), c.size("decoder_sparse_step", default=1)
+    first = c.size("first_k_dense_replace", "moe_layer_start_index", default=0)
+    every = c.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval", default=1)
     dense, types = c.items("mlp_only_layers"), c.items("layer_types")
     window = c.size("sliding_window", default=0) if c.first("use_sliding_window", default=True) else 0
     full_every = c.size("sliding_window_pattern", default=0) or {"gemma2": 2, "gemma3_text": 6}.get(c.type, count + 1)

@@ -34,7 +34,7 @@ class _Stored(Checked):
     rejected: tuple[Rejection, ...]
 
 
-def write_plan(path: PathLike, plan: Plan, ranking: Ranking | None = None) -> None:
+def write_plan(path: PathLike, plan: Plan, *, ranking: Ranking | None = None) -> None:
     """With a `ranking`, the file also keeps what else was tried, for a report."""
     layout = plan.layout
     used = tuple(

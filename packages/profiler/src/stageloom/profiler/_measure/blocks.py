@@ -140,11 +140,13 @@ class Bench:
             )
         del sizes["name"], sizes["state"]
         parameters = probe.parameters(index)
+        pairs = zip(parameters, self.probe.parameters(index), strict=True) if probe is not self.probe else ()
         block = BlockProfile(
             **sizes | self._times(laps),
             weights=tensor_bytes([*parameters, *probe.outlines[index].buffers()]),
             gradients=gradient_bytes(parameters),
             deferred_gradients=trial.deferred_gradients,
+            replicated_gradients=gradient_bytes(own for own, whole in pairs if own.shape == whole.shape),
         )
         return block, trial.output
 

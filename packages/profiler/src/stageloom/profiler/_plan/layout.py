@@ -55,16 +55,3 @@ class Layout(Checked):
         extras += ["sequence parallel"] * bool(self.sequence_parallel)
         extras += [f"sharded {self.shard}"] * (self.shard != "none")
         return ", ".join([sizes, *extras])
-
-
-# TRANSITION
-_init = Layout.__init__
-
-
-def _old(self, shard_optimizer=False, shard_weights=False, **rest):  # type: ignore
-    _init(self, **{"shard": "weights" if shard_weights else "optimizer" if shard_optimizer else "none", **rest})
-
-
-Layout.__init__ = _old  # type: ignore
-Layout.shard_optimizer = property(lambda self: self.shard != "none")  # type: ignore
-Layout.shard_weights = property(lambda self: self.shard == "weights")  # type: ignore

@@ -26,16 +26,24 @@ def simulate_step(work: Workload, schedule: Schedule) -> Simulation:
     if work.profile.source == "measured":
         rows = _with_late_gradients(schedule, costs, blocks, rows)
         if work.layout.data > 1:
-            rows = _with_buckets(schedule, blocks, rows, sharded=work.layout.shard != "none")
+            reduced = work.blocks(schedule.stages, as_reduced=True)
+            rows = _with_buckets(schedule, reduced, rows, sharded=work.layout.shard != "none")
     resting, extra = [costs.reserved] * schedule.ranks, [0.0] * schedule.ranks
+    replicated = [0.0] * schedule.ranks
     for start, stop, rank in schedule.stages:
+        replicated[rank] += sum(block.replicated_gradients for block in blocks[start:stop])
         resting[rank] += sum(block.state for block in costs.blocks[start:stop])
         extra[rank] = max(extra[rank], *(block.transient_optimizer for block in blocks[start:stop]))
-    ties = spread_ties(work, schedule)
+    ties, shards = spread_ties(work, schedule), 1 if work.layout.shard == "none" else work.layout.data
+    # Tensor ranks sum a copy of the gradients that each holds whole, and compare it with their own. Ties come next.
+    for rank, size in enumerate(replicated):
+        arrived = sum(tie.gradients * (len(ranks) - 1) for tie, ranks in ties if size and rank in ranks)
+        extra[rank] = max(extra[rank], (2 * size + arrived) / shards)
     rows = _with_early_arrivals(rows, ties)
     for tie, ranks in ties:
-        for rank in ranks:  # the other holders' gradients, and their sum
-            extra[rank] = max(extra[rank], tie.gradients * (len(ranks) + (len(ranks) > 2)))
+        for rank in ranks:  # the other holders' gradients, their sum, and what arrives early for the next tie
+            others = (other.gradients * (len(held) - 1) for other, held in ties if rank in held and other is not tie)
+            extra[rank] = max(extra[rank], tie.gradients * (len(ranks) + (len(ranks) > 2)) + max(others, default=0))
     peaks = (max([held + more, *(s.memory for s in row)]) for held, more, row in zip(resting, extra, rows, strict=True))
     return replace(result, peak_memory=tuple(peaks), timeline=tuple(map(tuple, rows)))
 

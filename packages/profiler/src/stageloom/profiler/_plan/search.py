@@ -65,7 +65,6 @@ def find_plans(
     micro_batch: Collection[int] | None = None,
     shard: Collection[str] | None = None,
     sequence_parallel: bool | None = None,
-    shard_optimizer: bool | None = None,  # TRANSITION
     schedules: Collection[str] | None = None,
     recompute: str | None = None,
     progress: Callable[[str], object] | None = None,
@@ -81,7 +80,6 @@ def find_plans(
     choices: dict[str, Collection[object] | None] = {"pipeline": pipeline, "data": data, "tensor": tensor}
     choices["micro_batch"] = micro_batch
     choices["sequence_parallel"] = None if sequence_parallel is None else [sequence_parallel]
-    shard = shard if shard_optimizer is None else [["none", "optimizer"][shard_optimizer]]  # TRANSITION
     for name, values in (choices | {"schedules": schedules, "shard": shard}).items():
         if values is not None and (isinstance(values, str) or not isinstance(values, Collection)):
             raise UsageError(f"{name} is a list of what to try, such as [{show(values)}].")

@@ -46,7 +46,7 @@ def reduction_seconds(work: Workload, blocks: Sequence[BlockProfile]) -> float:
 
 
 def update_times(work: Workload, schedule: Schedule, simulation: Simulation) -> UpdateTimes:
-    blocks = work.blocks(schedule.stages)
+    blocks = work.blocks(schedule.stages, as_reduced=True)
     done = [_reduced(work, schedule, simulation, blocks, rank) for rank in range(schedule.ranks)]
     reduced = max(done)
     gradients = sum(block.gradients for block in work.measurement.kinds.values())

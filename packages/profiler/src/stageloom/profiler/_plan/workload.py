@@ -16,6 +16,8 @@ from stageloom.profiler._profile import BlockProfile, Measurement, Profile, Tie
 from stageloom.profiler._values import check_count
 from stageloom.schedules import BlockCost, Costs, Schedule, Stage
 
+#: Messages of these sizes may pass between a Pipeline's ranks through shared memory, which holds two.
+_TRAY = (64 * 2**10, 4 * 2**20)
 _SHARED_FIELDS = {field.name for field in fields(BlockCost)} & {field.name for field in fields(BlockProfile)}
 
 
@@ -51,24 +53,20 @@ class Workload:
         """Each tie at this tensor size, with the blocks that hold it."""
         found = []
         for tie in self.profile.ties:
-            ways, kinds = self.layout.tensor if self._is_split(tie) else 1, set(tie.kinds)
+            # A tensor plan may leave a tied table whole.
+            whole = (
+                0 < tie.gradients <= min((self.measurement.kinds[k].replicated_gradients for k in tie.kinds), default=0)
+            )
+            ways, kinds = 1 if whole else self.layout.tensor, set(tie.kinds)
             share = replace(tie, weights=tie.weights / ways, gradients=tie.gradients / ways)
             found.append((share, [index for index, kind in enumerate(self.kinds) if kind in kinds]))
         return found
 
-    def _is_split(self, tie: Tie) -> bool:
-        """A tensor plan may leave a tied table whole. Its holders are then hardly lighter than on one rank."""
-        own, whole = self.measurement, replace(self.measurement.setting, tensor=1, sequence_parallel=False)
-        saving = tie.weights * (1 - 1 / self.layout.tensor)
-        return all(
-            each.kinds[kind].weights - own.kinds[kind].weights >= saving / 2
-            for each in self.profile.measurements
-            if each.setting == whole
-            for kind in tie.kinds
-        )
+    def blocks(self, stages: Sequence[Stage] | None, *, as_reduced: bool = False) -> list[BlockProfile]:
+        """As placed and sharded. A weight tied within a rank counts once. With no `stages`, every copy counts.
 
-    def blocks(self, stages: Sequence[Stage] | None) -> list[BlockProfile]:
-        """As placed and sharded. A weight tied within a rank counts once. With no `stages`, every copy counts."""
+        It counts on its last holder, whose backward makes its gradient, or `as_reduced`, on the first, which ends it.
+        """
         shards = 1 if self.layout.shard == "none" else self.layout.data
         kinds = {kind: self._sharded(block, shards) for kind, block in self.measurement.kinds.items()}
         blocks = [kinds[kind] for kind in self.kinds]
@@ -76,8 +74,8 @@ class Workload:
             return blocks
         ranks = [0] * len(blocks) if stages is None else block_ranks(stages)
         for tie, holders in self.ties:
-            # The last holder on a rank keeps it, since its backward runs first.
-            for index in set(holders) - set({ranks[index]: index for index in holders}.values()):
+            keepers = {ranks[index]: index for index in (reversed(holders) if as_reduced else holders)}
+            for index in set(holders) - set(keepers.values()):
                 blocks[index] = _without(blocks[index], tie)
         return blocks
 
@@ -94,13 +92,14 @@ class Workload:
         priced = {id(block): (kind, block) for kind, block in zip(self.kinds, blocks, strict=True)}
         costs = {key: _cost(kind, block) for key, (kind, block) in priced.items()}
         boundary = statistics.median_high([block.output for block in blocks[:-1]] or [0])
+        room = boundary * (1 + (self.profile.source == "measured" and _TRAY[0] < boundary <= _TRAY[1]))
         return Costs(
             blocks=tuple(costs[id(block)] for block in blocks),
             transfer=self.link.transfer(boundary),
             message_overhead=self.link.overhead(boundary),
             overhead=self.profile.overhead,
-            # The step's microbatches, and a receive posted ahead for each neighbour.
-            reserved=self.microbatches * self.measurement.input_bytes + boundary * min(2, self.layout.pipeline - 1),
+            # The step's microbatches, and room to receive from each neighbour.
+            reserved=self.microbatches * self.measurement.input_bytes + room * min(2, self.layout.pipeline - 1),
         )
 
     def costs_under(self, schedule: Schedule) -> Costs:
@@ -140,6 +139,7 @@ def _without(block: BlockProfile, tie: Tie) -> BlockProfile:
         weights=max(0, block.weights - tie.weights),
         gradients=block.gradients * rest,
         deferred_gradients=max(0, block.deferred_gradients - tie.gradients),
+        replicated_gradients=block.replicated_gradients - tie.gradients * (tie.gradients <= block.replicated_gradients),
         optimizer=block.optimizer * rest,
         optimizer_state=block.optimizer_state * rest,
     )

@@ -26,6 +26,8 @@ def relieved(
         microbatches = min(microbatches, 2 * ranks + (microbatches % ranks > 0))
     if ranks == 1 or (size := len(stages) * microbatches) > _LONGEST:
         return stages
+    if costs.reserved + sum(block.state for block in costs.blocks) / ranks > limit:
+        return stages
 
     def peaks(placement: tuple[Stage, ...]) -> tuple[float, ...]:
         plain = generate(kind, placement, microbatches, costs=costs) if size <= _WHOLE else Schedule(placement, order)
