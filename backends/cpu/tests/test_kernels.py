@@ -50,6 +50,34 @@ def test_only_large_products_go_to_onednn(size, calls):
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == calls
 
 
+def test_one_slow_spell_does_not_choose_a_slower_path(monkeypatch):
+    trials = iter([{"torch": 1, "onednn": 1}, {"torch": 2.0, "onednn": 1.1}, {"torch": 1.0, "onednn": 1.1}])
+    monkeypatch.setattr(_tuning, "paths", lambda dtype: dict.fromkeys(["torch", "onednn"]))
+    monkeypatch.setattr(_tuning, "_time", lambda *_: next(trials))
+    assert _tuning._fastest(torch.float32, "linear") == "torch"
+
+
+def test_a_large_new_gradient_is_zeros_like_its_weight():
+    weight = torch.nn.Parameter(torch.empty(4097, 2048, dtype=torch.bfloat16).t())
+    weight.grad_dtype = torch.float32
+    gradient = get_backend().kernels({}).new_gradient(weight)
+    assert (gradient.dtype, gradient.stride(), gradient.requires_grad) == (torch.float32, weight.stride(), False)
+    assert not gradient.any()
+
+
+def test_rms_norm_on_strided_and_empty_rows_of_mixed_dtypes():
+    torch.manual_seed(0)
+    for rows, weight_dtype in ((3, torch.float32), (0, torch.float32), (3, torch.bfloat16), (3, torch.float64)):
+        x, weight = torch.randn(8, rows, 2).permute(2, 1, 0).requires_grad_(), torch.randn(8).to(weight_dtype)
+        inputs, gradient = [x, weight.requires_grad_()], torch.randn(rows, 8, 2).permute(2, 0, 1)
+        copies = [each.detach().double().requires_grad_() for each in inputs]
+        output, expected = get_backend().rms_norm(*inputs, 0.1), torch.rms_norm(copies[0], (8,), copies[1], 0.1)
+        actual = output, *torch.autograd.grad(output, inputs, gradient.to(output))
+        wanted = expected, *torch.autograd.grad(expected, copies, gradient.double())
+        for ours, theirs in zip(actual, wanted, strict=True):
+            torch.testing.assert_close(ours, theirs.to(ours))
+
+
 def test_a_simpler_path_keeps_its_place_unless_clearly_beaten():
     assert _tuning.pick({"torch": 1.0, "onednn": 0.95}) == "torch"
     assert _tuning.pick({"torch": 1.0, "onednn": 0.6}) == "onednn"

@@ -49,7 +49,7 @@ class Channel(Protocol):
 class Kernels(Protocol):
     """The products of a linear layer and an embedding. Called with autograd and autocast off.
 
-    A weight is `[out, in]`, and may be the transpose of a contiguous matrix.
+    A weight is `[out, in]`, and may be the transpose of a contiguous matrix. Derive yours from `TorchKernels`.
     """
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -57,6 +57,9 @@ class Kernels(Protocol):
 
     def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
         """`gradient @ weight`, for `gradient` of shape `[rows, out]`."""
+
+    def new_gradient(self, weight: Tensor) -> Tensor:
+        """Zeros to add the weight's gradient to, with its layout and in its `grad_dtype`."""
 
     def add_weight_gradient(self, into: Tensor, gradient: Tensor, inputs: Tensor) -> None:
         """`into += gradient.T @ inputs`. `into` may have a wider dtype than the factors."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from stageloom.backends.cpu._machine import use_huge_pages
 from stageloom.backends.cpu._torch_private import onednn_linear, onednn_supports
 from stageloom.core.devices import TorchKernels
 from stageloom.core.devices._internal import check_choices
@@ -66,6 +67,11 @@ class _Widened(TorchKernels):
 
 
 class PlainKernels(TorchKernels):
+    def new_gradient(self, weight: Tensor) -> Tensor:
+        gradient = torch.empty_like(weight, dtype=weight.grad_dtype)
+        use_huge_pages(gradient.data_ptr(), gradient.nbytes)
+        return gradient.zero_()
+
     def add_embedding_gradient(self, into: Tensor, gradient: Tensor, indices: Tensor) -> None:
         # The reverse of an accelerator: here index_add_ keeps the order and index_put_ races.
         into.index_add_(0, indices, gradient.to(into.dtype))

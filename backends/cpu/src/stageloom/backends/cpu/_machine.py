@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import platform
 from contextlib import suppress
@@ -12,6 +13,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
+
+# From this size on, glibc maps fresh pages for every allocation. Older releases take no higher limit.
+_MAPPED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,16 @@ def keep_freed_memory() -> None:
     trim_threshold, mmap_threshold = -1, -3  # The parameters' numbers in malloc.h.
     libc = ctypes.CDLL(None)
     # Setting either one stops glibc from adapting the other, so both are set or neither.
-    if libc.mallopt(mmap_threshold, 32 << 20):
+    if libc.mallopt(mmap_threshold, _MAPPED_BYTES):
         libc.mallopt(trim_threshold, 1 << 30)
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be written whole. Faulting in small pages takes far longer than filling them."""
+    if size >= _MAPPED_BYTES and (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is not None:
+        start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+        # Only a hint, so a refusal does not matter.
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:

@@ -37,7 +37,7 @@ class CpuOperators(TorchOperators):
         return output
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if weight.dim() != 1 or type(x) is not Tensor:
+        if weight.shape != x.shape[-1:] or weight.dim() != 1 or type(x) is not Tensor:
             return super().rms_norm(x, weight, eps)
         output: Tensor = _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
         return output
@@ -90,24 +90,21 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float() if x.element_size() < 4 else x
-        factor = (wide * wide).mean(-1, keepdim=True).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, factor)
         dtype = torch.promote_types(x.dtype, weight.dtype)
-        return ((wide * factor) * weight).to(dtype)
+        wide = x.to(torch.promote_types(dtype, torch.float32))
+        norms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        factor: Tensor = norms.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, factor)
+        return (wide * factor).mul_(weight).to(dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, factor = ctx.saved_tensors
-        if gradient.element_size() < 4:
-            gradient = gradient.float()
-        normal = (x.float() if x.element_size() < 4 else x) * factor
-        product = gradient * normal
-        weight_gradient = product.reshape(-1, x.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-        along = product.mul_(weight).mean(-1, keepdim=True)
-        return (
-            torch.mul(gradient, weight, out=product).addcmul_(normal, along, value=-1).mul_(factor),
-            weight_gradient,
-            None,
-        )
+        x, weight, gradient = (each.to(factor.dtype) for each in (x, weight, gradient))
+        product = gradient * x
+        # As products with a vector, each sum takes one pass and no temporary.
+        rows = product.reshape(factor.numel(), x.shape[-1])
+        weight_gradient = torch.mv(rows.t(), factor.flatten()) if ctx.needs_input_grad[1] else None
+        along = torch.mv(rows, weight).view(factor.shape).mul_(factor).mul_(factor).div_(-x.shape[-1])
+        return torch.mul(gradient, weight, out=product).addcmul_(x, along).mul_(factor), weight_gradient, None

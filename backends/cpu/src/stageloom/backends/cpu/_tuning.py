@@ -52,16 +52,25 @@ def _fastest(dtype: torch.dtype, product: str) -> str:
     candidates = paths(dtype)
     probed = _time(candidates, dtype, product, _PROBE)
     hopeful = {name: path for name, path in candidates.items() if probed[name] <= min(probed.values()) * _HOPELESS}
-    return pick(_time(hopeful, dtype, product, _SHAPE))
+    seconds = _time(hopeful, dtype, product, _SHAPE)
+    if pick(seconds) != next(iter(hopeful)):
+        # A wrong choice is kept for the whole run, so a win has to hold up under a longer trial.
+        again = _time(hopeful, dtype, product, _SHAPE, 2 * _ROUNDS)
+        seconds = {name: min(each, again[name]) for name, each in seconds.items()}
+    return pick(seconds)
 
 
 def _time(
-    candidates: Mapping[str, Kernels], dtype: torch.dtype, product: str, shape: tuple[int, int, int]
+    candidates: Mapping[str, Kernels],
+    dtype: torch.dtype,
+    product: str,
+    shape: tuple[int, int, int],
+    rounds: int = _ROUNDS,
 ) -> dict[str, float]:
     """Each path's best time. They take turns, so that a busy spell does not fall on one alone."""
     calls = {name: _call(path, dtype, product, shape) for name, path in candidates.items()}
     best = dict.fromkeys(calls, float("inf"))
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             start = time.perf_counter()
             call()

@@ -20,5 +20,3 @@ __all__ = [
     "Transfer",
     "open_host_channel",
 ]
-
-from stageloom.core.devices._internal import *  # noqa: F403  # until every caller has moved

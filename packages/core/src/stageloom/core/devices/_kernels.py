@@ -16,6 +16,9 @@ class TorchKernels:
     def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(gradient, weight)
 
+    def new_gradient(self, weight: Tensor) -> Tensor:
+        return torch.zeros_like(weight, dtype=weight.grad_dtype)
+
     def add_weight_gradient(self, into: Tensor, gradient: Tensor, inputs: Tensor) -> None:
         if into.dtype is gradient.dtype:
             into.addmm_(gradient.t(), inputs)

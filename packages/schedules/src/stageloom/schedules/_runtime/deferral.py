@@ -1,4 +1,4 @@
-"""The split backward: weight gradients that are kept as their two factors, and multiplied out when the schedule says."""
+"""The split backward: weight gradients are kept as their two factors, and multiplied out in the W."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Products:
             return self._allocate(weight, into) if into is None or into.is_sparse else into
 
     def _allocate(self, weight: Tensor, sparse: Tensor | None) -> Tensor:
-        zeros = torch.zeros_like(weight, dtype=weight.grad_dtype)
+        zeros = self.kernels.new_gradient(weight)
         self.sink.put(weight, zeros if sparse is None else zeros.add_(sparse))
         stored = self.sink.get(weight)
         if stored is None:
@@ -137,7 +137,7 @@ def count_rows(inputs: Iterable[Tensor]) -> int:
 def _matrices(module: nn.Module) -> Iterator[nn.Parameter]:
     if internals.is_compiled(module):  # the compiler fuses these products with their neighbours
         return
-    for weight in module.parameters(recurse=False):
+    for weight in internals.parameter_slots(module).values():
         if type(weight) is nn.Parameter and weight.dim() == 2 and weight.is_floating_point() and not weight.is_sparse:
             yield weight
     for child in module.children():

@@ -40,7 +40,7 @@ def device_bytes(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def host_bytes(tensor: Tensor) -> bytes:
-    """The contents of a dense host tensor. `numpy()` would make NumPy a requirement."""
+    """The contents of a dense host tensor, of any dtype. `numpy()` knows only some."""
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 

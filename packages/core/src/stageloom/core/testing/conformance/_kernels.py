@@ -26,6 +26,7 @@ def _check_products(backend: Backend, kernels: Kernels, dtype: torch.dtype, shap
         assert (result.dtype, result.device) == (dtype, backend.device)
         assert result._base is None, "an autograd Function cannot let its caller modify a view"
         assert_rounds_to(result, expected, dtype)
+    assert torch.equal(kernels.new_gradient(weight), torch.zeros_like(weight))
     for into_dtype in {dtype, torch.promote_types(dtype, torch.float32)}:
         into = weight.to(into_dtype, copy=True)
         kernels.add_weight_gradient(into, gradient, inputs)
