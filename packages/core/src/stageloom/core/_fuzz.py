@@ -68,7 +68,7 @@ def mutate_bytes(data: bytes, random: Random) -> bytes:
         return data[:at] + data[max(0, at + random.randint(-32, 32)) :]
     if roll < 0.5 and at < len(data):
         return data[:at] + bytes([data[at] ^ 1 << random.randrange(8)]) + data[at + 1 :]
-    return data[:at] + (random.choice(_INTEGERS) % 256**width).to_bytes(width, "little") + data[at + width :]
+    return data[:at] + (random.choice(_INTEGERS) % (1 << 8 * width)).to_bytes(width, "little") + data[at + width :]
 
 
 def mutate_text(data: bytes, random: Random) -> bytes:
