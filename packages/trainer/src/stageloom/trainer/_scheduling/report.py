@@ -11,6 +11,7 @@ import typer
 from stageloom import schedules
 from stageloom.core import UsageError
 from stageloom.schedules import KINDS, Case
+from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._scheduling.plans import Options, Plan, make_plan
 
 #: A longer timeline than this would scroll the figures away.
@@ -103,7 +104,7 @@ class Report:
         return f"{time:.6g}" + " s" * self.units
 
     def _size(self, size: float) -> str:
-        return schedules.format_bytes(size) if self.units else f"{size:.4g}"
+        return format_bytes(size) if self.units else f"{size:.4g}"
 
 
 def write_outputs(
