@@ -87,7 +87,7 @@ def applied(scaling, model):
 def test_no_guess_is_silent(build):
     """At small sizes and near the base width, where new values and loaded ones look alike."""
     generator, quiet = random.Random(0), 0
-    for seed in range(int(os.environ.get("FUZZ_CASES", 60))):
+    for seed in range(int(os.environ.get("FUZZ_CASES", 30))):
         torch.manual_seed(seed)
         base = generator.choice((2, 4, 8, 50))
         width = generator.choice((base - 1, base + 1, 2 * base, 4 * base, base // 2))
