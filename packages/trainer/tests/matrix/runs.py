@@ -43,7 +43,7 @@ def refusals_of(folder, rows):
 
 
 def run(folder, rows):
-    """`rows` are by name, and no run is made twice. Returns each one's problems, and its differences from the reference."""
+    """Each named row's problems, and its differences from the reference. No run is made twice."""
     first, second = [], []
     for name, row in rows.items():
         resume = row["resume"]

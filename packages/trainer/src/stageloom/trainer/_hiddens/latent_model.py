@@ -44,7 +44,7 @@ class Latent:
 class LatentModel:
     """Encodes, decodes, samples and interpolates with a model that was trained with a `hiddens` section."""
 
-    def __init__(self, folder: str | os.PathLike[str], classes: Mapping[str, type | str] | None = None) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, classes: Mapping[str, type | str] | None = None) -> None:
         """`folder` is a run's or an export. No code is imported but `classes`, which is as in `hiddens.classes`."""
         stored, classes = Stored.read(user_path(os.fspath(folder))), classes or {}
         known = {*classes, *get_registered_hiddens()["transform"]}
@@ -113,7 +113,7 @@ class LatentModel:
         drawn = self._hiddens.sample_prior(positions, count, torch.Generator().manual_seed(seed))
         return [Latent(each) for each in drawn.cpu()]
 
-    def interpolate(self, start: str | Latent, end: str | Latent, steps: int = 7) -> list[Latent]:
+    def interpolate(self, start: str | Latent, end: str | Latent, *, steps: int = 7) -> list[Latent]:
         """Evenly spaced on the line from one to the other, with both ends. Their lengths are blended too."""
         check_range("steps", steps, 2, _MOST)
         first, last = (self._checked(self.encode([e])[0] if isinstance(e, str) else e) for e in (start, end))

@@ -18,7 +18,7 @@ from stageloom.trainer._objectives.tokens import SharedHeadBlock
 from stageloom.trainer._parallel.mesh import build_mesh
 from stageloom.trainer._parallel.tensor_plan import tensor_plan
 from stageloom.trainer._pipeline.measure import BRIEFLY, profile_model
-from stageloom.trainer._pipeline.planned import PlannedPipeline as PlannedPipeline
+from stageloom.trainer._pipeline.planned import PlannedPipeline
 from stageloom.trainer._pipeline.predict import predict
 from stageloom.trainer._precision.build import cast_model
 

@@ -36,7 +36,7 @@ def load_with_plan(path: Path, overrides: Sequence[str]) -> tuple[Config, Plan |
         "parallel.shard": plan.layout.shard,
         "data.sequence_length": plan.sequence_length,
         "precision.dtype": plan.profile.about.get("dtype"),
-        "pipeline.memory_limit": plan.memory_limit and round(plan.memory_limit),
+        "pipeline.memory_limit": plan.memory_limit and f"{round(plan.memory_limit)}B",
     }
     settings = [f"{key}={'null' if value is None else value}" for key, value in fixed.items()]
     # Only letters and digits, since a setting may refer to the environment and a plan must not.

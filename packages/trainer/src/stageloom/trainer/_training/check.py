@@ -62,7 +62,7 @@ def _with_room_for(job: Job, trained: torch.dtype, dtype: torch.dtype) -> Job:
     """The memory limit is meant for the run's dtype. Widen it with the check's, so that the plan stays alike."""
     limit = job.config.pipeline.memory_bytes
     pipeline = replace(
-        job.config.pipeline, memory_limit=str(limit * dtype.itemsize // trained.itemsize) if limit else None
+        job.config.pipeline, memory_limit=f"{limit * dtype.itemsize // trained.itemsize}B" if limit else None
     )
     return replace(job, config=replace(job.config, pipeline=pipeline))
 
