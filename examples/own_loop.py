@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stageloom.core import get_backend, init_distributed
+from stageloom.core import init_distributed
 from stageloom.schedules import Pipeline
 
 LENGTH, ROWS, MICROBATCHES, SAVE_EVERY = 64, 4, 4, 50
@@ -68,7 +68,7 @@ def get_batch(tokens, seed):
     starts = torch.randint(
         len(tokens) - LENGTH, (MICROBATCHES * ROWS, 1), generator=torch.Generator().manual_seed(seed)
     )
-    rows = tokens[starts + torch.arange(LENGTH + 1)].to(get_backend().device)
+    rows = tokens[starts + torch.arange(LENGTH + 1)]
     return [{"input_ids": part[:, :-1], "labels": part[:, 1:]} for part in rows.split(ROWS)]
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
+from stageloom.schedules import KINDS, RECOMPUTE_MODES
 from stageloom.trainer._cli import build_app
+from stageloom.trainer._commands import _options
 from stageloom.trainer._commands._arguments import file_and_settings
 from stageloom.trainer._config.load import load_config
 
@@ -45,6 +47,11 @@ def test_the_help_has_an_example_that_is_accepted(words, tmp_path, monkeypatch):
             load_config(*file_and_settings(given["config"], list(given["overrides"] or ())))
 
 
+def test_the_help_names_every_schedule_and_mode():
+    assert _options.SCHEDULES.split(", ") == ["auto", *KINDS]
+    assert _options.MODES.split(", ") == list(RECOMPUTE_MODES)
+
+
 def test_no_summary_is_cut_short():
     assert [words for words, each in COMMANDS.items() if words and each.get_short_help_str(63).endswith("...")] == []
 
@@ -55,7 +62,7 @@ import sys
 from stageloom.trainer._cli import build_app
 for words in {list(COMMANDS)}:
     build_app()([*words, "--help"], standalone_mode=False)
-print(sorted({{"torch", "numpy", "omegaconf", "yaml", "rich", "stageloom.profiler"}} & set(sys.modules)))
+print(sorted({{"torch", "numpy", "omegaconf", "yaml", "rich", "stageloom.schedules"}} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "[]"

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from stageloom.schedules import KINDS, RECOMPUTE_MODES
-
-SCHEDULES = ", ".join(("auto", *KINDS))
-MODES = ", ".join(RECOMPUTE_MODES)
+# Written out, so that --help does not wait for stageloom.schedules. A test compares them.
+SCHEDULES = "auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, v-min, dualpipe-v"
+MODES = "none, full, advance, bubble"
 
 ProfileFile = Annotated[
     Path,

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from stageloom import schedules
 from stageloom.trainer._commands._options import MODES, SCHEDULES, Split, StagesPerRank
 from stageloom.trainer._config.checks import choose, whole_numbers
 
@@ -42,6 +41,7 @@ def schedule(
       stageloom schedule --ranks 4 --microbatches 8 --kind zb-v
       stageloom schedule examples/case.json --compare
     """
+    from stageloom import schedules
     from stageloom.trainer._scheduling import arguments
     from stageloom.trainer._scheduling.plans import Options, make_plan, priced
     from stageloom.trainer._scheduling.report import Report, write_outputs

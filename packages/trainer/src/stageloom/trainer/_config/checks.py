@@ -8,7 +8,6 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from stageloom.core import UsageError
-from stageloom.schedules._internal import parse_bytes
 
 # A bare number below this was surely meant in MB or GB.
 _FEWEST_BARE_BYTES = 100_000
@@ -64,6 +63,8 @@ def whole_numbers(option: str, text: str | None) -> list[int] | None:
 
 
 def byte_size(key: str, text: str) -> int:
+    from stageloom.schedules._internal import parse_bytes  # Here, so that --help does not wait for it.
+
     try:
         return parse_bytes(text)
     except UsageError as error:
