@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from packages.schedules.tests.mesh.models import (
@@ -69,6 +70,16 @@ def test_three_replicas_without_a_pipeline():
         assert_trains_alike(mesh_of(data=3), [(1, 2, 1), (2, 0, 1), (1, 1, 1)], schedule="1f1b", shard="optimizer")
 
     run_ranks(check, 3)
+
+
+def test_nothing_else_holds_a_tensor_once_it_is_summed():
+    def check():
+        pipe = build(mesh_of(tensor=2), language_model())
+        axis = pipe._engine.spread.tensor
+        summed = [StorageWeakRef(axis.sum_(torch.ones(8)).untyped_storage()).expired() for _ in range(100)]
+        return summed.count(False)
+
+    assert max(run_ranks(check, 2)) <= 2  # The wait is bounded, and a busy machine may outlast it.
 
 
 def test_pipeline_and_tensor():

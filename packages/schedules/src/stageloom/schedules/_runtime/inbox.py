@@ -76,10 +76,13 @@ class Inbox:
         for key, _ in ready:
             data, passed, _, _ = key.data.recvmsg(DATAGRAM_BYTES, socket.CMSG_SPACE(8))
             if key.data is not self._bell:
-                self._open(*pickle.loads(data), [each for _, _, part in passed for each in array("i", part)])
+                self._open(
+                    Event._make(pickle.loads(data)), [each for _, _, part in passed for each in array("i", part)]
+                )
         return bool(ready)
 
-    def _open(self, sender: int, kind: int, content: Any, descriptors: list[int]) -> None:
+    def _open(self, event: Event, descriptors: list[int]) -> None:
+        sender, kind, content = event
         if kind == NEW_TRAY:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
@@ -92,7 +95,7 @@ class Inbox:
             except Exception as error:  # out of memory, say, perhaps while another failure is being reported
                 self._events.append(Event(sender, BROKEN, error))
         else:
-            self._events.append(Event(sender, kind, content))
+            self._events.append(event)
 
     def open_door(self) -> str | None:
         """A path to which this user's other processes can connect a `Door`, until `seal`."""

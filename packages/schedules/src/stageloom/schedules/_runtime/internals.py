@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,8 +48,8 @@ def shares_storage(tensor: Tensor) -> bool:
 
 
 def holders(tensor: Tensor) -> int:
-    """How many references C++ has to this very tensor."""
-    return tensor._use_count()
+    """Falls back once C++ has let go of this very tensor, and then of its Python object."""
+    return int(tensor._use_count()) + sys.getrefcount(tensor)  # type: ignore[attr-defined, unused-ignore]
 
 
 def has_hooks(tensor: Tensor) -> bool:
