@@ -23,7 +23,13 @@ LOGGED = {
 
 def test_the_examples_train(on_ranks, tmp_path):
     (tmp_path / "examples").symlink_to(EXAMPLES)
-    short = ["train.steps=2", "evaluation.tokens=256", "pipeline.kernels=torch"]
+    short = [
+        "train.steps=2",
+        "train.global_batch=8",
+        "sample.tokens=4",
+        "evaluation.tokens=256",
+        "pipeline.kernels=torch",
+    ]
     cases = {name: [EXAMPLES / f"{name}.yaml", *short] for name in LOGGED}
     pretrained("llama", tmp_path / "small", max_position_embeddings=1024)
     cases["lora"] += ["model.name=small", "data.tokenizer=bytes", "optimizer.lr=0.02"]
