@@ -51,10 +51,10 @@ def test_only_large_products_go_to_onednn(size, calls):
 
 
 def test_one_slow_spell_does_not_choose_a_slower_path(monkeypatch):
-    trials = iter([{"torch": 1, "onednn": 1}, {"torch": 2.0, "onednn": 1.1}, {"torch": 1.0, "onednn": 1.1}])
+    trials = iter([{"torch": 2.0, "onednn": 1.1}, {"torch": 1.0, "onednn": 1.1}])
     monkeypatch.setattr(_tuning, "paths", lambda dtype: dict.fromkeys(["torch", "onednn"]))
     monkeypatch.setattr(_tuning, "_time", lambda *_: next(trials))
-    assert _tuning._fastest(torch.float32, "linear") == "torch"
+    assert _tuning._fastest.__wrapped__(torch.float32, "linear") == "torch"
 
 
 def test_a_large_new_gradient_is_zeros_like_its_weight():
@@ -84,8 +84,9 @@ def test_a_simpler_path_keeps_its_place_unless_clearly_beaten():
     assert _tuning.pick({"torch": 9.0, "torch-float32": 1.0, "onednn-float32": 0.95}) == "torch-float32"
 
 
-def test_tuning_leaves_the_thread_count_and_ignores_the_callers_modes():
+def test_tuning_leaves_the_thread_count_and_ignores_the_callers_modes(monkeypatch):
     threads = torch.get_num_threads()
+    monkeypatch.setattr(_tuning, "_fastest", _tuning._fastest.__wrapped__)
     with torch.device("meta"), torch.autocast("cpu"):
         choices = _tuning.tune.__wrapped__(torch.float32)
     assert choices.keys() == {f"float32.{product}" for product in PRODUCTS}

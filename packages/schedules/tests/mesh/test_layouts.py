@@ -76,7 +76,8 @@ def test_nothing_else_holds_a_tensor_once_it_is_summed():
     def check():
         pipe = build(mesh_of(tensor=2), language_model())
         axis = pipe._engine.spread.tensor
-        summed = [StorageWeakRef(axis.sum_(torch.ones(8)).untyped_storage()).expired() for _ in range(100)]
+        with axis.counting_bytes():
+            summed = [StorageWeakRef(axis.sum_(torch.ones(8)).untyped_storage()).expired() for _ in range(100)]
         return summed.count(False)
 
     assert max(run_ranks(check, 2)) <= 2  # The wait is bounded, and a busy machine may outlast it.

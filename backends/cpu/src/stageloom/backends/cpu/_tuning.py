@@ -21,7 +21,7 @@ _PROBE, _SHAPE = (64, 128, 128), (256, 256, 512)
 _HOPELESS = 4.0
 # A path must win clearly to displace a simpler one, or noise would decide, and with it the run's last bits.
 _MARGIN = 1.15
-_ROUNDS = 6
+_PROBE_ROUNDS, _ROUNDS = 4, 6
 
 
 @cache
@@ -48,10 +48,17 @@ def pick(seconds: Mapping[str, float]) -> str:
     return next(name for name, each in seconds.items() if each <= min(seconds.values()) * _MARGIN)
 
 
+@cache
 def _fastest(dtype: torch.dtype, product: str) -> str:
-    candidates = paths(dtype)
-    probed = _time(candidates, dtype, product, _PROBE)
-    hopeful = {name: path for name, path in candidates.items() if probed[name] <= min(probed.values()) * _HOPELESS}
+    hopeful = paths(dtype)
+    if dtype is not torch.float32:
+        # Of the paths that compute in float32, only the one that won there.
+        widened = f"{_fastest(torch.float32, product)}-float32"
+        hopeful = {name: path for name, path in hopeful.items() if name == widened or not name.endswith("-float32")}
+        probed = _time(hopeful, dtype, product, _PROBE, _PROBE_ROUNDS)
+        hopeful = {name: path for name, path in hopeful.items() if probed[name] <= min(probed.values()) * _HOPELESS}
+    if len(hopeful) == 1:
+        return next(iter(hopeful))
     seconds = _time(hopeful, dtype, product, _SHAPE)
     if pick(seconds) != next(iter(hopeful)):
         # A wrong choice is kept for the whole run, so a win has to hold up under a longer trial.

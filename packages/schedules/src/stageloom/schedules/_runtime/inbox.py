@@ -76,9 +76,8 @@ class Inbox:
         for key, _ in ready:
             data, passed, _, _ = key.data.recvmsg(DATAGRAM_BYTES, socket.CMSG_SPACE(8))
             if key.data is not self._bell:
-                self._open(
-                    Event._make(pickle.loads(data)), [each for _, _, part in passed for each in array("i", part)]
-                )
+                descriptors = [each for _, _, part in passed for each in array("i", part)]
+                self._open(Event._make(pickle.loads(data)), descriptors)
         return bool(ready)
 
     def _open(self, event: Event, descriptors: list[int]) -> None:

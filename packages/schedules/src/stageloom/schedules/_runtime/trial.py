@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stageloom.core import Backend, DotGrad, Step, TensorGroup
+from stageloom.core import Backend, DotGrad, Step
 from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost
 from stageloom.schedules._runtime import boundary, internals, replay
@@ -21,6 +21,7 @@ from stageloom.schedules._runtime.context import LossFn, StepContext
 from stageloom.schedules._runtime.deferral import Products
 from stageloom.schedules._runtime.gradients import StepGradients
 from stageloom.schedules._runtime.ledger import Ledger
+from stageloom.schedules._runtime.mesh.axis import Axis
 from stageloom.schedules._runtime.stage import BlockStage
 
 _OPTIMIZER_STATES = 2  # Adam's
@@ -41,10 +42,10 @@ class Trial:
         kernels: Kernels,
         sample: Any,
         loss_fn: LossFn | None,
-        tensor: TensorGroup | None = None,
+        tensor: Axis | None = None,
     ) -> None:
         self._block, self._input, self._backend = block, packet, backend
-        self._sample = sample
+        self._sample, self._tensor = sample, tensor
         self._microbatches = [sample]
         self._trained = [parameter for parameter in block.parameters if parameter.requires_grad]
         self._context = StepContext(
@@ -144,7 +145,7 @@ class Trial:
         output = _bytes(self.output.tensors) if self.output and not self._block.is_last else 0
         found: dict[str, Any] = {}
         self._lap = {}
-        with self._backend.track_memory() as meter:
+        with self._backend.track_memory() as meter, self._tensor.counting_bytes() if self._tensor else nullcontext():
 
             def above(floor: float, run: Callable[[], None]) -> tuple[float, float]:
                 meter.reset_peak()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class Axis:
         grid = links.grid
         self.rank, self.size, self.group = grid.index(name), grid.size(name), grid.group(name)
         self._links, self._others, self._first = links, grid.others(name), grid.lines[name][0]
+        self._counting = False
         if self.group is None:
             return
         links.on_failure.append(partial(_sever, self.group, (self.rank + 1) % self.size))
@@ -74,11 +75,21 @@ class Axis:
         if self.size > 1 and tensor.numel():
             holders = internals.holders(tensor)
             self.wait(self.start_sum(tensor))
-            # gloo's thread keeps the tensor a moment longer, by which a peak would be off at random.
             deadline = time.monotonic() + _MOMENT.total_seconds()
-            while tensor.is_cpu and internals.holders(tensor) > holders and time.monotonic() < deadline:
+            while (
+                self._counting and tensor.is_cpu and internals.holders(tensor) > holders and time.monotonic() < deadline
+            ):
                 time.sleep(0)
         return tensor
+
+    @contextmanager
+    def counting_bytes(self) -> Iterator[None]:
+        """gloo's thread keeps a summed tensor a moment longer, by which a peak is off at random. Inside, sums wait."""
+        self._counting = True
+        try:
+            yield
+        finally:
+            self._counting = False
 
     def stack(self, tensor: Tensor) -> Tensor:
         stacked = tensor.new_empty((self.size, *tensor.shape))
