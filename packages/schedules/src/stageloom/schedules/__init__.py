@@ -13,8 +13,7 @@ from stageloom.schedules._plan.placement import place
 from stageloom.schedules._plan.recompute import MODES as RECOMPUTE_MODES
 from stageloom.schedules._plan.recompute import with_recompute
 from stageloom.schedules._plan.schedule import Op, Schedule, Stage
-from stageloom.schedules._plan.simulator import Simulation, Span, simulate  # noqa: F401
-from stageloom.schedules._plan.sizes import format_bytes, parse_bytes  # noqa: F401
+from stageloom.schedules._plan.simulator import Simulation, simulate
 from stageloom.schedules._plan.svg import write_svg
 from stageloom.schedules._plan.terminal import format_timeline
 from stageloom.schedules._plan.trace import write_trace
@@ -61,15 +60,12 @@ __all__ = [
 ]
 
 _LAZY = {
-    "BlockProbe": "_runtime.measure",
     "Pipeline": "_runtime.pipeline",
     "StepResult": "_runtime.result",
     "TensorSplit": "_runtime.mesh.tensor_plan",
     "measure_costs": "_runtime.measure",
-    "measure_messages": "_runtime.message_costs",
     "search": "_plan.search",
     "split_cross_entropy": "_runtime.mesh.cross_entropy",
-    "with_slack": "_plan.search",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt import type-check

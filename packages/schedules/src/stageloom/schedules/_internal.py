@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stageloom.schedules._plan.kinds import V_KINDS, canonical_kind
 from stageloom.schedules._plan.limits import MAX_BLOCKS, choose, show, spelling, suggestion
 from stageloom.schedules._plan.recompute import canonical_mode
+from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.simulator import Span
 from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
 from stageloom.schedules._plan.text_files import PathLike, check_version, naming, parse_json, read_text, write_text
@@ -32,6 +33,7 @@ __all__ = [
     "parse_bytes",
     "parse_json",
     "read_text",
+    "relieved",
     "show",
     "spelling",
     "suggestion",

@@ -23,7 +23,7 @@ from stageloom.schedules import (
     validate,
     with_recompute,
 )
-from stageloom.schedules._internal import parse_bytes, with_slack
+from stageloom.schedules._internal import parse_bytes, relieved, with_slack
 
 #: The update's memory is not the simulator's to see, so a schedule that it tips over the limit is made again.
 _TIGHTENINGS = 2
@@ -76,9 +76,12 @@ def named(work: Workload, global_batch: int, limit: float | None) -> Plan:
     plan = balanced = _named_on(work, _placed(work, kind), global_batch, limit)
     if limit is None or work.layout.split:
         return plan
-    room = limit
+    room, recompute = limit, work.layout.recompute != "none"
     for _ in range(_TIGHTENINGS):
-        if plan.fits or (stages := _placed(work, kind, room)) == plan.schedule.stages:
+        if plan.fits:
+            break
+        stages = relieved(kind, plan.schedule.stages, work.costs(), work.microbatches, room, recompute)
+        if stages == plan.schedule.stages:
             break
         plan = _named_on(work, stages, global_batch, limit)
         room = max(0.0, room - (max(plan.peak_bytes) - limit))
@@ -160,7 +163,7 @@ def _within(work: Workload, global_batch: int, limit: float | None, order: Calla
     raise DoesNotFit(limit, max(plan.peak_bytes))
 
 
-def _placed(work: Workload, kind: str, limit: float | None = None) -> tuple[Stage, ...]:
+def _placed(work: Workload, kind: str) -> tuple[Stage, ...]:
     layout = work.layout
     return place(
         kind,
@@ -169,9 +172,6 @@ def _placed(work: Workload, kind: str, limit: float | None = None) -> tuple[Stag
         costs=work.costs(),
         stages_per_rank=layout.stages_per_rank,
         split=layout.split,
-        memory_limit=limit,
-        microbatches=work.microbatches,
-        recompute=layout.recompute != "none",
     )
 
 

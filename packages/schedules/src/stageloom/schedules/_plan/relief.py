@@ -7,14 +7,15 @@ from itertools import accumulate, pairwise
 
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
-from stageloom.schedules._plan.recompute import with_recompute
 from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import simulate
 
 #: In forwards: the longest step that is judged whole, the longest that is judged at all, and all the work.
-_WHOLE, _LONGEST, _BUDGET = 2**9, 2**13, 2**15
+_WHOLE, _LONGEST, _BUDGET = 2**9, 2**13, 2**14
 #: The moves that are tried before a placement counts as the leanest within reach.
 _TRIES = 8
+#: Moving blocks evens the peaks out, and lowers their mean only a little. Past this times the limit, it is not tried.
+_HOPELESS = 1.1
 
 
 def relieved(
@@ -29,23 +30,23 @@ def relieved(
     if costs.reserved + sum(block.state for block in costs.blocks) / ranks > limit:
         return stages
 
-    def peaks(placement: tuple[Stage, ...]) -> tuple[float, ...]:
-        plain = generate(kind, placement, microbatches, costs=costs) if size <= _WHOLE else Schedule(placement, order)
-        kept = simulate(plain, costs).peak_memory
-        if not recompute or max(kept) <= limit:
-            return kept
-        return simulate(with_recompute(plain, "full"), costs).peak_memory
+    def peaks(placement: tuple[Stage, ...], dropping: bool) -> tuple[float, ...]:
+        rows = generate(kind, placement, microbatches, costs=costs).order if size <= _WHOLE else order
+        table = [(stop - start,) * microbatches for start, stop, _ in placement] if dropping else ()
+        return simulate(Schedule(placement, rows, table), costs).peak_memory
 
     def excess(sizes: tuple[float, ...]) -> float:
         return sum(max(0, peak - limit) for peak in sizes)
 
     order = generate(kind, stages, microbatches).order
-    current, held, left = stages, peaks(stages), _BUDGET // size
+    current, held, left = stages, peaks(stages, recompute), _BUDGET // size
+    if not excess(held) or sum(held) > _HOPELESS * ranks * limit or (recompute and not excess(peaks(stages, False))):
+        return stages
     while excess(held):
         for moved in _moves(current, held, limit, costs):
             if (left := left - 1) < 0:
                 return stages
-            if excess(after := peaks(moved)) < excess(held):
+            if excess(after := peaks(moved, recompute)) < excess(held):
                 current, held = moved, after
                 break
         else:

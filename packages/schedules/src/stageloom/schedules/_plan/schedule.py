@@ -194,7 +194,7 @@ def _op(value: object) -> Op:
 
 def _entries(text: str) -> dict[tuple[str, int], str]:
     entries: dict[tuple[str, int], str] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if content := line.partition("#")[0].strip():
             match = _LINE.fullmatch(content)
             if not match:

@@ -21,7 +21,7 @@ def parse_csv(text: str) -> list[list[Op]]:
     """Each rank's operations, from either of torch's formats. Sends, receives and sharding actions are left out."""
     rows: list[list[Op]] = []
     room = limits.MAX_FILE_ITEMS
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         line = line.partition("#")[0]
         if not _WORD.search(line) or not (rows or _ACTION.search(line)):  # an empty row, or a title
             continue
