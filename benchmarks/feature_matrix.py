@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from packages.trainer.tests.forked import start_server
 from packages.trainer.tests.matrix import runs
 from packages.trainer.tests.matrix.covering import cover, every_pair
-from packages.trainer.tests.matrix.features import ALL, QUICK, refusals
+from packages.trainer.tests.matrix.features import ALL, refusals
 
 ROWS_AT_ONCE = 8
 
@@ -67,7 +67,6 @@ def main(folder, features, seed, seconds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only the levels that the tests have")
     parser.add_argument("--seed", type=int, default=2, help="each gives another covering array")
     parser.add_argument("--keep", type=Path, help="a folder for the runs and their results")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no further rows after this long")
@@ -77,4 +76,4 @@ if __name__ == "__main__":
         place.mkdir(parents=True, exist_ok=True)
         os.environ |= {"STAGELOOM_BACKEND": "cpu", "STAGELOOM_CACHE": str(place / "cache")}
         os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-        sys.exit(main(place, QUICK if options.quick else ALL, options.seed, options.seconds))
+        sys.exit(main(place, ALL, options.seed, options.seconds))

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def array():
-    return cover(QUICK)
+    return cover(QUICK, seed=0)
 
 
 def test_every_pair_is_run_or_else_refused_with_its_reason(folder, array):

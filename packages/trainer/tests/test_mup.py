@@ -297,6 +297,9 @@ def test_the_check_command(mup, tmp_path):
     sizes = ["--widths", "32,128", "--grow", "head-size", "--layers", "1", "train.micro_batch=1"]
     passed = mup("check", *sizes, "mup.base_width=32", "mup.base_heads=2")
     assert (passed.status, "PASSED" in passed.out) == (0, True), passed.out + passed.err
+    tied = ["mup.base_width=32", "mup.base_heads=2", "model.tie_word_embeddings=true"]
+    latent = mup("check", *sizes, "--widths", "32,256", *LATENT, *tied)
+    assert (latent.status, "PASSED" in latent.out) == (0, True), latent.out + latent.err
     failed = mup("check", *sizes, "--plot", "standard.svg")
     assert failed.status == 1
     assert "model.layers.0.self_attn.q_proj: its initial output grows" in failed.out

@@ -95,6 +95,15 @@ def test_used_up_restarts_leave_the_last_step_on_disk_and_a_mistake_is_not_retri
     assert exact(resumed.metrics()) == exact(stageloom("train", "run.dir=calm").succeeds().metrics("calm"))
 
 
+def test_a_replica_whose_shard_of_a_weight_is_empty_restarts_from_memory(stageloom, tmp_path):
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 9)
+    # A reward model's head has one row.
+    settings = ("objective.kind=orm", "data.path=pairs.jsonl", "train.steps=3", "evaluation.tokens=0")
+    layout = ("parallel.pipeline=1", "parallel.data=2", "parallel.shard=optimizer", "recovery.max_restarts=1")
+    run = stageloom("train", *settings, *layout, fault=planted(("kill", 0, "forward", 3))).succeeds()
+    assert "from host memory" in run.out
+
+
 def test_diverged_weights_do_not_replace_a_good_checkpoint(stageloom, tmp_path):
     settings = ("checkpoint.keep=1", "evaluation.tokens=0", "parallel.pipeline=1")
     stageloom("train", *settings, "train.steps=2").succeeds()

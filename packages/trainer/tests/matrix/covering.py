@@ -22,7 +22,7 @@ def pairs_in(row):
     return set(map(frozenset, combinations(row.items(), 2)))
 
 
-def cover(features, seed=2):
+def cover(features, seed):
     """The rows to run, and a row to be refused for each pair that no meaningful row has."""
     generator, meaningful = random.Random(seed), _meaningful(features)
     possible = [pair for pair in every_pair(features) if any(_agrees(each, pair) for each in meaningful)]

@@ -16,6 +16,7 @@ from stageloom.trainer._parallel.pieces import pieces
 _MODEL, _MASTER, _OPTIMIZER = "model.", "master.", "optimizer."
 #: Adam's count of updates. It is one number, however its parameter is sharded.
 _STEP = "step"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TrainingState:
@@ -55,16 +56,12 @@ class TrainingState:
 
     def restore(self, saved: Mapping[str, torch.dtype], fill: Callable[[Held], None]) -> None:
         """`saved` has the stored keys. With another precision than theirs, weights come from the masters."""
-        fields = defaultdict(list)
-        for key in saved:
-            if key.startswith(_OPTIMIZER):
-                field, _, name = key.removeprefix(_OPTIMIZER).partition(".")
-                fields[name].append(field)
         on_device = any(group.get("fused") or group.get("capturable") for group in self._optimizer.param_groups)
         for name, _, updated in self._updated():
-            for field in fields[name]:
+            # Only the count is sure to be there: a rank's memory has no moments of a weight whose shard is empty.
+            if f"{_OPTIMIZER}{_STEP}.{name}" in saved:
                 step = torch.zeros((), dtype=torch.float32, device=updated.device if on_device else "cpu")
-                self._optimizer.state[updated][field] = step if field == _STEP else torch.zeros_like(updated)
+                self._optimizer.state[updated] = {_STEP: step} | {key: torch.zeros_like(updated) for key in _MOMENTS}
         with torch.no_grad():
             fill([(chunk._replace(key=_source(chunk, saved)), values) for chunk, values in self.held()])
 

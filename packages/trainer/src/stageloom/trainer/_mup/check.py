@@ -14,6 +14,7 @@ from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
 from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._job import Job
+from stageloom.trainer._mup.build import ScaledModel
 from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._pipeline.build import build_blocks
 from stageloom.trainer._training.unsplit import unsplit_step
@@ -52,6 +53,10 @@ class _Runs:
         seed = (job.config.run.seed + torch.initial_seed()) % 2**32
         job = replace(job, config=replace(job.config, run=replace(job.config.run, seed=seed)))
         model, blocks = build_blocks(job, Policy())
+        if isinstance(model, ScaledModel) and job.config.hiddens.enabled:
+            from stageloom.trainer._mup.t5 import expose_multipliers  # Other runs need not wait for T5.
+
+            expose_multipliers(model.module, model.factors)
         pipe = Pipeline(blocks, "gpipe", model=model.module, initialize=model.initialize, seed=seed, kernels={})
         self._pipes.enter_context(pipe)
         microbatches = TrainingBatches(job.data.train, job.config, get_backend().device).at(1)

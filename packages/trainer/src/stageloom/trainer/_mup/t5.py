@@ -1,6 +1,7 @@
 """muP for a T5 with a hiddens module. Its multipliers are absorbed in its weights, so it stays a stock T5."""
 
 from collections.abc import Iterator
+from operator import mul
 from typing import Any
 
 from stageloom.mup import Scaling
@@ -37,6 +38,24 @@ def t5_factors(model: Any, base: Any, scaling: Scaling, mup: MupConfig) -> Itera
             yield from ((name, Factors.absorbing(depth**-alpha)) for name in outputs_of(model, path))
 
 
+def expose_multipliers(model: Any, factors: dict[str, Factors]) -> None:
+    """For the coordinate check, to which an output that shrinks looks like a fault. Training stays the same.
+
+    Only transformers' own forward applies them, and not the pipeline's blocks.
+    """
+
+    def take(name: str) -> float:
+        inverse = Factors.absorbing(factors[name].weight_decay)
+        factors[name] = Factors(*map(mul, factors[name], inverse))
+        return 1 / inverse.lr
+
+    for path, module in model.named_modules():
+        if path.endswith("Attention") and not path.startswith(f"{HIDDENS}."):
+            module.scaling *= take(f"{path}.q.weight")
+    head, *_ = [take(f"{path}.weight") for path in _norms_before_the_head(model)]
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0] * head)
+
+
 def _as_at_the_base(model: Any, base: Any, scaling: Scaling) -> Iterator[tuple[str, float]]:
     """The scaling is for a model that draws with one deviation at every width, and this one does not."""
     theirs, shapes = dict(base.named_parameters()), shapes_like(model, base)
@@ -58,11 +77,15 @@ def _multipliers(model: Any, base: Any, scaling: Scaling, mup: MupConfig) -> Ite
     if sizes.scale_decoder_outputs:  # T5 divides by the square root of its own width, and should by the base's.
         head *= (sizes.d_model / base.config.d_model) ** 0.5
     if model.lm_head.weight is model.shared.weight:
-        norms = ["decoder.final_layer_norm", *(path for path, _ in model.named_modules() if path.endswith(".norm"))]
-        yield from ((f"{path}.weight", head) for path in norms if not path.startswith(f"{HIDDENS}."))
+        yield from ((f"{path}.weight", head) for path in _norms_before_the_head(model))
     else:
         yield HEAD, head
     yield from ((f"{path}.weight", factor) for path, factor in readouts.items())
     for path, _ in model.named_modules():
         if path.endswith("Attention.q"):
             yield from ((name, base.config.d_kv / sizes.d_kv) for name in outputs_of(model, path))
+
+
+def _norms_before_the_head(model: Any) -> list[str]:
+    depths = range(len(model.mtp.depths) if hasattr(model, "mtp") else 0)
+    return ["decoder.final_layer_norm", *(f"mtp.depths.{at}.norm" for at in depths)]
