@@ -10,7 +10,8 @@ from stageloom.trainer._precision.config import PrecisionConfig
 from stageloom.trainer._text import counted
 
 
-def describe_job(job: Job, model: Model) -> str:
+def describe_job(job: Job, model: Model, offset: int = 0) -> str:
+    """`offset` is how many more examples a resumed run has used than its steps would at this batch size."""
     config, choice = job.config, choose_backend()
     data = "\n             ".join(job.data.describe())
     return (
@@ -19,7 +20,7 @@ def describe_job(job: Job, model: Model) -> str:
         f"precision    {_describe_precision(config.precision)}\n"
         f"data         {data}\n"
         f"objective    {_describe_objective(config.objective)}, peak learning rate {config.optimizer.peak:g}\n"
-        f"length       {_describe_length(job)}"
+        f"length       {_describe_length(job, offset)}"
     )
 
 
@@ -36,9 +37,9 @@ def describe_plan(job: Job, pipe: Pipeline) -> str:
     )
 
 
-def _describe_length(job: Job) -> str:
+def _describe_length(job: Job, offset: int) -> str:
     train, unit = job.config.train, "pair" if job.config.objective.compares_pairs else "row"
-    epochs = train.steps * train.global_batch / len(job.data.train)
+    epochs = (offset + train.steps * train.global_batch) / len(job.data.train)
     figure = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
     return (
         f"{counted(train.steps, 'step')} of {counted(train.global_batch, unit)}: {figure} epoch{'s' * (figure != '1')}"

@@ -39,13 +39,14 @@ class FolderRecorder(Recorder):
         self._folder = config.run.folder
         self._cleanup = cleanup
         self._display = Display(config.train.steps)
-        cleanup.callback(self._display.end_bar)
 
     def say(self, text: str) -> None:
         self._display.say(text)
 
     def begin(self, pipe: PlannedPipeline, last: StepMetrics | None, *, new_plan: bool) -> None:
         """Called once the pipeline is built, so that a run which cannot start leaves the folder as it was."""
+        self._display = Display(self._config.train.steps)  # A resume may have counted the steps of its epochs anew.
+        self._cleanup.callback(self._display.end_bar)
         with self._writing():
             if not last and (earlier := folder.set_aside(self._folder)):
                 self.say(
