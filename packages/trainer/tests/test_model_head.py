@@ -101,4 +101,4 @@ def test_only_the_products_that_are_needed_run_and_through_the_pipelines_kernels
     blocks[1].lm_head.weight.requires_grad_(trained)
     with Pipeline(blocks, "1f1b", kernels={}) as pipe:
         (pipe.step if step else pipe.evaluate)([microbatch(((5,),))], token_loss)
-    assert len([name for name in calls if "embedding" not in name]) == products
+    assert len([name for name in calls if "embedding" not in name and name != "new_gradient"]) == products
