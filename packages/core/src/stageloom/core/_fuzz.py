@@ -20,7 +20,8 @@ Mutation = Callable[[bytes, Random], bytes]
 
 _INTEGERS = (0, 1, -1, 2, 3, 7, 255, 65536, 10**6, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63), 10**30, 10**400)
 _FLOATS = (0.5, -0.5, 1e-320, 1e18, 1e308, float("inf"), float("nan"))
-_OTHERS = (None, True, False, "", " ", "1", "x" * 5000, "\0", "\ud800", "<&\"'>", "../x", "²", [], {}, [[]], {"": None})
+_TEXTS = ("", " ", "1", "x" * 5000, "\0", "\ud800", "<&\"'>", "../x", "²")
+_OTHERS: tuple[object, ...] = (None, True, False, *_TEXTS, [], {}, [[]], {"": None})
 _SNIPPETS = (b"\0", b"\xff", b"\xef\xbb\xbf", b"\r", b"\n", b"\t", b'"', b"[" * 5000, b'{"a":' * 5000, b"9" * 5000)
 _SNIPPETS_OF_YAML = (b"&a [*a]", b"*a", b"!!python/name:len", b"!!binary x", b"${x}", b"? ", b"- ", b"---\n", b"<<: ")
 _WORD = re.compile(rb"-?\d+(?:\.\d+)?(?:e-?\d+)?|[A-Za-z_]+")
