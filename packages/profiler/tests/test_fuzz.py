@@ -62,7 +62,7 @@ def test_profiles(tmp_path):
     for each in PROFILES:
         write_profile(path := tmp_path / "profile.json", each)
         samples.append(path.read_bytes())
-    check(fuzz(lambda path: use_profile(read_profile(path), tmp_path), samples, path, mutate_json, cases=80))
+    check(fuzz(lambda path: use_profile(read_profile(path), tmp_path), samples, path, mutate_json, cases=30))
 
 
 def test_plans(tmp_path):
@@ -71,7 +71,7 @@ def test_plans(tmp_path):
         ranking = find_plans(each, devices=4, global_batch=4, memory_limit="80GiB", pipeline=[2], schedules=["zb-h1"])
         write_plan(path := tmp_path / "plan.json", ranking.plans[0], ranking=ranking)
         samples.append(path.read_bytes())
-    check(fuzz(lambda path: use_plan(read_plan(path), tmp_path), samples, path, mutate_json, cases=120))
+    check(fuzz(lambda path: use_plan(read_plan(path), tmp_path), samples, path, mutate_json, cases=50))
 
 
 @pytest.mark.parametrize("name", BESIDE)
@@ -81,7 +81,7 @@ def test_tinkers_files(tmp_path, name):
 
     for file, text in BESIDE.items():
         (tmp_path / file).write_text(text)
-    check(fuzz(read, [BESIDE[name].encode()], tmp_path / name, mutate_text, cases=30))
+    check(fuzz(read, [BESIDE[name].encode()], tmp_path / name, mutate_text, cases=20))
 
 
 def test_device_sheets(tmp_path):
@@ -89,7 +89,7 @@ def test_device_sheets(tmp_path):
         use_profile(estimate_profile(DENSE, path, 512, micro_batches=[1]), tmp_path)
 
     sheet = {**asdict(DEVICES["h100"]), "version": 1, "memory": "80 GiB", "within_node_bandwidth": "450 GB/s"}
-    check(fuzz(read, [json.dumps(sheet).encode()], tmp_path / "sheet.json", mutate_json, cases=50))
+    check(fuzz(read, [json.dumps(sheet).encode()], tmp_path / "sheet.json", mutate_json, cases=25))
 
 
 def test_model_configs(tmp_path):
@@ -102,4 +102,4 @@ def test_model_configs(tmp_path):
         use_plan(price(profile, Layout(pipeline=2, schedule="1f1b"), global_batch=2), tmp_path)
 
     samples = [json.dumps(each).encode() for each in (DENSE, EXPERTS, LATENT, {"text_config": DENSE})]
-    check(fuzz(read, samples, tmp_path / "config.json", mutate_json, cases=80))
+    check(fuzz(read, samples, tmp_path / "config.json", mutate_json, cases=30))

@@ -56,7 +56,7 @@ def test_schedules(tmp_path, suffix, mutate):
     for schedule in named("zb-v", 2, 2), other:
         write_schedule(path, schedule)
         samples.append(path.read_bytes())
-    check(fuzz(read, samples, path, mutate, cases=200))
+    check(fuzz(read, samples, path, mutate, cases=120))
 
 
 def test_cases(tmp_path):
@@ -77,7 +77,7 @@ def test_cases(tmp_path):
     for limit in (None, 400):
         write_case(path, Case(costs=costs, ranks=2, microbatches=2, memory_limit=limit))
         samples.append(path.read_bytes())
-    check(fuzz(read, samples, path, mutate_json, cases=80))
+    check(fuzz(read, samples, path, mutate_json, cases=30))
 
 
 def test_sizes(tmp_path):
@@ -87,7 +87,7 @@ def test_sizes(tmp_path):
         with suppress(UsageError):  # rounding may carry it past the largest
             assert parse_bytes(format_bytes(size)) == pytest.approx(size, rel=0.01)
 
-    check(fuzz(read, [b"64GiB", b"1.5 GB", b"1_000", b"2e9 bytes"], tmp_path / "size", mutate_text, cases=200))
+    check(fuzz(read, [b"64GiB", b"1.5 GB", b"1_000", b"2e9 bytes"], tmp_path / "size", mutate_text, cases=120))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from packages.schedules.tests.plan.samples import named, random_costs, random_schedule
 from stageloom.core import UsageError
 from stageloom.schedules import KINDS, BlockCost, Case, Costs, Schedule, lower_bound, simulate, with_recompute
+from stageloom.schedules._plan.simulator import step_times
 
 # Qi et al., "Zero Bubble Pipeline Parallelism" (arXiv 2401.10241), tables 9 and 5.
 # Ranks, microbatches, F, I, W, transfer, and the bubble rates of 1F1B, ZB-H1 and ZB-H2.
@@ -139,3 +140,10 @@ def test_the_lower_bound_is_reached():
 def test_a_tight_memory_limit_raises_the_lower_bound():
     free = Case(costs=Costs.unit(32), ranks=8, microbatches=64)
     assert lower_bound(replace(free, memory_limit=4)) > 1.05 * lower_bound(free)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_quick_step_time_is_the_simulators(seed):
+    rng = random.Random(seed)
+    costs, schedule = random_costs(rng, 6, extras=True), with_recompute(random_schedule(rng, 3, 3, 6), "none")
+    assert step_times(schedule, [schedule.stages], costs) == [simulate(schedule, costs).step_time]

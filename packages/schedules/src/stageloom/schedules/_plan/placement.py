@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from stageloom.core import UsageError
@@ -13,8 +14,8 @@ from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks, usual_stages_per_rank
 from stageloom.schedules._plan.relief import relieved
-from stageloom.schedules._plan.schedule import Schedule, Stage
-from stageloom.schedules._plan.simulator import simulate
+from stageloom.schedules._plan.schedule import Stage
+from stageloom.schedules._plan.simulator import step_times
 from stageloom.schedules._plan.sizes import parse_bytes
 
 #: The most forwards in a step that is simulated to choose between splits.
@@ -71,7 +72,7 @@ def place(
     return relieved(kind, stages, costs, microbatches, limit, recompute)
 
 
-def cut(owners: Sequence[int], blocks: int, costs: Costs | None) -> list[int]:
+def cut(owners: Sequence[int], blocks: int, costs: Costs | None) -> Sequence[int]:
     """The best balanced number of blocks in each stage, for stages on the given ranks."""
     return even_split(blocks, len(owners)) if costs is None else _candidates(owners, costs)[0]
 
@@ -80,12 +81,17 @@ def _stages(owners: Sequence[int], sizes: Sequence[int]) -> tuple[Stage, ...]:
     return tuple(Stage(a, b, rank) for (a, b), rank in zip(pairwise([0, *accumulate(sizes)]), owners, strict=True))
 
 
-def _candidates(owners: Sequence[int], costs: Costs) -> list[list[int]]:
+def _candidates(owners: Sequence[int], costs: Costs) -> Sequence[Sequence[int]]:
     """A few good splits, the best balanced first."""
-    blocks, count = len(costs.blocks), len(owners)
-    if count in (1, blocks) or not (total := sum(block.work for block in costs.blocks)):
+    return _balanced(tuple(owners), tuple(block.work for block in costs.blocks))
+
+
+@lru_cache(maxsize=4)  # Several kinds share their ranks, and are usually placed one after another.
+def _balanced(owners: tuple[int, ...], works: tuple[float, ...]) -> Sequence[Sequence[int]]:
+    blocks, count = len(works), len(owners)
+    if count in (1, blocks) or not (total := sum(works)):
         return [even_split(blocks, count)]
-    prefix = [0.0, *accumulate(block.work / total for block in costs.blocks)]
+    prefix = [0.0, *accumulate(work / total for work in works)]
     starts = [[0, *accumulate(even_split(blocks, count))], balanced_edges(prefix, count)]
     if (layers := blocks - 2) >= count:
         # Equal layers between an embedding and a head, with the spare ones spread out, or early, or late.
@@ -109,16 +115,16 @@ def _fastest(kind: str, candidates: list[tuple[Stage, ...]], costs: Costs) -> tu
     if len(candidates) == 1:
         return candidates[0]
     ranks = 1 + max(stage.rank for stage in candidates[0])
-    order = generate(kind, candidates[0], 2 * ranks).order
 
-    def time(stages: tuple[Stage, ...]) -> float:
+    def busiest(stages: tuple[Stage, ...]) -> float:
         loads = [0.0] * ranks
         for start, stop, rank in stages:
             loads[rank] += sum(block.work for block in costs.blocks[start:stop])
-        # Steps usually have more microbatches than are simulated, and each one adds the busiest rank's time.
-        return simulate(Schedule(stages, order), costs).step_time + ranks * max(loads)
+        return max(loads)
 
-    times = [time(stages) for stages in candidates]
+    # Steps usually have more microbatches than are simulated, and each one adds the busiest rank's time.
+    short = step_times(generate(kind, candidates[0], 2 * ranks), candidates, costs)
+    times = [time + ranks * busiest(stages) for time, stages in zip(short, candidates, strict=True)]
     return next(stages for stages, t in zip(candidates, times, strict=True) if t <= min(times) * (1 + 1e-9))
 
 

@@ -163,7 +163,8 @@ def _stage(value: object) -> Stage:
 
 
 def _rows(order: object) -> tuple[tuple[Op, ...], ...]:
-    rows, room = [], limits.MAX_OPERATIONS
+    rows: list[tuple[Op, ...]] = []
+    room = limits.MAX_OPERATIONS
     for row in _items("order", order):
         ops = row.replace(",", " ").split(maxsplit=room) if isinstance(row, str) else _items("Each row of order", row)
         if (room := room - len(ops)) < 0 or len(rows) == limits.MAX_RANKS:

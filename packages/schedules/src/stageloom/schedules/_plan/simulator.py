@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.prices import Price, Prices
-from stageloom.schedules._plan.schedule import Op, Schedule
+from stageloom.schedules._plan.schedule import Op, Schedule, Stage
 from stageloom.schedules._plan.validation import execution_order
 
 
@@ -61,6 +61,24 @@ def simulate(schedule: Schedule, costs: Costs) -> Simulation:
         span_bubble_rate=_idle_share(busy, longest_span),
         timeline=tuple(tuple(map(Span, *rank)) for rank in zip(schedule.order, starts, ends, memory, strict=True)),
     )
+
+
+def step_times(schedule: Schedule, placements: Sequence[Sequence[Stage]], costs: Costs) -> list[float]:
+    """Only the step time of an order that recomputes nothing, with its stages cut in each of these ways."""
+    rows = [iter(row) for row in schedule.order]
+    sequence, found = [(rank, *next(rows[rank])) for rank in execution_order(schedule)], []
+    for stages in placements:
+        prices = Prices(stages, costs)
+        free, made = [0.0] * schedule.ranks, [0.0] * schedule.microbatches
+        for rank, stage, kind, microbatch in sequence:
+            start = free[rank]
+            if kind != "W" and prices.remote[stage + (kind != "F")]:
+                start = max(start, made[microbatch] + costs.transfer)
+            free[rank] = start + prices[stage, kind, 0].seconds
+            if kind != "W":
+                made[microbatch] = free[rank]
+        found.append(max(free))
+    return found
 
 
 def price_row(schedule: Schedule, row: Sequence[Op], prices: Prices) -> list[Price]:
