@@ -43,6 +43,10 @@ def _pipelined():
         wide = [each.weight.dtype is torch.float32 for each in (layer.mlp.linear_fc1, layer.self_attention.linear_qkv)]
         assert wide == [name != "plain", name == "autocast"]
         errors[name] = _error(gpt.run(get_forward_backward_func(recompute="advance"), model), exact)
+    misspelt = Policy(dtype="bf16", keep_fp32=["final_layernorm", "finl_layernorm"])
+    model = gpt.build(wrap=partial(Float16Module, policy=misspelt), **settings)
+    with pytest.raises(UsageError, match="'finl_layernorm', which matches nothing on any stage"):
+        gpt.run(get_forward_backward_func(), model)
     return errors
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from megatron.core import parallel_state
 from megatron.core.transformer import module as megatron_module
 from stageloom.core import UsageError
+from stageloom.megatron._modules import wrappers_of
 from stageloom.megatron._private import structure
 from stageloom.precision import Policy, apply_policy
-from stageloom.precision._internal import Paths
+from stageloom.precision._internal import Paths, pattern_text
 
 
 class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
@@ -39,10 +40,11 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         stage, stages = (self.vp_stage or 0) * ranks + rank, (self.vp_size or 1) * ranks
         self._last = stage == stages - 1
+        policy, paths = _checked(policy, config), Paths(module)
+        patterns = (*policy.keep_fp32, *(pair[0] for pair in policy.overrides), *policy.cast_buffers)
+        self._matches = [(pattern_text(pattern), bool(paths.find(pattern))) for pattern in patterns]
         #: What was applied to this chunk.
-        self.policy = _for_chunk(
-            _checked(policy, config), Paths(module), config if settings is None else settings, stages
-        )
+        self.policy = _for_chunk(policy, paths, config if settings is None else settings, stages)
         self.add_module("module", apply_policy(module, self.policy, first=stage == 0, last=False))
 
     def forward(self, *inputs: Any, fp32_output: bool = True, **kwargs: Any) -> Any:
@@ -51,6 +53,22 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.policy.output_dtype) if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def pattern_matches(chunks: Iterable[nn.Module]) -> list[tuple[str, bool]]:
+    """Each pattern of each chunk's policy, and whether it names a part of that chunk."""
+    wrappers = (each for chunk in chunks for each in wrappers_of(chunk) if isinstance(each, Float16Module))
+    return [match for wrapper in wrappers for match in wrapper._matches]
+
+
+def refuse_unmatched(ranks: Iterable[list[tuple[str, bool]]]) -> None:
+    """Given every rank's `pattern_matches`. A wrapper cannot ask the others, since ranks may wrap unlike models."""
+    matches = [match for rank in ranks for match in rank]
+    if unmatched := sorted({text for text, _ in matches} - {text for text, found in matches if found}):
+        raise UsageError(
+            f"Float16Module's policy has {unmatched[0]!r}, which matches nothing on any stage. Check its spelling, "
+            "and note that layers are numbered from 0 in each chunk."
+        )
 
 
 def _checked(policy: Policy | None, config: Any) -> Policy:

@@ -12,6 +12,7 @@ from torch import nn
 
 from stageloom.core import UsageError, get_backend
 from stageloom.core.devices import Kernels
+from stageloom.megatron._precision import pattern_matches, refuse_unmatched
 from stageloom.megatron._private import Links, Rendezvous, digest, executor
 from stageloom.megatron._step.call import Call
 from stageloom.megatron._step.chunk import Chunk, Outline, own_checkpoint
@@ -51,6 +52,7 @@ class Session:
         self._shape: list[tuple[int, int, int]] | None = None
         self._sizes: list[list[Figures]] | None = None
         self._draws = False
+        self._patterns_checked = False
         self._measured: Measured | None = None
         self._plans: dict[Problem, _Plan] = {}
         #: What the last call ran.
@@ -66,6 +68,9 @@ class Session:
         chunks = [Chunk(module, call.config, replicas) for module in call.chunks]
         linears = Linears(self._kernels_for(call, options), self._backend.device)
         outlines = self._outlines(chunks)
+        if not self._patterns_checked:
+            refuse_unmatched(links.gather("checking the precision policy", pattern_matches(call.chunks)))
+            self._patterns_checked = True
         group = getattr(call.config, "microbatch_group_size_per_vp_stage", None) or links.ranks
         problem = Problem(options, outlines, links.ranks, call.microbatches, group)
         if call.forward_only:
