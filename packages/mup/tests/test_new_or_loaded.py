@@ -124,8 +124,11 @@ def test_weights_that_decay_has_brought_back_to_torchs_size():
     assert applied(scaling, loaded)
 
 
-def test_a_constant_bias_is_not_taken_for_a_drawn_one():
+@pytest.mark.parametrize("rescale", [None, True])
+def test_a_constant_bias_is_not_taken_for_a_drawn_one(rescale):
     model, scaling = planned(MLP)
     nn.init.constant_(model.readout.bias, -4.6)
-    assert applied(scaling, model)
+    before = model.readout.weight.detach().clone()
+    scaling.apply(model, rescale=rescale)
     assert (model.readout.bias == -4.6).all()
+    assert torch.equal(model.readout.weight, 2 * before)

@@ -47,6 +47,14 @@ def origin(waiting: Sequence[Held], others: Sequence[Held], init: str, std: floa
     return _by_fan(waiting, others) if init == "fan_in" else _by_spread(waiting, others, std)
 
 
+def is_chosen_bias(each: Held) -> bool:
+    """A bias with one value throughout, such as a class prior, was not drawn, and is meant for every width."""
+    tensor: Any = each.tensor
+    if tensor.ndim != 1 or tensor.numel() < 2 or not default_fan(each.owners[0]):
+        return False
+    return _is_constant(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
+
+
 def _by_fan(waiting: Sequence[Held], others: Sequence[Held]) -> Origin:
     if odd := [each for each in waiting if _is_torchs(each) is False]:
         return Origin("loaded", odd[0].name)

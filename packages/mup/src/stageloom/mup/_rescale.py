@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from stageloom.mup._layouts import TORCH_LAYERS, Owner, default_fan
-from stageloom.mup._origin import Held, origin
+from stageloom.mup._origin import Held, is_chosen_bias, origin
 
 _DONE = "_mup_initialized"
 
@@ -26,8 +26,9 @@ def rescale(held: Sequence[Held], init: str, std: float | None, fresh: bool | No
     """With `fresh` None the values decide, and there is a warning unless they are clearly new."""
     unmarked = [each for each in held if not each.tensor.is_meta and not is_marked(each.owners)]
     waiting = [each for each in unmarked if each.scale.init_scale != 1]
+    drawn = [] if fresh is False else [each for each in waiting if not is_chosen_bias(each)]
     if fresh is None:
-        kind, witness = origin(waiting, [each for each in unmarked if each.scale.init_scale == 1], init, std)
+        kind, witness = origin(drawn, [each for each in unmarked if each.scale.init_scale == 1], init, std)
         if kind == "loaded":
             own = " If you draw them with one deviation at every width, make the Scaling with init='constant' first."
             warnings.warn(
@@ -44,10 +45,9 @@ def rescale(held: Sequence[Held], init: str, std: float | None, fresh: bool | No
                 "rescaled. Pass rescale=True to confirm that, or rescale=False if they are loaded.",
                 stacklevel=5,
             )
-        fresh = True
+    for each in drawn:
+        each.tensor.mul_(each.scale.init_scale)
     for each in waiting:
-        if fresh:
-            each.tensor.mul_(each.scale.init_scale)
         mark(each.owners[0].module, each.owners[0].own)
 
 
