@@ -22,6 +22,8 @@ class Job:
     #: The model's, and one for each depth of multi-token prediction.
     blocks: int
     plan: Plan
+    #: How many train.epochs asks for, if it is set.
+    examples: float | None = None
 
 
 def prepare_job(path: Path, overrides: Sequence[str], *, weights: bool = True) -> Job:
@@ -44,5 +46,6 @@ def prepare_job(path: Path, overrides: Sequence[str], *, weights: bool = True) -
     ranks, microbatches = config.parallel.pipeline, config.parallel.most_microbatches(config.train.microbatches)
     plan = read_plan(config.pipeline, ranks=ranks, blocks=blocks, microbatches=microbatches, saved=saved)
     data = prepare_data(config, tokenizer)
+    examples = config.train.epochs and config.train.epochs * len(data.train)
     config.train.count_steps(len(data.train))
-    return Job(config, data, model, blocks, plan)
+    return Job(config, data, model, blocks, plan, examples)

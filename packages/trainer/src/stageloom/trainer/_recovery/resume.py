@@ -1,5 +1,6 @@
 """Where a run starts: the newest step that every rank has in memory, or the newest whole checkpoint, or nothing."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -73,7 +74,7 @@ def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_pla
     identity, lineage = on_first_rank(lambda: (identify(job), uuid.uuid4().hex[:12]))
     about: Record = {"config": config_record(config), "identity": identity, "lineage": lineage}
     own = _claim(memory)
-    saved: Snapshot | Checkpoint | None = _common_snapshot(own, about, shelf) if same_plan else None
+    saved: Snapshot | Checkpoint | None = _common_snapshot(own, job, shelf) if same_plan else None
     if saved is None and any(gather(memory.ranks())):
         own.close()
         dist.barrier()
@@ -83,6 +84,8 @@ def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_pla
         on_first_rank(shelf.tidy)
         saved = saved or _newest_whole(shelf, say)
         if saved:
+            about["config"] = _config_from(saved, job)
+            config.train.steps = about["config"]["train"]["steps"]
             check_same_job(saved.about, about["config"], identity, config.run.folder)
             _check_steps(saved, job)
         if isinstance(saved, Snapshot):
@@ -107,11 +110,21 @@ def _claim(memory: HostMemory) -> RankMemory:
     return own
 
 
-def _common_snapshot(own: RankMemory, about: Record, shelf: Shelf) -> Snapshot | None:
+def _config_from(saved: Snapshot | Checkpoint, job: Job) -> Record:
+    """The config's record. Epochs are a number of examples, and the saved steps may have had another batch size."""
+    record = config_record(job.config)
+    if job.examples:
+        left = (job.examples - saved.progress["examples"]) / job.config.train.global_batch
+        record["train"]["steps"] = max(1, saved.progress["step"] + math.ceil(round(left, 6)))
+    return record
+
+
+def _common_snapshot(own: RankMemory, job: Job, shelf: Shelf) -> Snapshot | None:
     usable = {
         (step, snapshot.about["lineage"]): snapshot
         for step, snapshot in own.snapshots().items()
-        if step >= shelf.newest() and changed_settings(snapshot.about["config"], about["config"]).keys() <= _PER_HOST
+        if step >= shelf.newest()
+        and changed_settings(snapshot.about["config"], _config_from(snapshot, job)).keys() <= _PER_HOST
     }
     common = set.intersection(*gather(set(usable)))
     return usable[max(common)] if common else None

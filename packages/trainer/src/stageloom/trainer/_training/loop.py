@@ -70,10 +70,10 @@ def _leave_finished(config: Config, start: Start, recorder: Recorder) -> None:
 def _train(job: Job, start: Start, plan: Plan | None, recorder: Recorder) -> None:
     config, before = job.config, Progress.read(start.saved.progress) if start.saved else None
     model, blocks = build_blocks(job, build_policy(config.precision))
-    if not start.is_restart:
-        recorder.say(describe_job(job, model))
-    typical = None if plan else profile_typical(job, model, blocks)
     offset = before.examples - start.step * config.train.global_batch if before else 0
+    if not start.is_restart:
+        recorder.say(describe_job(job, model, offset))
+    typical = None if plan else profile_typical(job, model, blocks)
     batches = TrainingBatches(job.data.train, config, get_backend().device, offset=offset)
     with build_pipeline(job, model, blocks, plan) as pipe:
         pipe.deadline = partial(start.watchdog.deadline, pipe.prediction.step_seconds)

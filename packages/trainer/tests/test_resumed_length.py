@@ -1,0 +1,41 @@
+"""What a resumed run counts from the step where it resumes: its epochs, and the step to trace."""
+
+import json
+from contextlib import suppress
+
+from stageloom.trainer._checkpoint.manifest import Checkpoint
+from stageloom.trainer._run.recorder import FolderRecorder
+from stageloom.trainer._training.loop import train_rank
+
+
+def stopping(job):
+    """Fails after the step that `sample.prompt` names, which leaves that step in host memory."""
+    record = FolderRecorder.step
+
+    def step(self, metrics):
+        record(self, metrics)
+        if str(metrics.step) == job.config.sample.prompt and not (marker := job.config.run.folder / "stopped").exists():
+            marker.touch()
+            raise InterruptedError
+
+    FolderRecorder.step = step
+    with suppress(InterruptedError):
+        train_rank(job)
+    FolderRecorder.step = record
+
+
+def test_epochs_and_the_trace_count_from_the_resume(on_ranks, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 8)
+    run = ["run.dir=run", "objective.kind=sft", "data.path=rows.jsonl", "evaluation.tokens=0", "pipeline.schedule=1f1b"]
+    more = [*run, "train.epochs=3", "train.global_batch=4", "run.trace=true", "sample.prompt=5"]
+    cases = {"first": [*run, "train.epochs=1", "train.global_batch=2"], "more": more, "restart": more, "again": more}
+    runs = on_ranks(stopping, 1, cases)
+
+    # Four steps of 2 rows, and then four of 4.
+    assert [len(each.metrics) for each in runs.values()] == [4, 5, 8, 8]
+    assert Checkpoint.read(tmp_path / "run/checkpoints/step-00000008").progress["examples"] == 3 * 8
+    assert "8 steps of 4 rows: 3 epochs" in runs["more"].out
+    assert "resumed      step 5, from host memory\n" in runs["restart"].out
+    assert "step 8/8" in runs["restart"].out
+    assert "has finished its 8 steps, so nothing was trained." in runs["again"].out
+    assert json.loads((tmp_path / "run/trace.json").read_text())["traceEvents"]
