@@ -141,6 +141,7 @@ def test_a_mistake_is_named(config_file, override, message, monkeypatch):
         ("", "data.path is not set"),
         ("lora:\n  r: 8\n", "Did you mean model.lora_rank"),
         ("train: {steps: 1, epochs: 1}\n", "both set the run's length"),
+        ("data.path: a\ntrain.epochs: 2\ncheckpoint.every: ${train.steps}\n", "refers to train.steps"),
         ("precision:\n  keep_fp32: {lm_head: true}\n", "must be a list"),
         ("- a\n- b\n", "not a config"),
         ("train:\n  steps: 1\n  stepz: 2\n", "line 3: unknown key train.stepz"),

@@ -97,7 +97,9 @@ def open_checkpoint(path: Path, where: str) -> Iterator[Checkpoint]:
     except UsageError:
         raise
     except _DAMAGE as error:
-        raise UsageError(f"{where} is damaged, or was not written by torch.save: {str(error)[:200]}") from None
+        raise UsageError(
+            f"{where} is damaged, or is not in the zip format that torch.save has written since 1.6: {str(error)[:200]}"
+        ) from None
 
 
 def stored(entry: object) -> Stored | None:

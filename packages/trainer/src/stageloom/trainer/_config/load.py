@@ -41,6 +41,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         in_file = f", or add it to {path}" * (str(path) != os.devnull)
         raise UsageError(f"{missing[0]} is not set. Pass {missing[0]}=VALUE{in_file}.")
     config = cast("Config", OmegaConf.to_object(tree))
+    if config.train.epochs is not None:
+        _refuse_references_to_steps(list(settings.values()))
     config.check()
     return config
 
@@ -91,6 +93,15 @@ def _keep_one_length(settings: dict[str, Setting]) -> None:
         if both[1].source != COMMAND_LINE:
             raise UsageError(f"{both[1].source}: train.steps and train.epochs both set the run's length; remove one")
         del settings[both[0].key]
+
+
+def _refuse_references_to_steps(settings: list[Setting]) -> None:
+    for setting in settings:
+        if re.search(r"(?<!\\)\$\{(\.*train)?\.steps\}", "\n".join(texts_in([setting.value, setting.tree]))):
+            raise UsageError(
+                f"{setting.source}: {setting.key} refers to train.steps, which under train.epochs is not known until "
+                "the data is read. Give it a number, or set train.steps."
+            )
 
 
 def _check_references(settings: list[Setting]) -> None:

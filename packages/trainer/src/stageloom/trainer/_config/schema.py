@@ -24,7 +24,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Config:
-    version: int = FORMAT_VERSION
+    #: Always 1, so that a config that gives none keeps its meaning.
+    version: int = 1
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
