@@ -8,11 +8,13 @@ import os
 import shutil
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from safetensors.torch import load_file
 
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared, seen
+from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.megatron.stores import write_store
@@ -75,6 +77,44 @@ def test_files_of_records(tmp_path, name):
         "a.jsonl.gz": ([gzip.compress(json.dumps(PAIR).encode(), mtime=0)], mutate_bytes),
     }[name]
     assert run(lambda path: use(path, "dpo"), good, tmp_path / name, mutate, 40)["refused"]
+
+
+def columnar(table, writer):
+    file = io.BytesIO()
+    with writer(file, table.schema) as opened:
+        opened.write_table(table)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_columnar_files(tmp_path, name):
+    table = pyarrow.Table.from_pylist([{"messages": chat("Q" * count, "é"), "system": "S"} for count in (1, 2)])
+    writers = [pyarrow.ipc.new_file, pyarrow.ipc.new_stream] if name == "a.arrow" else [pyarrow.parquet.ParquetWriter]
+
+    def mutate(data, random):
+        at = random.randint(0, len(data))
+        return data[:at] + mutate_bytes(data[at:], random)
+
+    def read(path):
+        try:
+            use(path, "sft")
+        except UsageError as error:
+            # pyarrow reserves the length that a message claims before it reads it, and touches none of that memory.
+            if "malloc of size" not in str(error):
+                raise
+
+    good = [columnar(table, writer) for writer in writers]
+    assert len(run(read, good, tmp_path / name, mutate, 60)) == 2
+
+
+def test_arrow_values_that_cannot_be_followed(tmp_path):
+    words = columnar(pyarrow.table({"text": ["a" * 77, "b"]}), pyarrow.ipc.new_file)
+    offsets = (np.array([0, middle, 78], "<i4").tobytes() for middle in (77, 2**30))
+    date = columnar(pyarrow.table({"text": pyarrow.array([2**31 - 1], pyarrow.date32())}), pyarrow.ipc.new_file)
+    for data in (words.replace(*offsets), date):
+        (tmp_path / "a.arrow").write_bytes(data)
+        with pytest.raises(UsageError, match="cannot be read as Arrow"):
+            use(tmp_path / "a.arrow", "pretrain")
 
 
 @pytest.mark.parametrize(

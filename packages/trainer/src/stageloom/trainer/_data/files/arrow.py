@@ -18,16 +18,25 @@ def read_columnar(path: Path, kind: str, columns: Columns) -> Iterator[tuple[flo
     try:
         with pyarrow.OSFile(str(path)) as file:
             for share, batch in _parquet(file, columns) if kind == "parquet" else _arrow(file):
+                # Arrow's readers trust the file's offsets, and a damaged one would be followed out of its buffer.
+                batch.validate(full=True)
                 yield from ((share, record) for record in records_of(batch, columns))
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+    # Python has no value for some of Arrow's, such as a date beyond the year 9999.
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        reason = str(error).partition("\n")[0].rstrip(".")
         raise UsageError(
-            f"{path} cannot be read as {kind.title()}: {str(error).splitlines()[0].rstrip('.')}. "
+            f"{path} cannot be read as {kind.title()}: {reason}. "
             "Fetch it again or, if it is something else, set data.format."
         ) from None
 
 
 def records_of(batch: Any, columns: Columns) -> Iterator[dict[str, Any]]:
-    batch = batch.select(_wanted(batch.schema.names, columns))
+    names = _wanted(batch.schema.names, columns)
+    if len(set(names)) < len(names):
+        raise pyarrow.ArrowInvalid("two of its columns have the same name")
+    batch = batch.select(names)
     for start in range(0, batch.num_rows, _ROWS):
         for record in batch.slice(start, _ROWS).to_pylist():
             yield {column: _without_nulls(value) for column, value in record.items()}
@@ -48,7 +57,7 @@ def _wanted(names: list[str], columns: Columns) -> list[str]:
 
 
 def _parquet(file: Any, columns: Columns) -> Iterator[tuple[float, Any]]:
-    table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     rows = 0
     for batch in table.iter_batches(_ROWS, columns=_wanted(table.schema_arrow.names, columns), use_threads=False):
         rows += batch.num_rows
