@@ -1,6 +1,7 @@
 """The cache holds each result once, never a stale or partial one."""
 
 import gzip
+import hashlib
 import os
 import pickle
 import subprocess
@@ -94,6 +95,16 @@ def test_an_edit_that_keeps_the_size_and_time_is_noticed(tmp_path, monkeypatch, 
     assert len(fingerprints) == 2
 
 
+def test_many_small_files_are_not_hashed_at_every_start(tmp_path, monkeypatch):
+    paths = [jsonl(tmp_path, [{"text": text}], f"{text}.jsonl") for text in ("a", "b" * 99, "c")]
+    monkeypatch.setattr(cache, "_LARGE_BYTES", paths[0].stat().st_size + 1)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    expected = [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+    assert cache.Cache(tmp_path).contents(paths) == expected
+    monkeypatch.setattr(cache, "_hash", None)
+    assert cache.Cache(tmp_path).contents(paths) == expected
+
+
 def test_a_tokenizer_is_known_by_its_content(tmp_path):
     path = jsonl(tmp_path, [{"messages": chat("the cat", "sat")}])
 
@@ -156,6 +167,20 @@ def test_clearing_spares_what_is_in_use_being_built_recent_or_not_ours(tmp_path,
     del used
     assert ": 2 entries removed" in command(clear=True)
     assert folders(root) == [root / "mine"]
+
+
+def test_clearing_goes_by_what_a_folder_holds_and_not_by_its_name(tmp_path, root):
+    damaged, added_to, linked = (entry(prepared(jsonl(tmp_path, RECORDS[:count]), length=4)) for count in (1, 2, 3))
+    (damaged / "manifest.json").write_text("{")
+    linked.symlink_to(linked.rename(tmp_path / "elsewhere"))
+    theirs = [added_to / "notes.txt", root.with_name("data-v2") / damaged.name / "tokens.bin"]
+    for digit, name in enumerate(("manifest.json", "images/1.png", "tokens.bin", "tokens.bin/1.png")):
+        theirs.append(root / (str(digit) * 32) / name)
+    for path in theirs:
+        jsonl(path.parent, [{}], path.name)
+    cache_command(clear=True)
+    assert not damaged.exists()
+    assert all(path.exists() for path in (*theirs, linked / "tokens.bin"))
 
 
 def test_a_failure_leaves_nothing(tmp_path, root):

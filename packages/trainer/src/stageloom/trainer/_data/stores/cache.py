@@ -23,7 +23,7 @@ from stageloom.trainer._text import reading
 #: Raise it whenever the same input would be stored differently.
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-# Hashing a file of this size on every start would be felt.
+# Hashing this much on every start would be felt.
 _LARGE_BYTES = 64 << 20
 # File times are coarse: a file written within this many seconds can change again without its times doing so.
 _SETTLED_SECONDS = 3
@@ -87,15 +87,24 @@ class Cache:
                 "Set data.cache_dir to a folder that you can write to, with room for the tokens."
             ) from None
 
-    def content(self, path: Path) -> str:
-        """A digest of the file's bytes. A large file is read again only when it has been touched."""
-        _, size, _, changed = before = stamp(path)
-        if size >= _LARGE_BYTES and time.time() - changed / 1e9 >= _SETTLED_SECONDS:
-            key, about = ["content", path.resolve(), before], f"the hash of {path.absolute()}"
+    def contents(self, paths: list[Path]) -> list[str]:
+        """A digest of each file's bytes. Large files, and many small ones, are read again only when touched."""
+        stamps = {path: stamp(path) for path in paths}
+        small = {path: each for path, each in stamps.items() if each[1] < _LARGE_BYTES}
+        hashes: dict[Path, str] = {}
+        for group in (small, *({path: each} for path, each in stamps.items() if path not in small)):
+            hashes.update(zip(group, self._hashes(group), strict=True))
+        return [hashes[path] for path in paths]
+
+    def _hashes(self, stamps: dict[Path, tuple[int, ...]]) -> list[str]:
+        size, changed = sum(each[1] for each in stamps.values()), max((each[3] for each in stamps.values()), default=0)
+        if stamps and size >= _LARGE_BYTES and time.time() - changed / 1e9 >= _SETTLED_SECONDS:
+            key = ["contents", [(path.resolve(), each) for path, each in stamps.items()]]
+            about = f"the hash of {min(stamps).absolute()}" + f" and {len(stamps) - 1:,} more" * (len(stamps) > 1)
             # A read-only cache may still hold the tokens.
             with suppress(UsageError):
-                return str(self.entry(key, about, lambda _: {"sha256": _hash(path)}).facts["sha256"])
-        return _hash(path)
+                return list(self.entry(key, about, lambda _: {"sha256": list(map(_hash, stamps))}).facts["sha256"])
+        return list(map(_hash, stamps))
 
 
 def read_entry(folder: Path) -> Entry | None:

@@ -60,7 +60,7 @@ class Tokenising:
         self, name: str, files: list[Path], described: object, fill: Fill, shards: list[tuple[Path, str]] | None = None
     ) -> Store:
         stamps = [stamp(file) for file in files]
-        contents = [self.cache.content(file) for file in files]
+        contents = self.cache.contents(files)
 
         def build(folder: Path) -> dict[str, Any]:
             writer = (Seq2seqWriter if self.task.seq2seq else StoreWriter)(folder, self.tokenizer.vocabulary)

@@ -3,6 +3,7 @@
 import fcntl
 import re
 import shutil
+import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 from filelock import Timeout
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.stores.cache import MANIFEST, build_lock, read_manifest
+from stageloom.trainer._data.stores.cache import FORMAT_VERSION, MANIFEST, build_lock, read_manifest
 
 # The folder may hold other things of the user's, so nothing else is ever listed or removed.
-_ENTRY = re.compile(r"data-v\d+/[0-9a-f]{32}(\.[0-9a-f]{32}\.partial)?")
+_ENTRY = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32}\.partial)?")
+_ARRAYS = {f"{name}.bin" for name in ("tokens", "offsets", "marks", "classes", "spans", "rows")}
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,29 @@ class Listed:
 def list_entries(cache: Path) -> list[Listed]:
     """The most recently used first."""
     entries = []
-    for folder in cache.glob("data-v*/*"):
-        if not _ENTRY.fullmatch(folder.relative_to(cache).as_posix()) or folder.is_symlink():
+    for folder in cache.glob(f"data-v{FORMAT_VERSION}/*"):
+        if not _ENTRY.fullmatch(folder.name) or folder.is_symlink():
             continue
         # Another process may finish or remove it meanwhile.
         with suppress(OSError):
-            files = [file.stat() for file in folder.iterdir()]
-            used = max(each.st_mtime for each in (folder.stat(), *files))
-            unknown = "unfinished" if folder.suffix else "damaged, or of another version"
-            about = (read_manifest(folder) or {}).get("about", unknown)
-            entries.append(Listed(folder, about, sum(each.st_size for each in files), used))
+            files = {file.name: file.lstat() for file in folder.iterdir()}
+            if all(stat.S_ISREG(each.st_mode) for each in files.values()) and (about := _about(folder, set(files))):
+                used = max(each.st_mtime for each in (folder.stat(), *files.values()))
+                entries.append(Listed(folder, about, sum(each.st_size for each in files.values()), used))
     return sorted(entries, key=lambda entry: -entry.used)
+
+
+def _about(folder: Path, names: set[str]) -> str | None:
+    """None unless its files are ours. Other tools name folders with 32 hex digits too, and write a manifest.json."""
+    if names - _ARRAYS - {MANIFEST}:
+        return None
+    if manifest := read_manifest(folder):
+        return str(manifest["about"])
+    if folder.suffix:
+        return "unfinished"
+    return (
+        "damaged" if names >= {"tokens.bin", "offsets.bin", "marks.bin"} or names >= {"spans.bin", "rows.bin"} else None
+    )
 
 
 def remove_entry(folder: Path) -> bool:
