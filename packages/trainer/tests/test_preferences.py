@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
+from packages.trainer.tests import model_samples
 from packages.trainer.tests import model_samples as samples
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
+from stageloom.trainer._objectives.initial_weights import fingerprint_weights
 from stageloom.trainer._objectives.reference_file import StaleCacheError, read_tables, write_tables
 
 PAIRS = (Path(__file__).parents[3] / "examples/data/pairs.jsonl").read_text().splitlines(keepends=True)
@@ -135,6 +137,16 @@ def test_a_cache_is_reused_and_a_stale_one_is_refused(on_ranks, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert "starting afresh" in runs["own-stale"].out
     assert runs["own-stale"].metrics[0]["rewards/margins"] == 0
+
+
+def test_a_cache_outlives_the_buffers_of_one_release_of_transformers(tmp_path):
+    model_samples.pretrained("llama", tmp_path)
+    with model_samples.pipeline(model_samples.built(tmp_path)) as pipe:
+        before = fingerprint_weights(pipe)
+        next(buffer for _, buffer in pipe.named_buffers()).add_(1)
+        assert fingerprint_weights(pipe) == before
+        next(iter(pipe.parameters())).data.add_(1)
+        assert fingerprint_weights(pipe) != before
 
 
 def test_a_cache_with_any_byte_changed_or_cut_short_is_refused(tmp_path):

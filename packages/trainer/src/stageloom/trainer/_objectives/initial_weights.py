@@ -71,12 +71,14 @@ def keep_initial_weights(pipe: Pipeline) -> Iterator[InitialWeights]:
 
 
 def fingerprint_weights(pipe: Pipeline) -> str:
-    """A hash of the whole model, the same in every layout. Every rank calls this."""
-    tensors = (*pipe.named_parameters(), *pipe.named_buffers())
+    """A hash of the model's parameters, the same in every layout. Every rank calls this.
+
+    Buffers are left out, since each release of transformers has its own, such as the rotary frequencies.
+    """
     # New adapters change nothing, whatever their rank and their seed.
     own = {
         name.replace(".base_layer.", "."): hashlib.sha256(_bytes(whole(tensor))).hexdigest()
-        for name, tensor in tensors
+        for name, tensor in pipe.named_parameters()
         if ".lora_" not in name
     }
     ranks = pipe.gather(own)
