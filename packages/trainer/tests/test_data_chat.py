@@ -115,6 +115,8 @@ def test_tool_calls(tmp_path):
     assert seen(prepared(path, "sft", tokenizer=folder)) == [row('{"x": null}')]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record({"x": 1}), record({"y": 2})]), tmp_path / "a.parquet")
     assert seen(prepared(tmp_path / "a.parquet", "sft", tokenizer=folder)) == [row('{"x": 1}'), row('{"y": 2}')]
+    as_openai = jsonl(tmp_path, [record({"function": {"arguments": '{"x":1}'}})], "openai.jsonl")
+    assert seen(prepared(as_openai, "sft", tokenizer=folder)) == [row('{"function": {"arguments": {"x": 1}}}')]
     with pytest.raises(UsageError, match="tool calls need a chat template that writes them"):
         prepared(path, "sft", tokenizer=saved_tokenizer(tmp_path)[0])
 

@@ -49,6 +49,13 @@ def test_the_word_train_elsewhere_in_a_path_does_not_let_a_test_file_in(tmp_path
     assert (names(tmp_path)[0], names(tmp_path, split="test")[0]) == ([train], [test])
 
 
+@pytest.mark.parametrize("other", ["testing", "my_evaluation", "held-out", "TestSet", "val/0"])
+def test_other_names_for_held_out_files(tmp_path, other):
+    files(tmp_path, "trainset.jsonl", f"{other}.jsonl")
+    assert names(tmp_path)[0] == ["trainset.jsonl"]
+    assert f"{other}.jsonl is trained on too" in names(tmp_path / "**/*.jsonl")[1]
+
+
 def test_a_test_file_that_a_pattern_takes_in_is_pointed_out(tmp_path):
     files(tmp_path, "train.jsonl", "test.jsonl")
     assert "test.jsonl is trained on too" in names(tmp_path / "*.jsonl")[1]
@@ -64,6 +71,7 @@ def test_held_out_files_are_not_trained_on(tmp_path):
         assert found == ["a.jsonl", "b.jsonl"]
         assert "1 held-out file left out" in notes
     assert "also trained on" in names(tmp_path / "a.jsonl", held_out=10, held_out_path=str(tmp_path / "a.jsonl"))[1]
+    assert "both trained on and held out" in names(tmp_path / "a.jsonl", held_out=10, held_out_path=str(tmp_path))[1]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from stageloom.trainer._text import counted, read_text
 _HUB = "hf:"
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|citation)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
-_HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval", "heldout", "holdout"}
+_HELD_OUT = {"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout"}
 _SPLITS = {"train", "training", *_HELD_OUT}
 
 
@@ -39,11 +39,13 @@ class Found:
             self.sources = [source for source in self.sources if source.files[0] not in shared]
             self.indexed = [prefix for prefix in self.indexed if stem_of(prefix) not in shared]
             self.notes.append(f"{counted(len(shared), 'held-out file')} left out, such as {min(shared)}")
+        elif shared and len(taken) > len(shared):
+            self.notes.append(f"{min(shared)} is both trained on and held out; narrow data.held_out_path")
 
     def like_held_out(self) -> list[str]:
         """A note, if a pattern or a folder has taken in a file such as test.jsonl among others."""
         paths = set(self._paths())
-        named = {path for path in paths if _words(path.name).split("_")[1] in _HELD_OUT}
+        named = {path for path, name in _telling_words(list(paths)).items() if _HELD_OUT & set(name.split("_"))}
         return [f"{min(named)} is trained on too; data.held_out_path leaves it out"] if set() < named < paths else []
 
     def _paths(self) -> list[Path]:
@@ -134,15 +136,13 @@ def _of_split(paths: list[Path], folder: Path, key: str, split: str | None) -> l
     """A folder that has train.jsonl beside test.jsonl must not be trained on whole."""
     if split and not re.fullmatch(r"[\w.-]+", split):
         raise UsageError(f"the split {split} is not a name. A slice needs the datasets library: {key}=hf:{folder}")
-    # A folder that all of them are in tells none apart, whatever it is called.
-    common = os.path.commonpath([path.parent for path in paths])
-    names = {path: _words(os.path.relpath(path, common)) for path in paths}
+    names = _telling_words(paths)
     wanted = [_words(split)] if split else ["_train_", "_training_"]
     chosen = [path for path in paths if any(word in names[path] for word in wanted)]
     # test/train-0.parquet is not for training, if there is also a train/train-0.parquet.
     others = _SPLITS - set("".join(wanted).split("_"))
     chosen = [path for path in chosen if not others & set(names[path].split("_"))] or chosen
-    if split and not chosen and _words(split) in _words(os.path.relpath(common, folder)):
+    if split and not chosen and _words(split) in _words(os.path.relpath(_common(paths), folder)):
         return paths
     if split and not chosen:
         raise UsageError(f"{key} {folder} has no file with {split} in its name; check the split")
@@ -151,8 +151,19 @@ def _of_split(paths: list[Path], folder: Path, key: str, split: str | None) -> l
     return chosen if split or divided else paths
 
 
+def _common(paths: list[Path]) -> str:
+    return os.path.commonpath([path.parent.absolute() for path in paths])
+
+
+def _telling_words(paths: list[Path]) -> dict[Path, str]:
+    """A folder that all of them are in tells none apart, whatever it is called."""
+    common = _common(paths) if paths else ""
+    return {path: _words(os.path.relpath(path, common)) for path in paths}
+
+
 def _words(name: str) -> str:
-    return "_{}_".format("_".join(re.findall(r"[^\W\d_]+|\d+", name.lower())))
+    joined = re.sub(r"(h[eo]ld)[ _-]out|(train|test|val|dev|eval)set", lambda m: m[2] or f"{m[1]}out", name.lower())
+    return "_{}_".format("_".join(re.findall(r"[^\W\d_]+|\d+", joined)))
 
 
 def _saved_dataset(folder: Path, key: str, split: str | None) -> list[Path]:

@@ -125,4 +125,18 @@ def _message(value: object, what: str) -> Message:
         content = "".join(text_of(part["text"], what) for part in content)
     elif content is None and rest.get("tool_calls"):
         content = ""
+    if isinstance(calls := rest.get("tool_calls"), list):
+        rest["tool_calls"] = [_call(each, what) for each in calls]
     return {**said(role, text_of(content, f"the content of {what}")), **rest}
+
+
+def _call(call: object, what: str) -> object:
+    """OpenAI's format has the arguments as a string of JSON, which most templates would put in quotes again."""
+    match call:
+        case {"function": dict(function)} if isinstance(call, dict):
+            return {**call, "function": _call(function, what)}
+        case {"arguments": str(text)} if isinstance(call, dict):
+            with suppress(ValueError, RecursionError):
+                if isinstance(arguments := json.loads(text), dict):
+                    return {**call, "arguments": checked(arguments, what)}
+    return call
