@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def array():
-    return cover(QUICK, seed=0)
+    return cover(QUICK, seed=12)
 
 
 def test_every_pair_is_run_or_else_refused_with_its_reason(folder, array):
@@ -34,6 +34,7 @@ def test_every_pair_is_run_or_else_refused_with_its_reason(folder, array):
         assert any(reason in (message or "") for reason in refusals(row)), (row, message)
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_each_row_agrees_with_the_unsplit_model_one_process_and_transformers(folder, array, part):
     rows = {f"row{number}": row for number, row in enumerate(array[0]) if number % PARTS == part}

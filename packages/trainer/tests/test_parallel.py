@@ -59,22 +59,15 @@ def assert_same_run(tmp_path, name, found, expected, tolerance=2e-5):
         assert copies.setdefault(offsets, values) == values, name
 
 
-def test_every_layout_has_the_losses_and_the_weights_of_one_process(on_ranks, tmp_path):
+def test_all_three_axes_together_have_the_losses_and_the_weights_of_one_process(on_ranks, tmp_path):
     one = on_ranks(train_and_compare_copies, 1, {"one": TIED})["one"]
-    runs = on_ranks(
-        train_and_compare_copies,
-        4,
-        {
-            "data": [*TIED, *layout(2, 2), "pipeline.schedule=zb-h1"],
-            "tensor": [*TIED, *layout(2, 1, 2), "pipeline.schedule=zb-h1", "pipeline.recompute=advance"],
-        },
-    )
+    # test_matrix.py has every two of the three axes.
     cube = [*TIED, *layout(2, 2, 2, "weights"), "pipeline.schedule=zb-h1"]
-    runs |= on_ranks(train_and_compare_copies, 8, {"cube": cube})
+    runs = on_ranks(train_and_compare_copies, 8, {"cube": cube})
     weights = Saved.read(tmp_path / "one")
     for name, found in runs.items():
         assert_same_run(tmp_path, name, found, one)
-        assert len(found.value) == {"cube": 8}.get(name, 4)
+        assert len(found.value) == 8
         assert (tmp_path / name / "sample.txt").read_text() == (tmp_path / "one" / "sample.txt").read_text()
         saved = Saved.read(tmp_path / name)
         assert (saved.manifest["ties"], saved.tensors.entries.keys()) == (

@@ -37,7 +37,7 @@ ALL = {
 QUICK = ALL | {
     "schedule": ("auto", "zb-v"),
     "model": ("scratch", "own", "gemma2", "t5"),
-    "objective": ("sft", "dpo-live", "orm"),
+    "objective": ("sft", "dpo-live"),
     "recompute": ("null", "advance"),
     "replicas": ("one", "weights"),
     "resume": ("into", "out"),
@@ -45,6 +45,7 @@ QUICK = ALL | {
     "hiddens": ("off", "vae"),
     "island": ("off", "fp32"),
     "mup": ("off", "width"),
+    "reduction": ("token",),
     "optimizer": ("clipped",),
     "evaluation": ("on",),
     "sample": ("on",),

@@ -192,7 +192,8 @@ def _judge(name, row):
     found, expected = read_metrics(run), read_metrics(reference)
     precision = "bf16" if row["island"] == "bf16" else row["dtype"]
     for_losses, for_norms = _TOLERANCES[precision]
-    if row["hiddens"] == "vq" and precision != "fp32":  # Rounding can change which code is the nearest.
+    # A latent magnifies rounding, in one process too: a code changes, or the KL moves fast in the first steps.
+    if row["hiddens"] != "off" and precision != "fp32":
         for_losses *= 3
     keys = [key for key in expected[-1] if key.endswith("loss") and (row["evaluation"] == "on" or "held_" not in key)]
     lines = list(zip(found, expected, strict=True))
