@@ -54,6 +54,19 @@ def test_the_top_plan_fits_and_no_named_one_beats_it(seed):
     assert len(ranking.plans) + len(ranking.rejected) == 2 * 5
 
 
+@pytest.mark.parametrize("seed", [5, 6])
+def test_schedules_that_were_not_made_to_fit_could_not_have_won(seed):
+    costs = random_profile(seed)
+    limit = sorted(max(plan.peak_bytes) for plan in every_named_plan(costs, None))[24]
+    fitting = [plan for plan in every_named_plan(costs, limit) if plan.fits]
+    ranking = find_plans(costs, devices=4, global_batch=8, memory_limit=limit, headroom=0, top=2, schedules=KINDS)
+    assert ranking.plans[0].step_seconds == pytest.approx(min(plan.step_seconds for plan in fitting))
+    assert len(ranking.plans) == 2
+    for plan in ranking.plans:
+        alike = [other.step_seconds for other in fitting if str(other.layout) == str(plan.layout)]
+        assert plan.step_seconds == pytest.approx(min(alike))
+
+
 def test_each_rejection_has_its_cause():
     costs = replace(random_profile(0), out_of_memory=(Setting(sequence_length=8, micro_batch=4),))
     ranking = find_plans(costs, devices=2, global_batch=6, memory_limit=3000, schedules=["1f1b"], shard=["none"])

@@ -72,8 +72,21 @@ def pipeline_costs(profile: Profile, layout: Layout, *, global_batch: int, seque
 
 def named(work: Workload, global_batch: int, limit: float | None) -> Plan:
     """On balanced stages, or where those cannot fit, on the nearest that do."""
-    kind = work.layout.schedule
-    plan = balanced = _named_on(work, _placed(work, kind), global_batch, limit)
+    return fitted(work, as_asked(work, global_batch, limit))
+
+
+def as_asked(work: Workload, global_batch: int, limit: float | None, stages: tuple[Stage, ...] | None = None) -> Plan:
+    """The named schedule, with nothing done to meet the limit."""
+    layout, stages = work.layout, stages or _placed(work, work.layout.schedule)
+    costs = work.costs(stages)
+    plain = generate(layout.schedule, stages, work.microbatches, costs=costs)
+    return predict(work, _recomputed(plain, layout.recompute, costs), global_batch, limit)
+
+
+def fitted(work: Workload, asked: Plan) -> Plan:
+    """Recompute, and then move blocks, until the plan meets its limit."""
+    kind, limit = work.layout.schedule, asked.memory_limit
+    plan = balanced = _recomputing(work, asked)
     if limit is None or work.layout.split:
         return plan
     room, recompute = limit, work.layout.recompute != "none"
@@ -83,19 +96,16 @@ def named(work: Workload, global_batch: int, limit: float | None) -> Plan:
         stages = relieved(kind, plan.schedule.stages, work.costs(), work.microbatches, room, recompute)
         if stages == plan.schedule.stages:
             break
-        plan = _named_on(work, stages, global_batch, limit)
+        plan = _recomputing(work, as_asked(work, asked.global_batch, limit, stages))
         room = max(0.0, room - (max(plan.peak_bytes) - limit))
     return plan if plan.fits else balanced
 
 
-def _named_on(work: Workload, stages: tuple[Stage, ...], global_batch: int, limit: float | None) -> Plan:
-    layout = work.layout
-    costs = work.costs(stages)
-    plain = generate(layout.schedule, stages, work.microbatches, costs=costs)
-    as_asked = predict(work, _recomputed(plain, layout.recompute, costs), global_batch, limit)
-    if as_asked.fits or limit is None or layout.recompute in ("none", "layers", "full"):
-        return as_asked
-    mode = layout.recompute or "bubble"
+def _recomputing(work: Workload, asked: Plan) -> Plan:
+    plain, global_batch, limit = asked.schedule, asked.global_batch, asked.memory_limit
+    if asked.fits or work.layout.recompute in ("none", "layers", "full"):
+        return asked
+    mode, costs = work.layout.recompute or "bubble", work.costs(plain.stages)
     try:
         return _within(
             work, global_batch, limit, lambda room: with_recompute(plain, mode, costs=costs, memory_limit=room)

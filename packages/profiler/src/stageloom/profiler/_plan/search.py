@@ -12,7 +12,7 @@ from stageloom.core import UsageError
 from stageloom.profiler._plan.candidates import Candidate, Rejection, Space
 from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.plan import Plan
-from stageloom.profiler._plan.price import named, searched
+from stageloom.profiler._plan.price import as_asked, fitted, named, searched
 from stageloom.profiler._plan.workload import Workload
 from stageloom.profiler._profile import Profile
 from stageloom.profiler._values import Bytes, Checked, Seconds, check_amount, check_count
@@ -30,6 +30,8 @@ _SEARCH_EFFORT = 0.25
 #: Past this many ranks times microbatches, a search takes many seconds, and filling and draining hardly matter.
 _MOST_SEARCHED = 4096
 _SEARCHED_LAYOUTS = 3
+#: A layout this much slower than the last of the best is not expected to catch up in a search.
+_REACH = 1.05
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class _Search:
         early, self.rejected = [*self.rejected, *self.hopeless], []
         for entry in screened:
             slowest = sorted(plan.step_seconds for plan in plans)[self.top - 1] if len(plans) >= self.top else math.inf
-            if entry.seconds >= slowest and (not searches or entry.seconds > 1.05 * slowest):
+            if entry.seconds >= slowest and (not searches or entry.seconds > _REACH * slowest):
                 self._reject(entry, f"about {entry.seconds:.4g} s a step")
                 continue
             self.say(f"pricing {entry.work.layout}")
@@ -166,18 +168,19 @@ class _Search:
                 self.rejected.append(Rejection(candidate.work.layout, "unpriced", detail))
             else:
                 self.say(f"trying {candidate.work.layout}")
-                found.append(self._screen_one(candidate))
+                if entry := self._screen_one(candidate, _REACH * times[self.top - 1] if enough else math.inf):
+                    found.append(entry)
         return sorted(found, key=lambda entry: entry.seconds)
 
-    def _screen_one(self, candidate: Candidate) -> _Screened:
-        trials = []
-        for layout in self._variants(candidate.work):
-            with suppress(UsageError):  # too few blocks for this kind
-                trials.append(self._try(replace(candidate.work, layout=layout)))
+    def _screen_one(self, candidate: Candidate, cutoff: float) -> _Screened | None:
+        """None if every schedule takes longer than `cutoff`."""
+        trials = self._trials(candidate.work, cutoff)
         self.trials += trials
-        fitting = [trial for trial in trials if self.space.limit is None or trial.peak_bytes <= self.space.limit]
-        best = min(fitting, key=lambda trial: trial.step_seconds, default=None)
+        best = min(filter(self._fits, trials), key=lambda trial: trial.step_seconds, default=None)
         guess = min((trial.step_seconds for trial in trials), default=candidate.bound)
+        if trials and guess > cutoff:
+            self.rejected.append(Rejection(candidate.work.layout, "slower", f"at least {guess:.4g} s a step"))
+            return None
         least = min((trial.peak_bytes for trial in trials), default=math.inf)
         return _Screened(best.step_seconds if best else guess, candidate.work, best, least)
 
@@ -188,14 +191,28 @@ class _Search:
             for laps in (2, 4) if kind == "interleaved" else (None,):
                 yield replace(layout, schedule=kind, stages_per_rank=laps)
 
-    def _try(self, work: Workload) -> Trial:
-        """Past a few microbatches a rank, each further one adds the busiest rank's time."""
-        layout, whole = work.layout, work.microbatches
-        count = whole if layout.schedule == "gpipe" else min(whole, max(8, 3 * layout.pipeline))
-        plan = named(replace(work, microbatches=count), self.space.global_batch, self.space.limit)
-        self.spent += len(plan.stages) * count
-        busy = max(sum(span.end - span.start for span in row) for row in plan.simulation.timeline)
-        return Trial(layout, plan.step_seconds + busy * (whole - count) / count, max(plan.peak_bytes))
+    def _trials(self, work: Workload, cutoff: float) -> list[Trial]:
+        """Meeting the limit is slow to plan and only adds time, so it is done for those that could still win."""
+        whole, tried = work.microbatches, []
+        for layout in self._variants(work):
+            count = whole if layout.schedule == "gpipe" else min(whole, max(8, 3 * layout.pipeline))
+            short = replace(work, layout=layout, microbatches=count)
+            with suppress(UsageError):  # too few blocks for this kind
+                tried.append((short, as_asked(short, self.space.global_batch, self.space.limit)))
+        self.spent += sum(len(plan.stages) * short.microbatches for short, plan in tried)
+        if self.recompute == "bubble":  # With no limit in view it may drop more than it must, so its time is no bound.
+            return [_extended(short, fitted(short, plan), whole) for short, plan in tried]
+        trials = [_extended(short, plan, whole) for short, plan in tried]
+        for at, trial in sorted(enumerate(trials), key=lambda item: item[1].step_seconds):
+            beaten = any(self._fits(other) and other.step_seconds <= trial.step_seconds for other in trials)
+            if beaten or min(other.step_seconds for other in trials) > cutoff:
+                break
+            short, plan = tried[at]
+            trials[at] = _extended(short, fitted(short, plan), whole)
+        return trials
+
+    def _fits(self, trial: Trial) -> bool:
+        return self.space.limit is None or trial.peak_bytes <= self.space.limit
 
     def _finish(self, entry: _Screened, may_search: bool) -> Plan | None:
         work, batch, limit = entry.work, self.space.global_batch, self.space.limit
@@ -209,3 +226,10 @@ class _Search:
             with suppress(DoesNotFit):
                 plans.append(searched(replace(work, layout=layout), batch, limit, _SEARCH_EFFORT))
         return min((plan for plan in plans if plan.fits), key=lambda plan: plan.step_seconds, default=None)
+
+
+def _extended(short: Workload, plan: Plan, microbatches: int) -> Trial:
+    """Past a few microbatches a rank, each further one adds the busiest rank's time."""
+    busy = max(sum(span.end - span.start for span in row) for row in plan.simulation.timeline)
+    seconds = plan.step_seconds + busy * (microbatches - short.microbatches) / short.microbatches
+    return Trial(short.layout, seconds, max(plan.peak_bytes))

@@ -93,8 +93,9 @@ class Balance:
         return self._around(edge) - before
 
     def _around(self, edge: int) -> float:
-        ranks = self.loads[self.owners[edge - 1]] ** 4 + self.loads[self.owners[edge]] ** 4
-        return ranks + self.stage_weight * (self._time(edge - 1) ** 4 + self._time(edge) ** 4)
+        prefix, edges = self.prefix, self.edges
+        ranks, cut = self.loads[self.owners[edge - 1]] ** 4 + self.loads[self.owners[edge]] ** 4, prefix[edges[edge]]
+        return ranks + self.stage_weight * ((cut - prefix[edges[edge - 1]]) ** 4 + (prefix[edges[edge + 1]] - cut) ** 4)
 
     def _time(self, stage: int) -> float:
         return self.prefix[self.edges[stage + 1]] - self.prefix[self.edges[stage]]

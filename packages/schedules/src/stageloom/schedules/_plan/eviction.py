@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 from itertools import chain
+from operator import sub
 
 from stageloom.schedules._plan.prices import Price, Prices
 from stageloom.schedules._plan.schedule import Op
@@ -34,7 +35,7 @@ class RankMemory:
         held: float = 0
         for at, (stage, kind, microbatch) in enumerate(self.row):
             own = (stage, microbatch)
-            while held + self._price(at).peak > self.room[at]:
+            while held + (price := self._price(at)).peak > self.room[at]:
                 while live and (-live[0][0] <= at or self.dropped[live[0][1]] == self._size(live[0][1])):
                     heapq.heappop(live)
                 furthest = not live or self.backward[own] > -live[0][0]
@@ -46,7 +47,7 @@ class RankMemory:
                 causes[victim] = at
                 if self.forward[victim] < at:
                     held += self._kept(victim) - before
-            held += self._price(at).change
+            held += price.change
             if kind == "F":
                 heapq.heappush(live, (-self.backward[own], own))
         self._restore(at_least, causes)
@@ -123,8 +124,8 @@ class RankMemory:
         return any(self._needs(key, more)[part] < now for more in range(self.dropped[key] + 1, self._size(key) + 1))
 
     def _slack(self) -> list[float]:
-        peaks = peaks_of([self._price(at) for at in range(len(self.row))], 0)
-        return [room - peak for room, peak in zip(self.room, peaks, strict=True)]
+        priced = [self.prices[s, kind, self.dropped[s, m]] for s, kind, m in self.row]
+        return list(map(sub, self.room, peaks_of(priced, 0)))
 
     def _price(self, at: int) -> Price:
         stage, kind, microbatch = self.row[at]

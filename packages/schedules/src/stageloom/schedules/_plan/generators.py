@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from stageloom.core import UsageError
 from stageloom.schedules._plan import limits, patterns
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks
+from stageloom.schedules._plan.prices import Prices
 from stageloom.schedules._plan.schedule import Op, Schedule, Stage
-from stageloom.schedules._plan.simulator import Simulation, simulate
+from stageloom.schedules._plan.simulator import Outcome
 from stageloom.schedules._plan.squeeze import squeeze
+from stageloom.schedules._plan.validation import check_stages
 
 #: Past this many forwards a step, tuning to the costs takes seconds and gains little: the steady state rules.
 _MOST_TUNED = 2**14
+#: Planning asks for the same few short orders again and again, so up to this many forwards they are kept.
+_MOST_KEPT = 2**13
 
 
 def generate(kind: str, stages: Sequence[Stage], microbatches: int, *, costs: Costs | None = None) -> Schedule:
@@ -31,13 +36,21 @@ def generate(kind: str, stages: Sequence[Stage], microbatches: int, *, costs: Co
     ranks = 1 + max(stage.rank for stage in stages)
     if [stage.rank for stage in stages] != (owners := stage_ranks(kind, ranks, len(stages))):
         raise UsageError(f"{kind} puts its stages on ranks {limits.show(owners)}. Get them from place({kind!r}, ...).")
-    schedule = Schedule(stages, [_pattern(kind, rank, ranks, microbatches, len(stages)) for rank in range(ranks)])
-    costs = costs if len(stages) * microbatches <= _MOST_TUNED else None
+    check_stages(Schedule(stages, [()] * ranks))
+    forwards = len(stages) * microbatches
+    costs = costs if forwards <= _MOST_TUNED else None
+
+    def untuned(*, squeezed: bool) -> Schedule:
+        order = _order if forwards <= _MOST_KEPT else _order.__wrapped__
+        return Schedule(stages, order(kind, tuple(owners), microbatches, squeezed))
+
     if kind in ("v-half", "v-min") or (kind == "zb-v" and (costs or microbatches < 2 * ranks - 1)):
-        return _tightest(schedule, costs)
+        squeezed = untuned(squeezed=True)
+        return _tightest(untuned(squeezed=False), squeezed, costs) if costs else fuse_backwards(squeezed)
+    schedule = fuse_backwards(untuned(squeezed=False))
     if costs is None or kind in ("gpipe", "1f1b", "interleaved"):
-        return fuse_backwards(schedule)
-    return _fuse_in_slack(fuse_backwards(schedule), costs)
+        return schedule
+    return _fuse_in_slack(schedule, costs)
 
 
 def fuse_backwards(schedule: Schedule, unhurried: Callable[[Op], bool] = lambda _: False) -> Schedule:
@@ -57,6 +70,15 @@ def fuse_backwards(schedule: Schedule, unhurried: Callable[[Op], bool] = lambda 
     return Schedule(stages, rows, schedule.recompute)
 
 
+@lru_cache(maxsize=32)
+def _order(kind: str, owners: tuple[int, ...], microbatches: int, squeezed: bool) -> tuple[tuple[Op, ...], ...]:
+    """The published pattern, or its squeezed form for equal stages."""
+    ranks, count = 1 + max(owners), len(owners)
+    rows = [_pattern(kind, rank, ranks, microbatches, count) for rank in range(ranks)]
+    chunks = Schedule([(s, s + 1, rank) for s, rank in enumerate(owners)], rows)
+    return (squeeze(chunks, Costs.unit(count)) if squeezed else chunks).order
+
+
 def _pattern(kind: str, rank: int, ranks: int, microbatches: int, stages: int) -> list[Op]:
     if kind == "gpipe":
         return patterns.gpipe(rank, microbatches)
@@ -70,30 +92,26 @@ def _pattern(kind: str, rank: int, ranks: int, microbatches: int, stages: int) -
     return shapes.get(kind, patterns.dualpipe_v)(rank, ranks, microbatches)
 
 
-def _tightest(schedule: Schedule, costs: Costs | None) -> Schedule:
+def _tightest(schedule: Schedule, squeezed: Schedule, costs: Costs) -> Schedule:
     """The fastest of the pattern and its squeezed forms that needs no more memory than the pattern."""
-    count = len(schedule.stages)
-    chunks = Schedule([(s, s + 1, stage.rank) for s, stage in enumerate(schedule.stages)], schedule.order)
-    squeezed = Schedule(schedule.stages, squeeze(chunks, Costs.unit(count)).order)
-    if costs is None:
-        return fuse_backwards(squeezed)
-    best = fuse_backwards(schedule)
-    result = simulate(best, costs)
+    best, prices = fuse_backwards(schedule), Prices(schedule.stages, costs)
+    result = Outcome(best, prices)
     room = max(result.peak_memory)
     for candidate in map(fuse_backwards, (squeezed, squeeze(schedule, costs))):
-        other = simulate(candidate, costs)
+        other = Outcome(candidate, prices)
         if other.step_time < result.step_time and max(other.peak_memory) <= room:
             best, result = candidate, other
     return _fuse_in_slack(best, costs, result)
 
 
-def _fuse_in_slack(schedule: Schedule, costs: Costs, result: Simulation | None = None) -> Schedule:
+def _fuse_in_slack(schedule: Schedule, costs: Costs, result: Outcome | None = None) -> Schedule:
     """Save an operation wherever the gradient would still arrive before it is wanted."""
     if not costs.overhead and not any(block.split_overhead for block in costs.blocks):
         return schedule
-    result = result or simulate(schedule, costs)
+    prices = Prices(schedule.stages, costs)
+    result = result or Outcome(schedule, prices)
     spans = [span for row in result.timeline for span in row]
     wanted = {(op.stage + 1, op.microbatch): start for op, start, _, _ in spans if op.kind in "IB"}
     finished = {op: end + costs.transfer for op, _, end, _ in spans if op.kind == "W"}
     fused = fuse_backwards(schedule, lambda op: finished[op] < wanted[op.stage, op.microbatch])
-    return fused if max(simulate(fused, costs).peak_memory) <= max(result.peak_memory) else schedule
+    return fused if max(Outcome(fused, prices).peak_memory) <= max(result.peak_memory) else schedule

@@ -32,6 +32,8 @@ def show(value: object) -> str:
 
 def count(name: str, value: object, most: int, least: int = 1) -> int:
     """`value` as a whole number from `least` to `most`."""
+    if type(value) is int and least <= value <= most:  # asking an abstract class is slow
+        return value
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:

@@ -48,7 +48,7 @@ class Prices(dict[tuple[int, str, int], Price]):
         walk = {"F": self._forward, "R": self._recompute, "W": self._weight}.get(kind)
         span = range(self.stages[stage].start, self.stages[stage].stop)
         peak, change = walk(span, dropped) if walk else self._backward(span, dropped, split=kind == "I")
-        price = self[key] = Price(self._seconds(stage, kind, dropped), max(0, peak, change), change)
+        price = self[key] = Price(self.seconds(stage, kind, dropped), max(0, peak, change), change)
         return price
 
     def resident(self, ranks: int) -> list[float]:
@@ -58,7 +58,7 @@ class Prices(dict[tuple[int, str, int], Price]):
             held[rank] += sum(block.state for block in self.costs.blocks[start:stop])
         return held
 
-    def _seconds(self, stage: int, kind: str, dropped: int) -> float:
+    def seconds(self, stage: int, kind: str, dropped: int) -> float:
         blocks = self.costs.blocks[self.stages[stage].start : self.stages[stage].stop]
         seconds: float = self.costs.overhead + sum(getattr(block, part) for block in blocks for part in _PARTS[kind])
         if kind in "RIB":
@@ -75,7 +75,7 @@ class Prices(dict[tuple[int, str, int], Price]):
         for i in span:
             block = self.costs.blocks[i]
             peak = max(peak, held + block.activation + block.transient_forward)
-            held += self._inputs[i] if i in span[:dropped] else block.activation
+            held += self._inputs[i] if i < span.start + dropped else block.activation
         return peak, held
 
     def _recompute(self, span: range, dropped: int) -> tuple[float, float]:
@@ -94,7 +94,7 @@ class Prices(dict[tuple[int, str, int], Price]):
         for i in reversed(span):
             block = self.costs.blocks[i]
             transient = block.transient_input if split else block.transient_backward
-            if i in span[:dropped]:
+            if i < span.start + dropped:
                 held += block.activation - self._inputs[i]
                 transient = max(transient, block.transient_forward)
             peak = max(peak, held + transient)

@@ -14,7 +14,7 @@ from stageloom.schedules._plan.errors import DoesNotFit
 from stageloom.schedules._plan.eviction import Key, RankMemory
 from stageloom.schedules._plan.prices import Prices
 from stageloom.schedules._plan.schedule import Op, Schedule
-from stageloom.schedules._plan.simulator import Simulation, peaks_of, price_row, simulate
+from stageloom.schedules._plan.simulator import Outcome, peaks_of, price_row
 from stageloom.schedules._plan.sizes import parse_bytes
 from stageloom.schedules._plan.validation import validate
 
@@ -53,11 +53,12 @@ def with_recompute(
         raise UsageError("A memory limit needs costs, to know how large the activations are. Give both, or neither.")
     limit = parse_bytes(memory_limit) if isinstance(memory_limit, str) else limits.amount("memory_limit", memory_limit)
     first_choice = full if mode == "full" else _advance(plain) if mode == "advance" else plain
-    if (peak := max(simulate(first_choice, costs).peak_memory)) <= limit:
+    prices = Prices(plain.stages, costs)
+    if (peak := max(Outcome(first_choice, prices).peak_memory)) <= limit:
         return first_choice
-    if (least := max(simulate(full, costs).peak_memory)) > limit:
+    if (least := max(Outcome(full, prices).peak_memory)) > limit:
         raise DoesNotFit(limit, min(least, peak), "This schedule does not fit, even with every block recomputed,")
-    return _Fit(plain, costs, limit, _advance_drops(plain) if mode == "advance" else None).run() or full
+    return _Fit(plain, prices, limit, _advance_drops(plain) if mode == "advance" else None).run() or full
 
 
 def _advance_drops(plain: Schedule) -> dict[Key, int]:
@@ -96,7 +97,9 @@ def _within_one_model(plain: Schedule, costs: Costs | None) -> Schedule:
         for own in blocks
     )
     coarse = Schedule([(s, s + 1, stage.rank) for s, stage in enumerate(plain.stages)], plain.order)
-    fitted = _Fit(coarse, replace(prices.costs, blocks=chunks, reserved=0), len(chunks), None).run()
+    fitted = _Fit(
+        coarse, Prices(coarse.stages, replace(prices.costs, blocks=chunks, reserved=0)), len(chunks), None
+    ).run()
     if fitted is None:
         raise RuntimeError("Dropping chunks failed to meet a bound that one chunk at a time always meets.")
     table = [[len(own) * count for count in row] for own, row in zip(blocks, fitted.recompute, strict=False)]
@@ -111,9 +114,8 @@ def _assemble(plain: Schedule, rows: Sequence[Sequence[Op]], dropped: dict[Key, 
 class _Fit:
     """Drops as little as fits the limit, or `at_least` that much, and rebuilds ahead where there is room."""
 
-    def __init__(self, plain: Schedule, costs: Costs, limit: float, at_least: dict[Key, int] | None) -> None:
-        self.plain, self.costs, self.limit, self.at_least = plain, costs, limit, at_least or {}
-        self.prices = Prices(plain.stages, costs)
+    def __init__(self, plain: Schedule, prices: Prices, limit: float, at_least: dict[Key, int] | None) -> None:
+        self.plain, self.prices, self.limit, self.at_least = plain, prices, limit, at_least or {}
         self.resident = self.prices.resident(plain.ranks)
         self.room = [[limit - held] * len(row) for row, held in zip(plain.order, self.resident, strict=True)]
 
@@ -124,35 +126,35 @@ class _Fit:
                 rank.evict(self.at_least)
             dropped = {key: count for rank in ranks for key, count in rank.dropped.items()}
             schedule = _assemble(self.plain, [rank.with_rebuilds() for rank in ranks], dropped)
-            result = simulate(schedule, self.costs)
+            result = Outcome(schedule, self.prices)
             if max(result.peak_memory) <= self.limit:
                 return self._hoisted(schedule, result, ranks)
             self._allow_for_waiting(schedule, result, everywhere=attempt >= _TRIES // 2)
         return None
 
-    def _allow_for_waiting(self, schedule: Schedule, result: Simulation, everywhere: bool) -> None:
+    def _allow_for_waiting(self, schedule: Schedule, result: Outcome, everywhere: bool) -> None:
         """Take the tensors that waited on each rank out of its room: where they did, or at last throughout."""
-        for row, spans, held, room in zip(schedule.order, result.timeline, self.resident, self.room, strict=True):
+        for row, sizes, held, room in zip(schedule.order, result.memory, self.resident, self.room, strict=True):
             own = peaks_of(price_row(schedule, row, self.prices), 0)
             at = 0
-            for span, peak in zip(spans, own, strict=True):
-                room[at] = min(room[at], self.limit - max(held, span.memory - peak))
-                at += span.op.kind != "R"
+            for op, size, peak in zip(row, sizes, own, strict=True):
+                room[at] = min(room[at], self.limit - max(held, size - peak))
+                at += op.kind != "R"
             if everywhere and room:
                 room[:] = [min(room)] * len(room)
 
-    def _hoisted(self, schedule: Schedule, result: Simulation, ranks: list[RankMemory]) -> Schedule:
+    def _hoisted(self, schedule: Schedule, result: Outcome, ranks: list[RankMemory]) -> Schedule:
         """Move Rs back into earlier waits, if that is faster and still fits."""
         if not schedule.recompute:
             return schedule
         self._allow_for_waiting(schedule, result, everywhere=False)
         rows = [rank.with_rebuilds(idle) for rank, idle in zip(ranks, _idle_times(result), strict=True)]
         hoisted = Schedule(schedule.stages, rows, schedule.recompute)
-        other = simulate(hoisted, self.costs)
+        other = Outcome(hoisted, self.prices)
         return hoisted if other.step_time < result.step_time and max(other.peak_memory) <= self.limit else schedule
 
 
-def _idle_times(result: Simulation) -> list[list[float]]:
+def _idle_times(result: Outcome) -> list[list[float]]:
     """How long each rank waits before each operation other than R."""
     waits: list[list[float]] = []
     for spans in result.timeline:

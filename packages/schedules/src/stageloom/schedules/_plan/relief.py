@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
+from stageloom.schedules._plan.prices import Prices
 from stageloom.schedules._plan.schedule import Schedule, Stage
-from stageloom.schedules._plan.simulator import simulate
+from stageloom.schedules._plan.simulator import Outcome
 
 #: In forwards: the longest step that is judged whole, the longest that is judged at all, and all the work.
 _WHOLE, _LONGEST, _BUDGET = 2**9, 2**13, 2**14
@@ -33,7 +34,7 @@ def relieved(
     def peaks(placement: tuple[Stage, ...], dropping: bool) -> tuple[float, ...]:
         rows = generate(kind, placement, microbatches, costs=costs).order if size <= _WHOLE else order
         table = [(stop - start,) * microbatches for start, stop, _ in placement] if dropping else ()
-        return simulate(Schedule(placement, rows, table), costs).peak_memory
+        return Outcome(Schedule(placement, rows, table), Prices(placement, costs)).peak_memory
 
     def excess(sizes: tuple[float, ...]) -> float:
         return sum(max(0, peak - limit) for peak in sizes)

@@ -155,6 +155,8 @@ def _counts(row: object) -> tuple[int, ...]:
 
 
 def _stage(value: object) -> Stage:
+    if type(value) is Stage and all(type(part) is int and 0 <= part <= limits.MAX_BLOCKS for part in value):
+        return value
     parts = _items("A stage", value)
     if len(parts) != 3:
         raise UsageError(f"A stage must be (start, stop, rank), not {limits.show(value)}.")
@@ -169,7 +171,7 @@ def _rows(order: object) -> tuple[tuple[Op, ...], ...]:
         ops = row.replace(",", " ").split(maxsplit=room) if isinstance(row, str) else _items("Each row of order", row)
         if (room := room - len(ops)) < 0 or len(rows) == limits.MAX_RANKS:
             raise too_large()
-        rows.append(tuple([op if type(op) is Op else _op(op) for op in ops]))
+        rows.append(tuple(ops if set(map(type, ops)) == {Op} else map(_op, ops)))
     return tuple(rows)
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from operator import add, sub
+from functools import cached_property
+from itertools import accumulate, repeat
+from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.prices import Price, Prices
 from stageloom.schedules._plan.schedule import Op, Schedule, Stage
-from stageloom.schedules._plan.validation import execution_order
+from stageloom.schedules._plan.validation import check_parts, execution_order, validate
+
+_PEAK, _CHANGE = attrgetter("peak"), attrgetter("change")
 
 
 class Span(NamedTuple):
@@ -43,40 +47,64 @@ class Simulation:
     timeline: tuple[tuple[Span, ...], ...] = field(repr=False)
 
 
+class Outcome:
+    """The step of a schedule whose parts are known to be right, for passes that try many."""
+
+    def __init__(self, schedule: Schedule, prices: Prices) -> None:
+        self._order = schedule.order
+        priced = [price_row(schedule, row, prices) for row in schedule.order]
+        self.starts, self.ends, waiting = _replay(schedule, priced, prices)
+        held = zip(priced, prices.resident(schedule.ranks), waiting, strict=True)
+        self.memory = [list(map(add, peaks_of(row, resident), accumulate(waits))) for row, resident, waits in held]
+        self.step_time = max(end[-1] for end in self.ends if end)
+        self.peak_memory = tuple(max(sizes, default=prices.costs.reserved) for sizes in self.memory)
+
+    @cached_property
+    def timeline(self) -> tuple[tuple[Span, ...], ...]:
+        ranks = zip(self._order, self.starts, self.ends, self.memory, strict=True)
+        # Calling Span itself goes through Python, and takes twice as long.
+        return tuple(tuple(map(tuple.__new__, repeat(Span), zip(*rank, strict=True))) for rank in ranks)
+
+
 def simulate(schedule: Schedule, costs: Costs) -> Simulation:
     """Validate a schedule and price it."""
-    sequence = execution_order(schedule)
-    prices = Prices(schedule.stages, costs)
-    priced = [price_row(schedule, row, prices) for row in schedule.order]
-    starts, ends, waiting = _replay(schedule, sequence, priced, prices)
-    resident = prices.resident(schedule.ranks)
-    memory = [list(map(add, peaks_of(row, resident[r]), accumulate(waiting[r]))) for r, row in enumerate(priced)]
-    busy = sum(sum(map(sub, end, start)) for start, end in zip(starts, ends, strict=True)) / schedule.ranks
-    step_time = max(end[-1] for end in ends if end)
-    longest_span = max(end[-1] - start[0] for start, end in zip(starts, ends, strict=True) if end)
+    check_parts(schedule)
+    outcome = Outcome(schedule, Prices(schedule.stages, costs))
+    rows = list(zip(outcome.starts, outcome.ends, strict=True))
+    busy = sum(sum(map(sub, end, start)) for start, end in rows) / schedule.ranks
     return Simulation(
-        step_time=step_time,
-        peak_memory=tuple(max(sizes, default=costs.reserved) for sizes in memory),
-        bubble_rate=_idle_share(busy, step_time),
-        span_bubble_rate=_idle_share(busy, longest_span),
-        timeline=tuple(tuple(map(Span, *rank)) for rank in zip(schedule.order, starts, ends, memory, strict=True)),
+        step_time=outcome.step_time,
+        peak_memory=outcome.peak_memory,
+        bubble_rate=_idle_share(busy, outcome.step_time),
+        span_bubble_rate=_idle_share(busy, max(end[-1] - start[0] for start, end in rows if end)),
+        timeline=outcome.timeline,
     )
 
 
 def step_times(schedule: Schedule, placements: Sequence[Sequence[Stage]], costs: Costs) -> list[float]:
     """Only the step time of an order that recomputes nothing, with its stages cut in each of these ways."""
-    rows = [iter(row) for row in schedule.order]
-    sequence, found = [(rank, *next(rows[rank])) for rank in execution_order(schedule)], []
+    rows, remote, transfer = (
+        [iter(row) for row in schedule.order],
+        Prices(schedule.stages, costs).remote,
+        costs.transfer,
+    )
+    steps: dict[tuple[int, str], int] = {}
+    sequence, found = [], []
+    for rank in execution_order(schedule):
+        stage, kind, microbatch = next(rows[rank])
+        hands_on, step = kind != "W", steps.setdefault((stage, kind), len(steps))
+        sequence.append((rank, step, microbatch, hands_on and remote[stage + (kind != "F")], hands_on))
     for stages in placements:
         prices = Prices(stages, costs)
+        seconds = [prices.seconds(stage, kind, 0) for stage, kind in steps]
         free, made = [0.0] * schedule.ranks, [0.0] * schedule.microbatches
-        for rank, stage, kind, microbatch in sequence:
+        for rank, step, microbatch, receives, hands_on in sequence:
             start = free[rank]
-            if kind != "W" and prices.remote[stage + (kind != "F")]:
-                start = max(start, made[microbatch] + costs.transfer)
-            free[rank] = start + prices[stage, kind, 0].seconds
-            if kind != "W":
-                made[microbatch] = free[rank]
+            if receives and (arrival := made[microbatch] + transfer) > start:
+                start = arrival
+            free[rank] = end = start + seconds[step]
+            if hands_on:
+                made[microbatch] = end
         found.append(max(free))
     return found
 
@@ -87,41 +115,55 @@ def price_row(schedule: Schedule, row: Sequence[Op], prices: Prices) -> list[Pri
     if not table:
         return [prices[stage, kind, 0] for stage, kind, _ in row]
     rebuilt = {(stage, microbatch) for stage, kind, microbatch in row if kind == "R"}
+    if not rebuilt:
+        return [prices[s, kind, table[s][m]] for s, kind, m in row]
     return [prices[s, kind, 0 if kind in "IB" and (s, m) in rebuilt else table[s][m]] for s, kind, m in row]
 
 
 def peaks_of(row: Sequence[Price], resident: float) -> list[float]:
     """The most that a rank holds during each operation, apart from tensors that wait to be used."""
-    held = accumulate((price.change for price in row), initial=resident)
-    return [before + price.peak for price, before in zip(row, held, strict=False)]
+    return list(map(add, accumulate(map(_CHANGE, row), initial=resident), map(_PEAK, row)))
 
 
 def _replay(
-    schedule: Schedule, sequence: list[int], priced: list[list[Price]], prices: Prices
+    schedule: Schedule, priced: list[list[Price]], prices: Prices
 ) -> tuple[list[list[float]], list[list[float]], list[list[float]]]:
     """Each operation's start and end, and the change in the bytes that wait on its rank."""
     order, remote, payload, transfer = schedule.order, prices.remote, prices.payload, prices.costs.transfer
     starts: list[list[float]] = [[] for _ in order]
     ends: list[list[float]] = [[] for _ in order]
     waiting: list[list[float]] = [[0] * len(row) for row in order]
-    # A microbatch has one tensor in flight at a time: this is when it was made.
-    made = [0.0] * schedule.microbatches
-    for rank in sequence:
-        done = ends[rank]
-        at = len(done)
-        stage, kind, microbatch = order[rank][at]
-        start = done[-1] if at else 0.0
-        if kind in "FIB":
-            boundary = stage if kind == "F" else stage + 1
-            sent = made[microbatch]
-            if payload[boundary] and sent < start:
-                waiting[rank][bisect_right(done, sent)] += payload[boundary]
-                waiting[rank][at] -= payload[boundary]
-            if remote[boundary] and sent + transfer > start:
-                start = sent + transfer
-            made[microbatch] = start + priced[rank][at].seconds
-        starts[rank].append(start)
-        done.append(start + priced[rank][at].seconds)
+    # A microbatch has one tensor in flight at a time: this is when it was made, and how many stages it has passed.
+    made, passed = [0.0] * schedule.microbatches, [0] * schedule.microbatches
+    owners, last = [stage.rank for stage in schedule.stages], 2 * len(schedule.stages) - 1
+    takers = [*owners[1:], *reversed(owners), 0]
+    awake, awaited = deque(range(len(order))), [-1] * len(order)
+    while awake:
+        rank = awake.popleft()
+        row, costs, begun, done, waits = order[rank], priced[rank], starts[rank], ends[rank], waiting[rank]
+        clock = done[-1] if done else 0.0
+        for at in range(len(done), len(row)):
+            stage, kind, microbatch = row[at]
+            if kind in "FIB":
+                turn, boundary = (stage, stage) if kind == "F" else (last - stage, stage + 1)
+                if passed[microbatch] != turn:
+                    awaited[rank] = microbatch
+                    break
+                sent = made[microbatch]
+                if sent < clock and (size := payload[boundary]):
+                    waits[bisect_right(done, sent)] += size
+                    waits[at] -= size
+                if remote[boundary] and sent + transfer > clock:
+                    clock = sent + transfer
+                made[microbatch], passed[microbatch] = clock + costs[at].seconds, turn + 1
+                if awaited[taker := takers[turn]] == microbatch:
+                    awaited[taker] = -1
+                    awake.append(taker)
+            begun.append(clock)
+            clock += costs[at].seconds
+            done.append(clock)
+    if list(map(len, ends)) != list(map(len, order)):
+        validate(schedule)  # names the deadlock
     return starts, ends, waiting
 
 

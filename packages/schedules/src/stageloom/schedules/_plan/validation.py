@@ -17,13 +17,18 @@ def validate(schedule: Schedule) -> None:
 
 def execution_order(schedule: Schedule) -> list[int]:
     """Validate, and return one rank per operation: running each rank's next operation in turn never has to wait."""
-    _check_stages(schedule)
-    _check_operations(schedule)
-    _check_recompute(schedule)
+    check_parts(schedule)
     return _interleave(schedule)
 
 
-def _check_stages(schedule: Schedule) -> None:
+def check_parts(schedule: Schedule) -> None:
+    """Every check but the one for deadlock."""
+    check_stages(schedule)
+    _check_operations(schedule)
+    _check_recompute(schedule)
+
+
+def check_stages(schedule: Schedule) -> None:
     if not schedule.stages:
         raise UsageError("The schedule has no stages.")
     limits.count("The number of ranks", schedule.ranks, limits.MAX_RANKS)
