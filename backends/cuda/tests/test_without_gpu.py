@@ -136,9 +136,21 @@ def test_the_driver_starts_with_settings_under_which_sends_can_cross(gpus, monke
     gpus.is_available.side_effect = lambda: seen.extend(map(os.environ.get, SAFE))
     CudaBackend().unavailable()
     assert seen == ["1", expected]
+
+
+@pytest.mark.parametrize(
+    ("queues", "loading", "advice"),
+    [
+        ("1", "eager", []),
+        ("1", "LAZY", ["CUDA_MODULE_LOADING=EAGER"]),
+        ("", "", ["CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER"]),
+    ],
+)
+def test_the_warning_asks_for_nothing_that_megatron_refuses(gpus, monkeypatch, recwarn, queues, loading, advice):
+    os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS=queues, CUDA_MODULE_LOADING=loading)
     monkeypatch.setattr(dist, "ProcessGroupNCCL", mock.Mock(), raising=False)
-    with pytest.warns(UserWarning, match="can deadlock unless CUDA starts with CUDA_DEVICE_MAX_CONNECTIONS=32"):
-        CudaBackend().connect(Link("store", 1, [4, 5], "name"))
+    CudaBackend().connect(Link("store", 1, [4, 5], "name"))
+    assert [str(each.message).partition("starts with ")[2].partition(".")[0] for each in recwarn] == advice
 
 
 @pytest.mark.parametrize(("ranks", "interface"), [(1, "lo"), (16, None)])

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from stageloom.core.devices import Link
 
 _AMPERE = (8, 0)
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 # Two ranks may send to each other at once, and each send's kernel spins until the other rank launches its receive.
 # Nothing may hold that launch back: neither a hardware queue that it shares with the send, nor the loading of a
 # kernel on first use, which locks the context until the device is idle.
-_SAFE_SETTINGS = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
+_SAFE_SETTINGS = {_QUEUES: "32", "CUDA_MODULE_LOADING": "EAGER"}
 
 
 class CudaBackend(Accelerator):
@@ -61,7 +62,7 @@ class CudaBackend(Accelerator):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     def connect(self, link: Link) -> Any:
-        if unsafe := [f"{k}={v}" for k, v in _SAFE_SETTINGS.items() if os.environ.get(k, "").upper() != v]:
+        if unsafe := _missing_settings():
             warnings.warn(
                 f"Ranks that send to each other at once can deadlock unless CUDA starts with {' and '.join(unsafe)}. "
                 "Set that in every rank's environment.",
@@ -107,6 +108,12 @@ class CudaBackend(Accelerator):
 
     def _is_ampere(self) -> bool:
         return torch.cuda.get_device_capability(self.device) >= _AMPERE
+
+
+def _missing_settings() -> list[str]:
+    """A number of queues that the user chose stands: Megatron-LM's tensor parallelism refuses any but 1."""
+    missing = [name for name, value in _SAFE_SETTINGS.items() if os.environ.get(name, "").upper() != value]
+    return [f"{name}={_SAFE_SETTINGS[name]}" for name in missing if name != _QUEUES or not os.environ.get(name)]
 
 
 def _world_size() -> int:
