@@ -183,9 +183,10 @@ class Noisy(nn.Module):
         self.masks = []
 
     def inner(self, hidden):
-        inside = nn.functional.dropout(self.up(hidden), 0.5)
+        inside = nn.functional.dropout(self.up(hidden), 0.5, self.training)
         outside = nn.functional.dropout(self.down(inside), 0.5)
-        self.masks.append((inside == 0, outside == 0))
+        if self.training:  # The check of the plan is not.
+            self.masks.append((inside == 0, outside == 0))
         return outside
 
     def forward(self, hidden):
@@ -218,7 +219,7 @@ def test_a_loss_fn_draws_alike_on_all_tensor_ranks_after_a_split_head():
         draws = []
         pipe = build(mesh_of(tensor=2), language_model(layers=1))
         pipe.step(text([4, 4]), lambda *args: (draws.append(torch.rand(()).item()), loss(*args))[1])
-        return draws
+        return draws[-2:]  # The check of the plan comes first.
 
     first, second = run_ranks(check, 2)
     assert first == second

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from stageloom.schedules._plan.search import with_slack
     from stageloom.schedules._runtime.boundary import tracked
     from stageloom.schedules._runtime.measure import BlockProbe
+    from stageloom.schedules._runtime.mesh.tensor_plan import ProvenStyles
     from stageloom.schedules._runtime.message_costs import measure_messages
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "V_KINDS",
     "BlockProbe",
     "PathLike",
+    "ProvenStyles",
     "Span",
     "canonical_kind",
     "canonical_mode",
@@ -44,6 +46,7 @@ __all__ = [
 
 _LAZY = {
     "BlockProbe": "_runtime.measure",
+    "ProvenStyles": "_runtime.mesh.tensor_plan",
     "measure_messages": "_runtime.message_costs",
     "tracked": "_runtime.boundary",
     "with_slack": "_plan.search",

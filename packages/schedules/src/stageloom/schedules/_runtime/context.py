@@ -47,6 +47,8 @@ class StepContext:
         self.gradients = gradients
         self.loss_fn = loss_fn
         self.training = training
+        #: Called before a block runs, with its input, the microbatch, `loss_fn` and its precision.
+        self.check: Callable[[Block, Any, Any, LossFn | None, float], None] | None = None
         self.outputs: dict[int, Packet] | None = {} if keep_outputs else None
         self._backend = backend
         self._device = backend.device

@@ -29,6 +29,7 @@ from stageloom.schedules._runtime.ledger import CountFn, Ledger, Number
 from stageloom.schedules._runtime.links import Links
 from stageloom.schedules._runtime.mesh.reduction import MeshGradients
 from stageloom.schedules._runtime.mesh.spread import Spread
+from stageloom.schedules._runtime.mesh.tensor_check import PlanCheck
 from stageloom.schedules._runtime.microbatches import checksum_of, listed
 from stageloom.schedules._runtime.planner import Planner, digest
 from stageloom.schedules._runtime.result import StepResult
@@ -93,6 +94,8 @@ class Engine:
         code = getattr(loss_fn, "__code__", type(loss_fn))
         gradients = self._gradients(stages, ledger, first=code != self._audited)
         context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index), training=True)
+        if (check := self._plan_check) and check.waiting:
+            context.check = check.before
         stopwatch = Stopwatch(self.backend) if trace is not None else None
         try:
             with self.links.guarded(f"step {index}"):
@@ -105,6 +108,8 @@ class Engine:
                 reports, entries = self._reports(f"the end of step {index}", label, report)
             if any(other != checksum for _, _, other in reports):
                 warnings.warn(_OTHER_DATA, stacklevel=3)
+            while check and check.doubts:
+                warnings.warn(check.doubts.pop(0), stacklevel=3)
             result, factor = ledger.settle(entries, training=True)
             self._finish_modules(index, context.step)
         except BaseException:
@@ -198,6 +203,12 @@ class Engine:
 
     def _working(self) -> AbstractContextManager[None]:
         return self.spread.working() if self.spread else nullcontext()
+
+    @cached_property
+    def _plan_check(self) -> PlanCheck | None:
+        if not self.spread or not self.spread.hooks or self.spread.hooks.plan.proven:
+            return None
+        return PlanCheck(self.spread.hooks, self.spread.weights, self.model, self.backend)
 
     @cached_property
     def _finishers(self) -> list[Callable[[Step], object]]:

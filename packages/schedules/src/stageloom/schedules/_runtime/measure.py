@@ -26,6 +26,7 @@ from stageloom.schedules._runtime.links import Links
 from stageloom.schedules._runtime.materialize import Initializer
 from stageloom.schedules._runtime.mesh.axis import Axis
 from stageloom.schedules._runtime.mesh.spread import check_mesh_options
+from stageloom.schedules._runtime.mesh.tensor_check import blaming_plan
 from stageloom.schedules._runtime.mesh.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.mesh.tensor_plan import TensorStyles
 from stageloom.schedules._runtime.rendezvous import Rendezvous
@@ -160,7 +161,8 @@ def _trying(
     with catalog.borrowed(index, hooks) as block:
         try:
             sample, group = replay.clone_microbatch(sample), hooks.axis if hooks else None
-            with Trial(block, given, backend, kernels, sample, loss_fn, group).ready() as trial:
+            blaming = blaming_plan(block, backend) if hooks and not hooks.plan.proven else nullcontext()
+            with blaming, Trial(block, given, backend, kernels, sample, loss_fn, group).ready() as trial:
                 yield trial
         except Exception as error:
             error.add_note(f"stageloom: while measuring block {index} on the sample")

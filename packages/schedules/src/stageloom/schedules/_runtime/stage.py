@@ -196,6 +196,8 @@ class BlockStage:
 
     def _call(self, block: Block, index: int, value: object, microbatch: object, terms: list[AuxiliaryTerm]) -> object:
         context = self._context
+        if context.check:
+            context.check(block, value, microbatch, context.loss_fn, context.precision(block))
         context.seed(index, block.index)
         try:
             value = block(microbatch if block.index == 0 else value, microbatch)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from stageloom.schedules import TensorSplit
+from stageloom.schedules._internal import ProvenStyles
 from stageloom.trainer._pipeline.config import ParallelConfig
 
 # The last parts of a module's name. GPT-2 has the query, key and value in one matrix.
@@ -27,9 +28,9 @@ _LEFT_WHOLE = ("encoder.embed_tokens", "decoder.embed_tokens", "hiddens.")
 
 def tensor_plan(model: nn.Module, config: ParallelConfig) -> dict[str, str | TensorSplit]:
     """Norms, routers, positions, a latent and a reward model's score stay whole."""
-    plan: dict[str, str | TensorSplit] = dict(config.tensor_plan)
-    if plan:
-        return plan
+    if config.tensor_plan:
+        return dict(config.tensor_plan)
+    plan = ProvenStyles()
     for name, module in model.named_modules():
         if name.startswith(_LEFT_WHOLE):
             continue

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,8 @@ class TensorHooks:
         # The input that was last shared, its version, and what the modules got in its place.
         self._shared: tuple[Tensor, int, Tensor] | None = None
         self._outside: list[Tensor] = []
+        self._originals: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
+        self._off, self._tag = False, 1 + axis.rank
 
     def shrink(self, name: str, parameter: Tensor) -> None:
         parameter.data = self.plan.roles[name].share(parameter.data, self.axis.rank, self.axis.size)
@@ -35,7 +39,7 @@ class TensorHooks:
         entered = set()
         for name, module in dict(modules).items():
             for attribute in self.plan.divided.get(name, ()):
-                setattr(module, attribute, getattr(module, attribute) // self.axis.size)
+                self._change(module, attribute, getattr(module, attribute) // self.axis.size)
             if (split := self.plan.splits.get(name)) is None:
                 continue
             if split.input == "whole":
@@ -50,11 +54,30 @@ class TensorHooks:
             if not entered.isdisjoint(block.modules()):
                 block.register_forward_hook(self._rejoin)
 
+    @contextmanager
+    def unsplit(self, block: nn.Module, *, again: bool) -> Iterator[None]:
+        """Inside, a block that is given whole weights runs alone. It draws as when split, but for between the sums."""
+        originals = [(module, *item) for module in block.modules() for item in self._originals.get(module, {}).items()]
+        present = [(module, attribute, getattr(module, attribute)) for module, attribute, _ in originals]
+        self._off, self._tag = True, -1 - again
+        try:
+            for change in originals:
+                setattr(*change)
+            yield
+        finally:
+            self._off, self._tag = False, 1 + self.axis.rank
+            for change in present:
+                setattr(*change)
+
+    def _change(self, module: nn.Module, attribute: str, value: object) -> None:
+        self._originals.setdefault(module, {})[attribute] = getattr(module, attribute)
+        setattr(module, attribute, value)
+
     def _split_ids(self, module: nn.Embedding) -> None:
         total, share = module.num_embeddings, -(-module.num_embeddings // self.axis.size)
         rows = range(total)[self.axis.rank * share :][:share]
         padding = module.padding_idx
-        module.padding_idx = padding - rows.start if padding is not None and padding in rows else None
+        self._change(module, "padding_idx", padding - rows.start if padding is not None and padding in rows else None)
         module.register_forward_pre_hook(partial(self._look_up, rows, total), with_kwargs=True)
         module.register_forward_hook(self._sum_rows, prepend=True)
 
@@ -65,15 +88,17 @@ class TensorHooks:
             self._outside = [outside]
             return (ids - rows.start).masked_fill_(outside, 0)
 
-        return structure.map_tensors(own, (args, kwargs))
+        return None if self._off else structure.map_tensors(own, (args, kwargs))
 
     def _sum_rows(self, _: nn.Module, __: object, output: Tensor) -> Tensor:
+        if self._off:
+            return output
         summed: Tensor = _apply_sum(output.masked_fill(self._outside.pop()[..., None], 0), self.axis)
         return summed
 
     def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._reseed(1 + self.axis.rank)
-        return structure.map_tensors(self._share, (args, kwargs)) if torch.is_grad_enabled() else None
+        self._reseed(self._tag)
+        return structure.map_tensors(self._share, (args, kwargs)) if torch.is_grad_enabled() and not self._off else None
 
     def _share(self, tensor: Tensor) -> Tensor:
         """Modules that read one input, as the query, key and value do, sum its gradient over the ranks once."""
@@ -86,6 +111,8 @@ class TensorHooks:
     def _leave(self, _: nn.Module, __: object, output: object) -> object:
         self._shared = None
         self._reseed(0)
+        if self._off:
+            return output
         return structure.map_tensors(lambda t: _apply_sum(t, self.axis) if t.is_floating_point() else t, output)
 
     def _forget(self, *_: object) -> None:

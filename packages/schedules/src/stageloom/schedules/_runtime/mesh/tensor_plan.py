@@ -34,6 +34,11 @@ class TensorSplit:
 
 TensorStyles = Mapping[str, str | TensorSplit]
 
+
+class ProvenStyles(dict[str, str | TensorSplit]):
+    """A plan of our own, which tests have compared with the unsplit model, so that a run need not."""
+
+
 _DIVIDE = "divide"
 _STYLES: dict[str, tuple[type[nn.Module], TensorSplit]] = {
     "column": (nn.Linear, TensorSplit(dims={"weight": 0, "bias": 0}, input="whole")),
@@ -68,6 +73,7 @@ class TensorPlan:
         if not isinstance(styles, Mapping):
             raise UsageError("tensor_plan must map patterns of module names to styles, as in {'*.up': 'column'}")
         self._ranks = ranks
+        self.proven = isinstance(styles, ProvenStyles)
         #: By the model's names.
         self.splits: dict[str, TensorSplit] = {}
         self.divided: dict[str, list[str]] = {}

@@ -1,0 +1,211 @@
+"""One block on one input, run whole and split on copies of its weights. Nothing of the real block changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stageloom.core import Backend, Step, UsageError, collect_auxiliary
+from stageloom.core._internal import running
+from stageloom.schedules._runtime import internals, replay, structure
+from stageloom.schedules._runtime.blocks import Block
+from stageloom.schedules._runtime.context import LossFn
+from stageloom.schedules._runtime.ledger import main_term
+from stageloom.schedules._runtime.mesh.tensor_hooks import TensorHooks
+from stageloom.schedules._runtime.mesh.weights import Weight
+
+_IN_PLACE_OF_ZEROS = 0.05
+
+
+@dataclass
+class Run:
+    """What one pass gave, under the words that an error has for it. Gradients are this rank's shares."""
+
+    values: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    #: The shapes of what goes to the next block.
+    shapes: list[torch.Size] = field(default_factory=list)
+    #: Whether the loss had anything to count.
+    counted: bool = True
+
+
+@dataclass
+class Twins:
+    block: Block
+    value: Any
+    microbatch: Any
+    #: Only for the last block.
+    loss_fn: LossFn | None
+    weights: Sequence[Weight]
+    #: The block's modules whose outputs the ranks sum, by name.
+    sums: Mapping[str, nn.Module]
+    hooks: TensorHooks
+    backend: Backend
+    _whole: dict[Weight, Tensor] = field(default_factory=dict)
+    #: What ends with the present pass.
+    _stack: ExitStack = field(default_factory=ExitStack)
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Every tensor rank calls this first. The copies are changed so that a fault cannot hide."""
+        axis = self.hooks.axis
+        for at, weight in enumerate(self.weights):
+            with internals.plain_tensors():
+                own = weight.working.detach()
+            if (dim := weight.role.dim) is None:
+                whole = own.clone()
+            else:
+                places = torch.arange(weight.shape[dim], device=own.device)
+                places = weight.role._replace(dim=0).share(places, axis.rank, axis.size)
+                # Wide shares have nearly the same statistics, and a norm across them would pass for rounding.
+                own = own * (0.5 + axis.rank / (axis.size - 1)) if own.is_floating_point() else own
+                whole = axis.sum_(own.new_zeros(weight.shape).index_copy_(dim, places, own))
+            if whole.is_floating_point() and not whole.any():  # No gradient would pass through it.
+                whole = _noise(whole, at).mul_(_IN_PLACE_OF_ZEROS)
+            self._whole[weight] = whole
+
+    def whole(self, seed: int, like: Run | None = None) -> Run:
+        """With `like`, the same again, but rounded otherwise and with other draws inside the split modules."""
+        unsplit = self.hooks.unsplit(self.block.module, again=like is not None)
+        with self._holding(self._whole) as leaves, unsplit, running(Step(replaying=True)):
+            with _Alone():
+                run, roots, inputs = self._forward(seed, like)
+            found = self._backward(run, roots, inputs, leaves, seed, 0.7 if like else 1.0)
+        for weight in list(found):
+            run.gradients[f"the gradient of {weight.name}"] = self._share(weight, found.pop(weight))
+        return run
+
+    def split(self, seed: int, like: Run | None) -> Run:
+        """As in a step. There is a backward only if the outputs have the shapes of `like`."""
+        axis = self.hooks.axis
+        absent = {weight for weight in self.weights if weight.role.once and axis.rank}
+        shares = {w: torch.zeros_like(t) if w in absent else self._share(w, t) for w, t in self._whole.items()}
+        with self._holding(shares) as leaves, running(Step(tensor=axis, replaying=True)):
+            run, roots, inputs = self._forward(seed, like)
+            if like is None or run.shapes != like.shapes:
+                return run
+            found = self._backward(run, roots, inputs, leaves, seed, 1.0)
+        for weight, gradient in found.items():
+            if weight.role.partial:
+                gradient = axis.sum_(gradient.clone(memory_format=torch.contiguous_format).mul_(weight not in absent))
+            run.gradients[f"the gradient of {weight.name}"] = gradient
+        return run
+
+    def _share(self, weight: Weight, whole: Tensor) -> Tensor:
+        return weight.role.share(whole, self.hooks.axis.rank, self.hooks.axis.size)
+
+    @contextmanager
+    def _holding(self, values: Mapping[Weight, Tensor]) -> Iterator[dict[Weight, nn.Parameter]]:
+        """The block has these weights and no dropout, and afterwards its own weights, buffers and attributes."""
+        with self._stack as stack:
+            for module in self.block.module.modules():
+                stack.callback(_refill, vars(module), dict(vars(module)))
+                stack.callback(setattr, module, "training", module.training)  # A scripted one keeps it elsewhere.
+            for module in self.block.module.modules():
+                module.training = False
+            stack.enter_context(replay.BlockState(self.block.module).restored())
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            leaves = {}
+            for weight, tensor in values.items():
+                for slots, name in weight.slots:
+                    stack.callback(slots.__setitem__, name, slots[name])
+                leaves[weight] = nn.Parameter(tensor, weight.public.requires_grad)
+                leaves[weight].__dict__.update(weight.working.__dict__)
+                weight.hold(leaves[weight])
+            yield leaves
+
+    def _forward(self, seed: int, like: Run | None) -> tuple[Run, list[Tensor], list[Tensor]]:
+        run, inputs = Run(), []
+        for name, module in self.sums.items():
+            self._stack.enter_context(module.register_forward_hook(partial(_tap, name, count(), run, like)))
+        value = microbatch = replay.clone_microbatch(self.microbatch)
+        if self.block.index:
+            tree, tensors = structure.flatten(self.value)
+            inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+            value = structure.unflatten(tree, [tensor.clone() for tensor in inputs])
+        self.backend.seed(seed)
+        with collect_auxiliary() as terms:
+            value = self.block(value, microbatch)
+            if self.loss_fn:
+                term = main_term(self.loss_fn(value, microbatch), training=True)
+                value, run.counted = term.total, bool(term.count)
+        outputs = structure.flatten(value)[1]
+        run.shapes = [output.shape for output in outputs]
+        for at, output in enumerate(outputs):
+            if output.is_floating_point():
+                run.values["the loss" if self.loss_fn else _nth("its output", at)] = output.detach()
+        roots = [*outputs, *(term.total for term in terms)]
+        return run, [root for root in roots if isinstance(root, Tensor) and root.requires_grad], inputs
+
+    def _backward(
+        self,
+        run: Run,
+        roots: list[Tensor],
+        inputs: list[Tensor],
+        leaves: Mapping[Weight, Tensor],
+        seed: int,
+        scale: float,
+    ) -> dict[Weight, Tensor]:
+        """The inputs' gradients go to `run`. Nothing accumulates, even on a weight that the block does not hold."""
+        sources: dict[Weight | str, Tensor] = {_nth("the gradient of its input", at): t for at, t in enumerate(inputs)}
+        sources = {key: tensor for key, tensor in (*sources.items(), *leaves.items()) if tensor.requires_grad}
+        if not roots or not sources:
+            return {}
+        seeds = [(_noise(r, seed + at) if r.dim() else torch.ones_like(r)) * scale for at, r in enumerate(roots)]
+        with torch.autocast(self.backend.device.type, enabled=False):
+            gradients = list(torch.autograd.grad(roots, list(sources.values()), seeds, materialize_grads=True))
+        found = {}
+        for key in sources:
+            gradient = gradients.pop(0).detach().to_dense()
+            gradient = gradient if scale == 1 else gradient / scale
+            if isinstance(key, str):
+                run.gradients[key] = gradient
+            else:
+                found[key] = gradient
+        return found
+
+
+def _tap(name: str, calls: Iterator[int], run: Run, like: Run | None, _: object, __: object, output: object) -> object:
+    """Note a sum, and go on from that of `like`. So rounding never adds up, nor sends a token to another expert."""
+
+    def swap(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        key = _nth(f"the output of {name}", next(calls))
+        run.values[key] = tensor.detach().clone()
+        wanted = like.values.get(key) if like else None
+        return tensor if wanted is None or wanted.shape != tensor.shape else wanted + (tensor - tensor.detach())
+
+    return structure.map_tensors(swap, output)
+
+
+class _Alone(TorchFunctionMode):
+    """A block with collectives of its own has no unsplit form, and ranks that are not checking would not join them."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise UsageError(f"it calls torch.distributed's {func.__name__} itself")
+        return func(*args, **(kwargs or {}))
+
+
+def _noise(like: Tensor, seed: int) -> Tensor:
+    """The same on every rank."""
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(like)
+
+
+def _nth(words: str, at: int) -> str:
+    return f"{words} (number {at + 1})" if at else words
+
+
+def _refill(attributes: dict[str, Any], earlier: Mapping[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(earlier)

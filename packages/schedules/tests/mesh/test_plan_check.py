@@ -1,0 +1,170 @@
+"""A wrong tensor plan is refused in the first step. A right one passes, and trains as if it had not been checked."""
+
+import random
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
+
+from packages.schedules.tests.mesh.models import PLAN, build, language_model, local, loss, mesh_of, text
+from stageloom.core import UsageError, current_step
+from stageloom.core.testing import run_ranks
+from stageloom.schedules import Pipeline
+from stageloom.schedules._runtime.mesh.tensor_plan import ProvenStyles
+
+WIDTH = 16
+MLP = {"*.up": "column", "*.down": "row"}
+
+
+class Mlp(nn.Module):
+    def __init__(self, middle=torch.relu, units=32, zero=False):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, units), nn.Linear(units, WIDTH)
+        self.middle = middle
+        if zero:
+            nn.init.zeros_(self.down.weight)
+
+    def forward(self, hidden):
+        return hidden + self.down(self.middle(self.up(self.norm(hidden))))
+
+
+class Bypassing(Mlp):
+    def forward(self, hidden):
+        return self.down(nn.functional.linear(hidden, self.up.weight, self.up.bias))
+
+
+class Reentrant(Mlp):
+    def forward(self, hidden):
+        return checkpoint(super().forward, hidden, use_reentrant=True)
+
+
+class Routed(Mlp):
+    """Attention with a key bias, whose gradient is all rounding, then experts, and every kind of state."""
+
+    def __init__(self):
+        super().__init__(nn.Dropout(0.3))
+        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.router, self.experts = nn.Linear(WIDTH, 3), nn.ModuleList(Mlp(zero=True) for _ in range(3))
+        self.batch_norm, self.calls = nn.BatchNorm1d(WIDTH), 0
+
+    def forward(self, hidden):
+        self.calls += 1
+        hidden = self.batch_norm(hidden.mul_(1 + random.random() / self.calls))
+        heads = (each(hidden).unflatten(1, (-1, 4)).transpose(0, 1) for each in (self.query, self.key, self.value))
+        mixed = nn.functional.scaled_dot_product_attention(*heads, dropout_p=0.2 * self.training)
+        hidden = super().forward(hidden + self.out(mixed.transpose(0, 1).flatten(1)))
+        gates, chosen = self.router(hidden).softmax(1).max(1)
+        result = torch.zeros_like(hidden)
+        for at, expert in enumerate(self.experts):
+            result[chosen == at] = (gates[chosen == at, None] * expert(hidden[chosen == at])).to(result)
+        return result
+
+
+def fresh_mesh():  # A failure spends a mesh's groups.
+    return DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("tensor",))
+
+
+def squares(output, _):
+    return output.float().square().sum(), len(output)
+
+
+def first_step(blocks, plan, dtype=torch.float32, *, mesh=None, autocast=False, **options):
+    torch.manual_seed(0)
+    random.seed(0)
+    blocks = nn.ModuleList([nn.Linear(WIDTH, WIDTH), *(make() for make in blocks)]).to(dtype)
+    pipe = Pipeline(blocks, "zb-h1", mesh=mesh or fresh_mesh(), tensor_plan=plan, seed=1, kernels={}, **options)
+    with torch.autocast("cpu", torch.bfloat16) if autocast else nullcontext():
+        pipe.step(list(torch.randn(2, 24, WIDTH, dtype=dtype)), squares)
+    return pipe
+
+
+def test_wrong_plans_are_refused_on_every_rank():
+    def across(hidden):
+        return nn.functional.rms_norm(hidden, hidden.shape[-1:])
+
+    def check():
+        softmax, misfit = partial(Mlp, nn.Softmax(-1)), r"block 1 \(Mlp\) fails when tensor_plan splits.*RuntimeError"
+        for blocks, plan, dtype, says in (
+            ([Mlp], MLP | {"*.norm": "between"}, torch.bfloat16, r"gradient of 1\.norm.* 100% away.*only for what"),
+            # Only the second block of its kind is wrong.
+            ([Mlp, softmax], MLP, torch.float32, r"block 2 \(Mlp\) computes: the output of 2\.down.*softmax"),
+            ([partial(Mlp, nn.Softmax(-1), zero=True)], MLP, torch.float16, r"the output of 1\.down"),
+            ([partial(Mlp, across, 2048)], MLP, torch.bfloat16, r"the output of 1\.down"),
+            ([Bypassing, Mlp], MLP, torch.float32, "the gradient of its input.*do not use its weight directly"),
+            ([partial(nn.Linear, WIDTH, 8)], {"1": "column"}, torch.float32, "the loss is.*split_cross_entropy"),
+            ([Mlp], {"*.up": "column"}, torch.float32, misfit),
+            ([Mlp], {"*.down": "row"}, torch.float32, misfit),
+            ([Mlp, Mlp], {"0": "column"}, torch.float32, misfit),
+        ):
+            with pytest.raises(UsageError, match=says):
+                first_step(blocks, plan, dtype)
+        with pytest.raises(UsageError, match=misfit):
+            first_step([Mlp], {"*.up": "column"}, sample=torch.ones(2, WIDTH))
+        for plan, says in (
+            (PLAN | {"*.fused": "column"}, r"the output of 1\.attention\.out.*fused"),
+            ({k: style for k, style in PLAN.items() if style != "between"}, r"head_norm\.weight.*the style 'between'"),
+            ({k: style for k, style in PLAN.items() if style != "divide"}, "'divide' any size"),
+        ):
+            with pytest.raises(UsageError, match=says):
+                build(fresh_mesh(), language_model(layers=1), tensor_plan=plan).step(text([4]), loss)
+        # The head waits for a microbatch that has labels.
+        with pytest.raises(UsageError, match="the loss is"):
+            build(fresh_mesh(), language_model(layers=1)).step(
+                text([4, 4, 4])[1:], lambda logits, each: (logits.sum() * (count := loss(logits, each)[1]), count)
+            )
+
+    run_ranks(check, 2)
+
+
+def test_a_refusal_reaches_the_other_stages():
+    def check():
+        with pytest.raises(UsageError, match=r"the gradient of 2\.norm"):
+            first_step([Mlp, Mlp], MLP | {"2.norm": "between"}, mesh=mesh_of(pipeline=2, tensor=2))
+
+    run_ranks(check, 4)
+
+
+def test_a_right_plan_passes_and_leaves_no_trace():
+    def state(plan, **options):
+        pipe = first_step([Routed], plan, mesh=mesh_of(tensor=2), **options)
+        tensors = [local(t) for p in pipe.parameters() for t in (p, p.grad) if t is not None]
+        tensors += [*dict(pipe.named_buffers()).values(), torch.get_rng_state()]
+        return [t.tolist() for t in tensors], random.random(), pipe.block(1).calls, pipe.block(1).middle.training
+
+    def check():
+        warnings.filterwarnings("error", "tensor_plan")
+        plan = MLP | dict.fromkeys(("*.query", "*.key", "*.value"), "column") | {"*.out": "row"}
+        for options in ({}, {"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"autocast": True}):
+            assert state(plan, **options) == state(ProvenStyles(plan), **options), options
+
+    run_ranks(check, 2)
+
+
+def test_what_cannot_be_compared_is_a_warning():
+    def own_sum(hidden):
+        total = hidden.detach().square().sum(-1, keepdim=True)
+        dist.all_reduce(total)
+        return hidden / total
+
+    def needs_ranks(hidden):
+        return hidden / current_step().tensor.size
+
+    def check():
+        linear = partial(nn.Linear, WIDTH, WIDTH)
+        for blocks, plan, says in (
+            ([partial(Mlp, own_sum)], MLP, "calls torch.distributed's all_reduce"),
+            ([partial(Mlp, needs_ranks)], MLP, "does not run unsplit"),
+            ([Reentrant], MLP, "use_reentrant"),
+            ([partial(Mlp, partial(nn.functional.dropout, p=0.5))], MLP, "random even in eval mode"),
+            ([linear, nn.ReLU, linear], {"1": "column", "3": "row"}, "still split|different inputs"),
+        ):
+            with pytest.warns(UserWarning, match=f"tensor_plan could not be checked on block.*({says})"):
+                first_step(blocks, plan, mesh=mesh_of(tensor=2))
+
+    run_ranks(check, 2)
