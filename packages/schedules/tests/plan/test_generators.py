@@ -151,3 +151,13 @@ def test_a_memory_limit_moves_blocks_to_ranks_with_room(kind, microbatches):
     assert placed(0.85 * peak)[1] <= 0.85 * peak
     assert placed(peak)[0] == placed(10)[0] == balanced
     assert place(kind, 4, 32, costs=costs, memory_limit=0.85 * peak, microbatches=8, recompute=True) == balanced
+
+
+def test_a_memory_limit_counts_the_larger_groups_of_an_uneven_interleaved_step():
+    costs = Costs(blocks=[replace(block, weight_stash=0, state=1) for block in Costs.unit(52).blocks])
+
+    def peak(limit):
+        stages = place("interleaved", 8, 52, costs=costs, stages_per_rank=4, memory_limit=limit, microbatches=23)
+        return max(simulate(generate("interleaved", stages, 23), costs).peak_memory)
+
+    assert peak(limit := 0.97 * peak(None)) <= limit

@@ -25,7 +25,9 @@ def relieved(
     """The nearest placement found on which the schedule fits, or `stages` if it fits there or nowhere."""
     ranks = 1 + max(stage.rank for stage in stages)
     if kind != "gpipe" and len(stages) * microbatches > _WHOLE:  # the others are as full as they get by then
-        microbatches = min(microbatches, 2 * ranks + (microbatches % ranks > 0))
+        # interleaved spreads a remainder over its groups, and holds the largest group in every chunk.
+        group = -(-microbatches // max(1, microbatches // ranks)) if kind == "interleaved" else ranks
+        microbatches = min(microbatches, max(2 * group - 1, 2 * ranks + (microbatches % ranks > 0)))
     if ranks == 1 or (size := len(stages) * microbatches) > _LONGEST:
         return stages
     if costs.reserved + sum(block.state for block in costs.blocks) / ranks > limit:

@@ -171,7 +171,7 @@ def _rows(order: object) -> tuple[tuple[Op, ...], ...]:
         ops = row.replace(",", " ").split(maxsplit=room) if isinstance(row, str) else _items("Each row of order", row)
         if (room := room - len(ops)) < 0 or len(rows) == limits.MAX_RANKS:
             raise too_large()
-        rows.append(tuple(ops if set(map(type, ops)) == {Op} else map(_op, ops)))
+        rows.append(tuple([op if type(op) is Op else _op(op) for op in ops]))
     return tuple(rows)
 
 
