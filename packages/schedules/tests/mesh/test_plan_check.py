@@ -39,9 +39,13 @@ class Bypassing(Mlp):
         return self.down(nn.functional.linear(hidden, self.up.weight, self.up.bias))
 
 
-class Reentrant(Mlp):
+class Checkpointed(Mlp):
+    def __init__(self, middle=torch.relu, reentrant=False):
+        super().__init__(middle)
+        self.reentrant = reentrant
+
     def forward(self, hidden):
-        return checkpoint(super().forward, hidden, use_reentrant=True)
+        return checkpoint(super().forward, hidden, use_reentrant=self.reentrant)
 
 
 class Routed(Mlp):
@@ -95,6 +99,7 @@ def test_wrong_plans_are_refused_on_every_rank():
             # Only the second block of its kind is wrong.
             ([Mlp, softmax], MLP, torch.float32, r"block 2 \(Mlp\) computes: the output of 2\.down.*softmax"),
             ([partial(Mlp, nn.Softmax(-1), zero=True)], MLP, torch.float16, r"the output of 1\.down"),
+            ([partial(Checkpointed, across)], MLP, torch.float32, r"the output of 1\.down"),
             ([partial(Mlp, across, 2048)], MLP, torch.bfloat16, r"the output of 1\.down"),
             ([Bypassing, Mlp], MLP, torch.float32, "the gradient of its input.*do not use its weight directly"),
             ([partial(nn.Linear, WIDTH, 8)], {"1": "column"}, torch.float32, "the loss is.*split_cross_entropy"),
@@ -132,7 +137,7 @@ def test_a_refusal_reaches_the_other_stages():
 
 def test_a_right_plan_passes_and_leaves_no_trace():
     def state(plan, **options):
-        pipe = first_step([Routed], plan, mesh=mesh_of(tensor=2), **options)
+        pipe = first_step([Routed, Checkpointed], plan, mesh=mesh_of(tensor=2), **options)
         tensors = [local(t) for p in pipe.parameters() for t in (p, p.grad) if t is not None]
         tensors += [*dict(pipe.named_buffers()).values(), torch.get_rng_state()]
         return [t.tolist() for t in tensors], random.random(), pipe.block(1).calls, pipe.block(1).middle.training
@@ -160,7 +165,7 @@ def test_what_cannot_be_compared_is_a_warning():
         for blocks, plan, says in (
             ([partial(Mlp, own_sum)], MLP, "calls torch.distributed's all_reduce"),
             ([partial(Mlp, needs_ranks)], MLP, "does not run unsplit"),
-            ([Reentrant], MLP, "use_reentrant"),
+            ([partial(Checkpointed, reentrant=True)], MLP, "use_reentrant"),
             ([partial(Mlp, partial(nn.functional.dropout, p=0.5))], MLP, "random even in eval mode"),
             ([linear, nn.ReLU, linear], {"1": "column", "3": "row"}, "still split|different inputs"),
         ):

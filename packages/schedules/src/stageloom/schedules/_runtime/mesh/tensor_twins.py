@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -112,6 +113,8 @@ class Twins:
             for module in self.block.module.modules():
                 module.training = False
             stack.enter_context(replay.BlockState(self.block.module).restored())
+            if "torch._dynamo" in sys.modules:  # Nothing traced here may serve the step.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
             leaves = {}
