@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stageloom.core import UsageError
+from stageloom.schedules._runtime import payload
 from stageloom.schedules._runtime.blocks import LocalModel
 from stageloom.schedules._runtime.links import Links
 
@@ -30,17 +33,28 @@ class State:
             for index, outline in enumerate(outlines)
             for own, tensor in (*outline.named_parameters(), *outline.named_buffers())
         }
-        entries = whole.state_dict(keep_vars=True)
+        #: The name for each key of each block. A wrapper, such as torch's checkpoint_wrapper, makes keys unlike paths.
+        self._entries = [
+            {own: held.get(id(value)) or self._by_path(at, own) for own, value in _entries(outline).items()}
+            for at, outline in enumerate(outlines)
+        ]
+        entries = _entries(whole)
+        tensors = chain(whole.named_parameters(remove_duplicate=False), whole.named_buffers(remove_duplicate=False))
+        paths = {path: held.get(id(tensor), path) for path, tensor in tensors}  # for a hook that saves copies
         #: The model's keys, each with the name that it goes by here. A tied weight has several keys and one name.
-        self._keys = {key: held.get(id(value), key) for key, value in entries.items()}
+        self._keys = {key: held.get(id(value)) or paths.get(key, key) for key, value in entries.items()}
         self._spellings = defaultdict(list)
         for key, name in self._keys.items():
             self._spellings[name].append(key)
-        in_blocks = {self._name(index, own) for index, outline in enumerate(outlines) for own in outline.state_dict()}
+        in_blocks = {name for block in self._entries for name in block.values()}
         self._known = in_blocks | self._keys.keys()
         self._outside = {key: value for key, value in entries.items() if self._keys[key] not in in_blocks}
+        self._whole = weakref.ref(whole)  # It holds the other ranks' blocks too.
 
     def _name(self, index: int, own: str) -> str:
+        return self._entries[index].get(own) or self._by_path(index, own)
+
+    def _by_path(self, index: int, own: str) -> str:
         """An entry that is neither a parameter nor a buffer, such as extra state, goes by its module's name."""
         names, path = self._names[index], own
         while path not in names:
@@ -52,7 +66,8 @@ class State:
         return {self._name(at, own): value for at, block in blocks for own, value in block.module.state_dict().items()}
 
     def local(self, model: LocalModel) -> dict[str, Any]:
-        return {key: value for name, value in self._own(model).items() for key in self._spellings.get(name, [name])}
+        own = {name: _savable(value) for name, value in self._own(model).items()}
+        return {key: value for name, value in own.items() for key in self._spellings.get(name, [name])}
 
     def whole(self, model: LocalModel, links: Links) -> dict[str, Any]:
         """On the first rank. Each rank holds only one tensor whole at a time."""
@@ -66,24 +81,28 @@ class State:
         links.gather_all("the end of full_state_dict", None)
         if links.grid.own != first:
             return {}
-        found |= {key: _on_host(value) for key, value in self._outside.items()}
-        return {key: found[key if key in self._outside else name] for key, name in self._keys.items()}
+        # A block may have set a buffer that was None, or the reverse.
+        later = {name: value for name, value in found.items() if name not in self._known}
+        latest = _entries(whole) if self._outside and (whole := self._whole()) is not None else {}
+        found |= {self._keys[key]: _on_host(latest.get(key, value)) for key, value in self._outside.items()}
+        return {key: found[name] for key, name in self._keys.items() if name in found} | later
 
     def _pieces(self, model: LocalModel) -> Iterator[_Piece]:
         for name, value in self._own(model).items():
             whole = value.full_tensor() if isinstance(value, DTensor) else value
-            if type(whole) is not Tensor or whole.layout is not torch.strided or whole.is_quantized:
+            if type(whole) is not Tensor or whole.layout is not torch.strided or whole.is_quantized or whole.is_meta:
                 yield name, None, 0, _on_host(whole)
                 continue
             for at, part in enumerate(whole.reshape(-1).split(_PIECE_ELEMENTS)):
-                yield name, whole.shape, at * _PIECE_ELEMENTS, _on_host(part)
+                layout, dense = payload.dense(part.cpu())  # As bytes, since torch cannot unpickle every dtype.
+                yield name, whole.shape, at * _PIECE_ELEMENTS, (layout, payload.host_bytes(dense))
 
     def load(self, model: LocalModel, state: Mapping[str, Any]) -> None:
         """Everything is checked before anything is changed."""
-        if unknown := [key for key in state if key not in self._known]:
+        own = self._own(model)
+        if unknown := [key for key in state if key not in self._known and key not in own]:
             raise UsageError(f"the state has {_some(unknown)}, which the model has not. Pass a state of this model.")
         given = {self._keys.get(key, key): value for key, value in state.items()}
-        own = self._own(model)
         # What a block holds and `model=` does not is in no state of the unsplit model.
         if missing := [name for name in own if name not in given and name in self._spellings]:
             raise UsageError(
@@ -96,10 +115,26 @@ class State:
             block.module.load_state_dict(entries)
 
 
+def _entries(module: nn.Module) -> dict[str, Any]:
+    return module.state_dict(keep_vars=True)
+
+
+def _savable(value: Any) -> Any:
+    """torch.save fails on a DTensor whose share starts inside a storage. This one has the same memory as its own."""
+    if not isinstance(value, DTensor) or not (share := value.to_local()).storage_offset() or not share.is_contiguous():
+        return value
+    start = share.storage_offset() * share.element_size()
+    alias = share.new_empty(0).set_(
+        share.untyped_storage()[start : start + share.nbytes], 0, share.shape, share.stride()
+    )
+    return DTensor.from_local(alias, value.device_mesh, value.placements, shape=value.shape, stride=value.stride())
+
+
 def _assemble(found: dict[str, Any], name: str, shape: torch.Size | None, start: int, part: Any) -> None:
     if shape is None:
         found[name] = part
         return
+    part = payload.restore(part[0], part[1], torch.device("cpu"))
     if not start:
         found[name] = part.new_empty(shape)
     found[name].view(-1)[start : start + len(part)] = part
@@ -118,6 +153,8 @@ def _fitted(name: str, value: Any, into: Any) -> Any:
             f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) and not value.is_meta else "has no values"
         )
         raise UsageError(f"{name} {found} in the state, but the model needs a tensor of shape {tuple(into.shape)}")
+    if isinstance(value, DTensor) and not isinstance(into, DTensor):
+        raise UsageError(f"{name} is one rank's share in the state, but is whole here. Pass a full_state_dict().")
     if isinstance(into, DTensor) and not isinstance(value, DTensor):
         return distribute_tensor(value.detach(), into.device_mesh, into.placements, src_data_rank=None)
     return value
