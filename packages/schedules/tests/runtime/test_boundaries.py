@@ -58,6 +58,8 @@ def _pairs(send, receive, modes=RECOMPUTE_MODES):
 def _send_cargo(way):
     take_way(way)
     _pairs(lambda layers, h: (layers[0](h), _cargo(h)), _check_cargo)
+    # The gradient of sgn is zeros that have no memory.
+    _pairs(lambda layers, h: layers[0](h), lambda layers, h: layers[0](h.sgn()), ["none"])
 
 
 @pytest.mark.parametrize("way", ["gloo", "datagram", "tray"])

@@ -104,3 +104,9 @@ def test_modules():
     assert internals.is_compiled(torch.compile(module))
     module.compile()
     assert internals.is_compiled(module)
+
+
+def test_the_gradient_of_sgn_has_no_memory():
+    x = torch.ones(2, requires_grad=True)
+    assert internals.is_virtual_zero(*torch.autograd.grad(x.sgn().sum(), x))
+    assert not internals.is_virtual_zero(torch.zeros(2))

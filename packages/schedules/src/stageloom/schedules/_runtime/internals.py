@@ -37,6 +37,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_virtual_zero(tensor: Tensor) -> bool:
+    """Whether it is zeros that have no memory, as the gradient of `sgn` is."""
+    return tensor._is_zerotensor()
+
+
 def base(tensor: Tensor) -> Tensor:
     """The tensor that autograd regards this one as a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base

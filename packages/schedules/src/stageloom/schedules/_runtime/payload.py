@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from stageloom.schedules._runtime import internals
+
 #: The dtype's name, the sizes in memory order, the permutation that restores the shape, and if it is on the host.
 Layout = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool]
 
@@ -19,6 +21,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 def dense(tensor: Tensor) -> tuple[Layout, Tensor]:
     """Copies only a tensor with gaps. The order of dimensions in memory is kept: views and dropout depend on it."""
     order = None
+    if internals.is_virtual_zero(tensor):
+        tensor = torch.zeros_like(tensor)
     if not tensor.is_contiguous():
         # `empty_like` shows the dense layout that torch itself would give a copy.
         strides = torch.empty_like(tensor, device="meta").stride()
