@@ -78,6 +78,18 @@ def test_rms_norm_on_strided_and_empty_rows_of_mixed_dtypes():
             torch.testing.assert_close(ours, theirs.to(ours))
 
 
+def test_rms_norm_has_gradients_of_gradients():
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4,))]
+
+    def penalised(output):
+        gradients = torch.autograd.grad(output.sum(), inputs, create_graph=True)
+        return gradients, torch.autograd.grad(output.sum() + sum(each.square().sum() for each in gradients), inputs)
+
+    expected = penalised(torch.rms_norm(inputs[0], (4,), inputs[1], 0.1))
+    torch.testing.assert_close(penalised(get_backend().rms_norm(*inputs, 0.1)), expected)
+
+
 def test_a_simpler_path_keeps_its_place_unless_clearly_beaten():
     assert _tuning.pick({"torch": 1.0, "onednn": 0.95}) == "torch"
     assert _tuning.pick({"torch": 1.0, "onednn": 0.6}) == "onednn"

@@ -95,13 +95,18 @@ class _RmsNorm(torch.autograd.Function):
         norms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         factor: Tensor = norms.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, factor)
+        ctx.eps = eps
         return (wide * factor).mul_(weight).to(dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, factor = ctx.saved_tensors
         x, weight, gradient = (each.to(factor.dtype) for each in (x, weight, gradient))
+        if torch.is_grad_enabled():  # With create_graph, the factor has to depend on x.
+            factor = (x.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+            normal, scaled = x * factor, gradient * weight
+            x_gradient = (scaled - normal * (scaled * normal).mean(-1, keepdim=True)) * factor
+            return x_gradient, (gradient * normal).sum_to_size(weight.shape), None
         product = gradient * x
         # As products with a vector, each sum takes one pass and no temporary.
         rows = product.reshape(factor.numel(), x.shape[-1])
