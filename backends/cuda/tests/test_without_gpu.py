@@ -113,6 +113,13 @@ def test_an_unclaimed_backend_follows_the_caller_or_else_torchrun(gpus, monkeypa
     assert CudaBackend().device == torch.device("cuda", 3)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_launcher_may_give_the_local_rank_alone(gpus, monkeypatch, rank):
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    assert CudaBackend().device == torch.device("cuda", rank)
+    gpus.set_device.assert_called_once_with(torch.device("cuda", rank))
+
+
 def test_each_missing_piece_is_named(gpus, monkeypatch):
     backend = CudaBackend()
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from stageloom.core import get_backend
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Pipeline
-from stageloom.schedules._runtime.inbox import GONE
+from stageloom.schedules._runtime.inbox import GONE, Inbox
 from stageloom.schedules._runtime.peer import Peer
 from stageloom.schedules._runtime.tray import SLOTS, Tray, TrayReader
 
@@ -54,6 +54,21 @@ def test_a_slot_is_not_written_or_moved_until_it_has_been_read():
     tray.close()
     assert holds(last, 3)
     reader.close()
+
+
+def test_only_this_user_can_reach_an_inbox_and_nothing_stays_on_disk(tmp_path, monkeypatch):
+    inbox, mask = Inbox(), os.umask(0)
+    try:
+        folder = Path(inbox.open_door()).parent
+    finally:
+        os.umask(mask)
+    assert folder.stat().st_mode & 0o777 == 0o700
+    (deep := tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    assert inbox.open_door() is None  # too long for a socket's address
+    inbox.close()
+    assert not folder.exists()
+    assert not list(deep.iterdir())
 
 
 def _bytes_by_gloo(rows, patch=None):
