@@ -1,0 +1,4 @@
+version: 1
+dtype: fp16
+keep_fp32:
+- '0'
