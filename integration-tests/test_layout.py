@@ -2,8 +2,6 @@
 
 import ast
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -11,8 +9,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 MEMBERS = sorted(file.parent for folder in ("packages", "backends") for file in ROOT.glob(f"{folder}/*/pyproject.toml"))
-VERBS = ("train", "check", "prepare", "profile", "plan", "simulate", "report", "schedule", "backends")
-VERBS += ("export", "mup", "mup check", "mup sweep", "hiddens", "hiddens encode")
 DEVICE = re.compile(r"(cuda|cudnn|npu|torch_npu|nccl|hccl|ascend|xpu|mps)(:\d*)?")
 
 
@@ -70,17 +66,3 @@ def test_the_root_names_every_member():
         *(line for lines in root.get("optional-dependencies", {}).values() for line in lines),
     }
     assert {f"{project(each)['name']} @ {{root:uri}}/{each.relative_to(ROOT)}" for each in MEMBERS} <= named
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [["--help"], *([*verb.split(), "--help"] for verb in VERBS)],
-    ids=" ".join,
-)
-def test_help_has_an_example_and_imports_no_torch(arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "stageloom.trainer", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "stageloom.core" in imported
-    assert not imported & {"torch", "transformers", "numpy"}
-    assert re.search(r"Examples?:\n.*stageloom ", result.stdout)

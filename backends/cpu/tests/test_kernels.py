@@ -5,7 +5,7 @@ import torch
 
 from stageloom.backends.cpu import _kernels, _tuning
 from stageloom.backends.cpu._kernels import DTYPES, PRODUCTS, paths
-from stageloom.core import get_backend
+from stageloom.core import UsageError, get_backend
 from stageloom.core.testing.conformance._reference import assert_rounds_to
 
 EVERY_PATH = [(dtype, path) for dtype in DTYPES for path in paths(dtype)]
@@ -88,6 +88,12 @@ def test_rms_norm_has_gradients_of_gradients():
 
     expected = penalised(torch.rms_norm(inputs[0], (4,), inputs[1], 0.1))
     torch.testing.assert_close(penalised(get_backend().rms_norm(*inputs, 0.1)), expected)
+
+
+def test_attention_refuses_a_second_derivative_that_it_would_drop():
+    x = torch.randn(1, 2, 4, 8, dtype=torch.float16, requires_grad=True)
+    with pytest.raises(UsageError, match="no second derivative"):
+        torch.autograd.grad(get_backend().attention(x, x, x).sum(), x, create_graph=True)
 
 
 def test_a_simpler_path_keeps_its_place_unless_clearly_beaten():

@@ -7,12 +7,13 @@ import ast
 import os
 from functools import cache
 from importlib.metadata import distribution
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(os.environ.get("MEGATRON_SOURCE") or distribution("megatron-core").locate_file(""))
-SOURCE = Path(__file__).parents[1] / "src/stageloom/megatron"
+SOURCE = Path(find_spec("stageloom.megatron").origin).parent
 SCHEDULES = "pipeline_parallel.schedules"
 
 

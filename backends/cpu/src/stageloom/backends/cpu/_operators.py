@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from stageloom.backends.cpu._torch_private import flash_backward, flash_forward, has_matrix_tiles
+from stageloom.core._internal import refuse_create_graph
 from stageloom.core.devices import TorchOperators
 from stageloom.core.devices._internal import autocast_inputs, join_causal
 
@@ -78,8 +78,8 @@ class _WidenedAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph("The CPU's 16-bit attention", "Use torch's attention with its math kernel.")
         *saved, normaliser, mask = ctx.saved_tensors
         gradients = flash_backward([*_wide(gradient, *saved), normaliser], _additive(mask), *ctx.options)
         return *(each.to(gradient.dtype) for each in gradients), None, None, None

@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import logsigmoid
 
 from stageloom.core import TensorGroup, weight_products
+from stageloom.core._internal import refuse_create_graph
 from stageloom.core.devices import Kernels, TorchKernels
 
 # Few slices mean few kernel launches, and narrow ones stay in a CPU's cache.
@@ -114,8 +114,8 @@ class _LabelLogProbs(torch.autograd.Function):
         return logsigmoid(own - others)[:, 0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph("The fused head", "Compute the logits yourself.")
         hidden, data, labels, own, others, direction = ctx.saved_tensors
         weight, products, cap, kernels, dtype, group = ctx.call
         # The gradient of the label's logit. The other tokens share its negative, in proportion to their probability.

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 
 from stageloom.core import TensorGroup, UsageError, current_step
+from stageloom.core._internal import refuse_create_graph
 
 
 def split_cross_entropy(logits: Tensor, labels: Tensor, vocabulary: int, *, ignore_index: int = -100) -> Tensor:
@@ -49,8 +50,8 @@ class _CrossEntropy(Function):
         return (total - ranks[:, 0].amax(0)).masked_fill(ignored, 0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph("split_cross_entropy", "Leave the head whole.")
         logits, total, columns, here, ignored = ctx.saved_tensors
         slopes = (logits - total[:, None]).exp_().scatter_add_(1, columns[:, None], -here[:, None].to(logits.dtype))
         return slopes.mul_(gradient.masked_fill(ignored, 0)[:, None]), None, None, None
