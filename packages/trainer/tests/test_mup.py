@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from packages.trainer.tests import model_samples as samples
+from packages.trainer.tests.matrix.inputs import tiny_t5
 from stageloom.core import UsageError
 from stageloom.mup import Scaling
 from stageloom.precision import Policy
@@ -229,6 +230,30 @@ def test_a_latent_model_is_unchanged_at_its_base_and_follows_table_3_above_it(bu
     assert (posterior.std().item(), rates[posterior]) == (pytest.approx(0.02 / 4, rel=0.2), pytest.approx(0.01 / 4))
     with pytest.raises(UsageError, match="Give the transform a latent_size"):
         built(*latent, *MUP, "hiddens.transform.q.latent_size=null")
+
+
+def test_what_a_run_adds_to_pretrained_weights_starts_at_mups_size(built, tmp_path, request):
+    def ratios(*settings, heads):
+        standard, scaled = (
+            dict(built("data.tokenizer=bytes", *settings, *mup)[2].named_parameters())
+            for mup in ([], ["mup.base_width=4", f"mup.base_heads={heads}"])
+        )
+        changed = (name for name in standard if not torch.equal(standard[name], scaled[name]))
+        return {name: (scaled[name].norm() / standard[name].norm()).item() for name in changed}
+
+    samples.pretrained("llama", tmp_path / "llama", tie_word_embeddings=False)
+    found = ratios("model.name=llama", "objective.mtp_depth=1", heads=1)
+    assert all(name.startswith("mtp.") for name in found)
+    assert list(found.values()) == pytest.approx([1 / 2] * 8)
+
+    reward = "objective.kind=orm", *pairs(request)
+    assert ratios("model.name=llama", *reward, heads=1) == {"score.weight": pytest.approx(1 / 4)}
+    AutoModelForSequenceClassification.from_pretrained("llama", num_labels=1).save_pretrained("reward")
+    assert ratios("model.name=reward", *reward, heads=1) == {}
+
+    tiny_t5("t5", tied=False, head_size=8)
+    found = ratios("model.name=t5", "model.lora_rank=2", *LATENT[1:4], heads=2)
+    assert found == {"hiddens.hidden_transforms.0.hiddens_to_mean_logvar.weight": pytest.approx(1 / 4, rel=0.3)}
 
 
 def trained_or_checked(job):

@@ -15,6 +15,7 @@ from stageloom.schedules import Pipeline
 from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model, build_model
 from stageloom.trainer._model.families import FAMILIES
+from stageloom.trainer._model.keys import SCORE
 from stageloom.trainer._mup.factors import Factors, combine, split_groups, spread
 from stageloom.trainer._mup.folds import absorbed_multipliers, family_record, own_record
 from stageloom.trainer._mup.sizes import Size, resized, resized_settings, size_of
@@ -79,8 +80,9 @@ def scale_model(job: Job, model: Model) -> Model:
         summary += f", and {size.layers / mup.base_layers:g} times its depth of {mup.base_layers}"
     factors = combine(module, found)
     if is_pretrained:
-        factors = {name: each._replace(initial=1.0) for name, each in factors.items()}
-        summary += ". The weights are pretrained, so only the rates are scaled"
+        added = _added(job, module)
+        factors |= {name: each._replace(initial=1.0) for name, each in factors.items() if not name.startswith(added)}
+        summary += ". Of the pretrained weights, only the rates are scaled"
     if has_multipliers:
         scaling.apply(module, rescale=True)
     else:
@@ -119,6 +121,13 @@ def scaling_record(model: Model) -> dict[str, Any] | None:
     return model.scaling.to_dict() if isinstance(model, ScaledModel) else None
 
 
+def _added(job: Job, module: nn.Module) -> tuple[str, ...]:
+    """How the names begin of what a run draws anew beside pretrained weights. Adapters keep peft's values."""
+    stored = job.model.checkpoint.entries.get(SCORE) if job.model.checkpoint else None
+    has_score = stored is not None and hasattr(module, "score") and stored.shape == module.get_parameter(SCORE).shape
+    return "mtp.", "hiddens.", "latent_projection.", *(() if has_score else (SCORE,))
+
+
 def _narrow_and_wider(job: Job) -> tuple[Job, Job]:
     """The base model, and one of twice its width. Neither has weights."""
     mup, size = job.config.mup, size_of(job)
@@ -145,11 +154,12 @@ def _scale(job: Job, module: nn.Module, base: Job, doubled: Job) -> tuple[Scalin
         {"init": _own_init(module, base)} if model.function else {"init": "constant", "depth": _depth(job, module)}
     )
     scaling = _from_models(job, module, narrow, wider, output_mult=mup.output_mult, **options)
+    drawn = [(name, Factors(initial=scale.init_scale)) for name, scale in scaling.parameters.items()]
     if not model.name or model.from_scratch:
-        return scaling, ((name, Factors(initial=scale.init_scale)) for name, scale in scaling.parameters.items())
+        return scaling, drawn
     family = FAMILIES[job.model.settings["model_type"]]
     multipliers = absorbed_multipliers(module, family, scaling, mup.output_mult)
-    return scaling, ((name, Factors.absorbing(factor)) for name, factor in multipliers)
+    return scaling, [*drawn, *((name, Factors.absorbing(factor)) for name, factor in multipliers)]
 
 
 def _own_init(module: nn.Module, base: Job) -> str:
