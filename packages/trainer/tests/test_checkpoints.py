@@ -115,6 +115,34 @@ def test_what_may_change_and_what_may_not(on_ranks, tmp_path):
         assert runs[f"refused-a-{number}"].metrics == runs["a"].metrics
 
 
+OWN = """
+from torch import nn
+
+class Renamed(nn.Tanh): ...
+
+def first(vocabulary, kind=nn.Tanh):
+    return nn.Sequential(nn.Embedding(vocabulary, 8), kind(), nn.Linear(8, vocabulary))
+
+def later(vocabulary):
+    return first(vocabulary, Renamed)
+"""
+
+
+def test_a_run_whose_class_was_renamed_has_a_way_on(on_ranks, tmp_path):
+    (tmp_path / "renamed.py").write_text(OWN)
+    first, later = ([*TEN, f"model.function=renamed.py:{name}"] for name in ("first", "later"))
+    cases = {"a": first, "refused-a-renamed": later, "a-on": [*later, "checkpoint.check_classes=false"]}
+    runs = on_ranks(from_step_5, 1, cases)
+    cases = {"more": [*later, "run.dir=a-on", "train.steps=11"], "refused": [*later, "run.dir=a"]}
+    runs |= on_ranks("train", 1, cases)
+    assert "module 1 was Tanh and is now Renamed" in runs["refused-a-renamed"].refusal
+    assert "checkpoint.check_classes=false" in runs["refused-a-renamed"].refusal
+    assert "resumed      step 5" in runs["a-on"].out
+    assert losses(runs["a-on"]) == losses(runs["a"])
+    assert "resumed      step 10" in runs["more"].out
+    assert "nothing was trained; model.function was" in runs["refused"].refusal
+
+
 def copying_beside_the_step(job):
     start = protection.Protection.__init__
     if "aside" in job.config.run.dir:

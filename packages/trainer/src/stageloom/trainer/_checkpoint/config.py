@@ -9,6 +9,7 @@ from stageloom.trainer._config.checks import check_range
 class CheckpointConfig:
     every: int = 500
     keep: int = 2
+    check_classes: bool = True
 
     def check(self) -> None:
         check_range("checkpoint.every", self.every, 0, 10**9)

@@ -97,7 +97,9 @@ def check_same_model(saved: Record, now: Record, folder: Path) -> None:
     _refuse(folder, "another model", [f"{name} is gone" for name in was if name not in shapes])
     _refuse(folder, "another model", [f"{name} is new" for name in shapes if name not in was])
     _refuse(folder, "another model", _changed(was, shapes, "the shape of ").values())
-    _refuse(folder, "another model", _changed(saved["classes"], now["classes"], "module ").values())
+    if now["config"]["checkpoint"]["check_classes"]:
+        renamed = "If a class has only been renamed, pass checkpoint.check_classes=false. "
+        _refuse(folder, "another model", _changed(saved["classes"], now["classes"], "module ").values(), renamed)
     changed = {key: words for key, words in changed_settings(saved["config"], now["config"]).items() if "mup." in key}
     # A latent model's scaling leaves out what is absorbed in its weights.
     if _scaling(saved["mup"]) != _scaling(now["mup"]) or changed.keys() & _PART_OF_THE_SCALING:
@@ -109,12 +111,12 @@ def _scaling(record: Record | None) -> Scaling | None:
     return None if record is None else Scaling.from_dict(record)
 
 
-def _refuse(folder: Path, what: str, differences: Iterable[str]) -> None:
+def _refuse(folder: Path, what: str, differences: Iterable[str], advice: str = "") -> None:
     if found := list(differences):
         listed = "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")
         raise UsageError(
             f"{folder} holds a run with {what}: {listed}. "
-            "Change that back to resume it, or start a new run with run.dir=..."
+            f"{advice}Change that back to resume it, or start a new run with run.dir=..."
         )
 
 

@@ -34,7 +34,7 @@ from stageloom.trainer._training.step import Stepper, require_finite
 
 _BEARS_ON_THE_RESULT = (
     *("optimizer.", "precision.", "hiddens.", "mup.", "train.global_batch"),
-    *("model.dropout", "model.lora_dropout", "model.balancing_weight"),
+    *("model.function", "model.dropout", "model.lora_dropout", "model.balancing_weight"),
     *(f"objective.{key}" for key in ("reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")),
 )
 
