@@ -9,6 +9,7 @@ A row trains for four steps, and has to agree with three things that share none 
 import gc
 import io
 import json
+import math
 import os
 from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 from dataclasses import replace
@@ -192,7 +193,7 @@ def _judge(name, row):
     found, expected = read_metrics(run), read_metrics(reference)
     precision = "bf16" if row["island"] == "bf16" else row["dtype"]
     for_losses, for_norms = _TOLERANCES[precision]
-    # A latent magnifies rounding, in one process too: a code changes, or the KL moves fast in the first steps.
+    # In one process too, rounding can change a code, or switch one of T5's ReLUs and so the signs of Adam's first step.
     if row["hiddens"] != "off" and precision != "fp32":
         for_losses *= 3
     keys = [key for key in expected[-1] if key.endswith("loss") and (row["evaluation"] == "on" or "held_" not in key)]
@@ -225,4 +226,5 @@ def _judge(name, row):
 
 
 def _gap(found, expected, floor):
-    return abs(found - expected) / max(abs(expected), floor)
+    gap = abs(found - expected) / max(abs(expected), floor)
+    return math.inf if math.isnan(gap) else gap  # max() passes over a NaN that is not first.
