@@ -106,3 +106,18 @@ def test_runs_listen_on_loopback_share_no_port_or_folder_and_stop_on_ctrl_c(stag
     assert leaves_nothing(run)
     steps = [line["step"] for line in run.metrics()]
     assert steps == list(range(1, len(steps) + 1))
+
+
+@needs_proc
+def test_no_rank_connects_while_another_is_still_to_be_forked(stageloom, tmp_path):
+    slow_forks = """
+        import os, time
+        from stageloom.trainer._launch import ranks
+        def note(word):
+            with open("order", "a") as file:
+                file.write(word)
+        os.register_at_fork(before=lambda: (time.sleep(0.3), note("fork ")))
+        ranks.init_distributed = lambda **_: (note("join "), time.sleep(0.5), os._exit(1))
+    """
+    stageloom("check", "parallel.pipeline=2", fault=slow_forks).wait()
+    assert (tmp_path / "order").read_text().split() == ["fork", "fork", "join", "join"]

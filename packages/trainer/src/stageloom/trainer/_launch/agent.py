@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,17 @@ from stageloom.trainer._text import printable
 POLL_SECONDS = 0.05
 # Counted in polls, since Ctrl-Z stops this process too. A profiler stops a rank only for moments.
 _POLLS_UNTIL_STOPPED = 40
+_ALL_STARTED = "all.started"
+
+
+def wait_until_all_started(scratch: Path) -> None:
+    """For a rank, before it connects to the store.
+
+    The store's thread looks up each caller's name. A rank that is forked just then inherits the resolver's lock held,
+    and hangs in its own lookup.
+    """
+    while not (scratch / _ALL_STARTED).exists():
+        time.sleep(0.002)
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,9 @@ class Agent(LocalElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         for record in (*self._scratch.glob("*.failure"), *self._scratch.glob("*.result")):
             record.unlink()
+        (self._scratch / _ALL_STARTED).unlink(missing_ok=True)
         pids: dict[int, Any] = super()._start_workers(worker_group)
+        (self._scratch / _ALL_STARTED).touch()
         living = {process.pid: process for process in multiprocessing.active_children()}
         self._ranks = {self._first_rank + local: living.get(pid) for local, pid in pids.items()}
         self._stopped_for.clear()

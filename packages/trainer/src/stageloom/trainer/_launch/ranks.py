@@ -15,7 +15,7 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec
 
 from stageloom.core import RankError, UsageError, get_backend, init_distributed
 from stageloom.trainer._launch import torchrun
-from stageloom.trainer._launch.agent import POLL_SECONDS, Agent, Policy
+from stageloom.trainer._launch.agent import POLL_SECONDS, Agent, Policy, wait_until_all_started
 from stageloom.trainer._launch.collector import collect_only_new_objects
 from stageloom.trainer._launch.failures import Cause, Failure, RanksFailedError
 from stageloom.trainer._launch.rendezvous import LoopbackRendezvous
@@ -79,6 +79,7 @@ def _rank_main(
     timeout: float,
 ) -> None:
     die_on_stop()
+    wait_until_all_started(scratch)
     for name, value in inherited.items():
         os.environ.pop(name, None)
         os.environ.update({name: value} if value else {})
