@@ -72,10 +72,6 @@ class PlainKernels(TorchKernels):
         use_huge_pages(gradient.data_ptr(), gradient.nbytes)
         return gradient.zero_()
 
-    def add_embedding_gradient(self, into: Tensor, gradient: Tensor, indices: Tensor) -> None:
-        # The reverse of an accelerator: here index_add_ keeps the order and index_put_ races.
-        into.index_add_(0, indices, gradient.to(into.dtype))
-
 
 class _Chosen(PlainKernels):
     """Sends each product to the path that was chosen for its dtype."""

@@ -26,5 +26,8 @@ class TorchKernels:
             into.add_(torch.mm(gradient.t(), inputs))
 
     def add_embedding_gradient(self, into: Tensor, gradient: Tensor, indices: Tensor) -> None:
-        # On an accelerator index_add_ uses atomics, whose order varies, while index_put_ sorts the indices.
-        into.index_put_((indices,), gradient.to(into.dtype), accumulate=True)
+        # On the host index_put_'s threads race. On an accelerator it sorts the indices, and index_add_ uses atomics.
+        if into.is_cpu:
+            into.index_add_(0, indices, gradient.to(into.dtype))
+        else:
+            into.index_put_((indices,), gradient.to(into.dtype), accumulate=True)
