@@ -108,8 +108,7 @@ def test_runs_listen_on_loopback_share_no_port_or_folder_and_stop_on_ctrl_c(stag
     assert steps == list(range(1, len(steps) + 1))
 
 
-@needs_proc
-def test_no_rank_connects_while_another_is_still_to_be_forked(stageloom, tmp_path):
+def test_no_rank_connects_while_another_is_still_to_be_forked(stageloom, tmp_path, forked_ranks):
     slow_forks = """
         import os, time
         from stageloom.trainer._launch import ranks
