@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
+from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.profiler._plan.layout import Layout
@@ -148,16 +149,26 @@ def _search(work: Workload, stages: tuple[Stage, ...] | None, effort: float, roo
     return found if mode == "bubble" and room else with_recompute(found, mode, costs=costs, memory_limit=room)
 
 
+class _Untimed(Workload):
+    """Every block takes the same time, and nothing else takes any."""
+
+    def costs(self, *arguments: Any, **options: Any) -> Costs:
+        costs = super().costs(*arguments, **options)
+        blocks = (replace(b, forward=1, backward_input=1, backward_weight=1, split_overhead=0) for b in costs.blocks)
+        return replace(costs, blocks=tuple(blocks), transfer=0, overhead=0, message_overhead=0)
+
+
 def _leanest(work: Workload, global_batch: int) -> Plan:
-    """It does not depend on the limit, so the limit that a refusal names can always be met."""
+    """It depends on neither the limit nor the timings, so the next run can meet the limit that a refusal names."""
+    untimed = _Untimed(**{field.name: getattr(work, field.name) for field in fields(work)})
 
     def order(stages: tuple[Stage, ...] | None, room: float) -> Schedule:
         try:
-            return _search(work, stages, 0, room)
+            return _search(untimed, stages, 0, room)
         except DoesNotFit as refusal:
             return order(stages, max(refusal.smallest_limit, 1.001 * room))
 
-    plans = [predict(work, order(stages, 1), global_batch, None) for stages in _placements(work)]
+    plans = [predict(work, order(stages, 1), global_batch, None) for stages in _placements(untimed)]
     return min(plans, key=lambda plan: max(plan.peak_bytes))
 
 
