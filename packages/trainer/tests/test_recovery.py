@@ -92,7 +92,8 @@ def test_used_up_restarts_leave_the_last_step_on_disk_and_a_mistake_is_not_retri
 
     resumed = stageloom("train").succeeds()
     assert "resumed      step 3, from run/checkpoints/step-00000003" in resumed.out
-    assert exact(resumed.metrics()) == exact(stageloom("train", "run.dir=calm").succeeds().metrics("calm"))
+    calm = stageloom("train", "run.dir=calm", *pinned("run")).succeeds()
+    assert exact(resumed.metrics()) == exact(calm.metrics("calm"))
 
 
 def test_a_replica_whose_shard_of_a_weight_is_empty_restarts_from_memory(stageloom, tmp_path):
