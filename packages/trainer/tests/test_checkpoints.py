@@ -97,6 +97,8 @@ def test_what_may_change_and_what_may_not(on_ranks, tmp_path):
     cases = {"a": TEN, "a-same": TEN, "a-flipped": TEN, "refused-a-allflipped": TEN, "a-half": half}
     cases |= {"again": [*TEN, "run.dir=a"], "a-batch": [*TEN, "train.global_batch=14"], "b": half, "b-full": TEN}
     cases |= {"refused": [*TEN, "run.dir=a", "optimizer.lr=1"]}
+    means = ["train.steps=1", "objective.reduction=microbatch"]
+    cases |= {"means": means, "refused-regrouped": [*means, "run.dir=means", "train.micro_batch=3"]}
     cases |= {f"refused-a-{number}": [*TEN, setting] for number, setting in enumerate(refusals)}
     runs = on_ranks(from_step_5, 2, cases)
 
@@ -105,6 +107,7 @@ def test_what_may_change_and_what_may_not(on_ranks, tmp_path):
     assert "No checkpoint is whole" in runs["refused-a-allflipped"].refusal
     assert "has finished its 10 steps" in runs["again"].out
     assert "nothing was trained; optimizer.lr was 0.01 and is now 1.0" in runs["refused"].refusal
+    assert "nothing was trained; train.micro_batch was 2 and is now 3" in runs["refused-regrouped"].refusal
     assert not list((tmp_path / "memory").iterdir())
     for name in ("a-half", "b-full"):
         assert losses(runs[name])[::2] == pytest.approx(losses(runs["a"])[::2], rel=5e-3)

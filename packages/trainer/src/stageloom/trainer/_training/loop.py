@@ -62,7 +62,8 @@ def _leave_finished(config: Config, start: Start, recorder: Recorder) -> None:
         f"{''.join(f'; {change}' for change in changes.values())}. "
         "Raise train.steps to go on with it, or start a new run with run.dir=..."
     )
-    if any(key.startswith(_BEARS_ON_THE_RESULT) for key in changes):
+    regrouped = "train.micro_batch" in changes and config.objective.reduction != "token"
+    if regrouped or any(key.startswith(_BEARS_ON_THE_RESULT) for key in changes):
         raise UsageError(message)
     recorder.say(message)
 
