@@ -271,10 +271,8 @@ def test_on_two_ranks_the_links_are_measured_and_predicted_peaks_are_the_real_on
     assert profile.network.between_nodes is None
     assert first[-1][-1] is not None
     for layout, predicted, real, limit in first + second:
-        # After a long warm-up, a rank that falls behind can get the other's tied gradient at its peak, unpriced.
-        early = 4 * 1024 * WIDTH * (layout.schedule in ("gpipe", "zb-h2"))
-        assert real <= (limit or max(1.03 * predicted, predicted + early)), layout
-        # A tied gradient may or may not arrive before the rank's last backward, and the prediction allows for it.
+        assert real <= (limit or 1.03 * predicted), layout
+        # A peak in the head's first backward is priced with both a gradient and the product that is added to it.
         assert predicted - 4 * 1024 * WIDTH <= 1.03 * real, layout
 
 

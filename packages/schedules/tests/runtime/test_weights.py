@@ -1,5 +1,7 @@
 """Tied and frozen weights, tensors from outside the blocks, and gradient sinks."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch import nn
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import KINDS, RECOMPUTE_MODES, Pipeline, Schedule
+from stageloom.schedules._runtime.links import Links
 
 from .reference import WIDTH, Apply, assert_matches, batches, counted, first, layer, linear, mlp, squared_error, unsplit
 
@@ -49,6 +52,32 @@ def _train_tied(kind):
 def test_tied_copies_stay_equal_to_the_bit():
     copies = run_ranks(_train_tied, 3, "zb-h1")
     assert all(torch.equal(copy, copies[0]) for copy in copies)
+
+
+def _with_a_late_holder():
+    """When the first rank's backward ended, and when the others sent their gradients."""
+    blocks, moments, send = _tied(), [], Links.send_tie
+    pipe = Pipeline(blocks, "gpipe")
+
+    def dawdle(_):
+        time.sleep(0.3)
+        moments.append(time.monotonic())
+
+    def sending(*arguments):
+        moments.append(time.monotonic())
+        send(*arguments)
+
+    if dist.get_rank():
+        Links.send_tie = sending
+    else:
+        blocks[0].weight.register_hook(dawdle)
+    pipe.step(batches([2]), squared_error)
+    return moments
+
+
+def test_a_tied_gradient_is_not_sent_to_a_rank_that_may_still_be_at_its_peak():
+    late, *others = run_ranks(_with_a_late_holder, 3)
+    assert max(late) < min(moment for sent in others for moment in sent)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from stageloom.profiler._plan.update import spread_ties
 from stageloom.profiler._plan.workload import Workload
-from stageloom.profiler._profile import BlockProfile, Tie
+from stageloom.profiler._profile import BlockProfile
 from stageloom.schedules import BlockCost, Costs, Schedule, Simulation, simulate
 from stageloom.schedules._internal import Span
 
@@ -35,14 +33,11 @@ def simulate_step(work: Workload, schedule: Schedule) -> Simulation:
         resting[rank] += sum(block.state for block in costs.blocks[start:stop])
         extra[rank] = max(extra[rank], *(block.transient_optimizer for block in blocks[start:stop]))
     ties, shards = spread_ties(work, schedule), 1 if work.layout.shard == "none" else work.layout.data
-    # Tensor ranks sum a copy of the gradients that each holds whole, and compare it with their own. Ties come next.
-    for rank, size in enumerate(replicated):
-        arrived = sum(tie.gradients * (len(ranks) - 1) for tie, ranks in ties if size and rank in ranks)
-        extra[rank] = max(extra[rank], (2 * size + arrived) / shards)
-    rows = _with_early_arrivals(rows, ties)
+    # Tensor ranks sum a copy of the gradients that each holds whole, and compare it with their own.
+    extra = [max(more, 2 * size / shards) for more, size in zip(extra, replicated, strict=True)]
     for tie, ranks in ties:
-        for rank in ranks:  # the other holders' gradients, their sum, and what arrives early for the next tie
-            others = (other.gradients * (len(held) - 1) for other, held in ties if rank in held and other is not tie)
+        for rank in ranks:  # the other holders' gradients, their sum, and another tie's that may still be leaving
+            others = (other.gradients for other, held in ties if rank in held and other is not tie)
             extra[rank] = max(extra[rank], tie.gradients * (len(ranks) + (len(ranks) > 2)) + max(others, default=0))
     peaks = (max([held + more, *(s.memory for s in row)]) for held, more, row in zip(resting, extra, rows, strict=True))
     return replace(result, peak_memory=tuple(peaks), timeline=tuple(map(tuple, rows)))
@@ -60,16 +55,6 @@ def _with_buckets(schedule: Schedule, blocks: Sequence[BlockProfile], rows: _Row
         copy = min(bucket, sum(block.gradients for block in own))
         last = lasts[stage]
         found[rank][last] = found[rank][last]._replace(memory=found[rank][last].memory + copy)
-    return found
-
-
-def _with_early_arrivals(rows: _Rows, ties: Sequence[tuple[Tie, set[int]]]) -> _Rows:
-    """A holder that finishes first sends its gradient to those still at work."""
-    found = list(rows)
-    for rank in {rank for _, ranks in ties for rank in ranks}:
-        sent = sorted((rows[other][-1].end, tie.gradients) for tie, ranks in ties if rank in ranks for other in ranks)
-        times, sizes = [time for time, _ in sent], list(accumulate((size for _, size in sent), initial=0))
-        found[rank] = [s._replace(memory=s.memory + sizes[bisect_left(times, s.end)]) for s in rows[rank]]
     return found
 
 

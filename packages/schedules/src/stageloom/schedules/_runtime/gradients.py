@@ -129,6 +129,8 @@ def sum_tie(links: Links, name: str, ranks: Sequence[int], own: Tensor | None) -
     """Every holder adds the same parts in the same order, so the copies stay equal to the bit."""
     parts = {links.rank: [] if own is None else [own.to_dense()]}
     peers = [rank for rank in ranks if rank != links.rank]
+    # A gradient takes memory as soon as it is sent, and a holder that is still at work may be at its peak.
+    links.meet(peers, name)
     for peer in peers:
         links.send_tie(peer, name, parts[links.rank])
     for peer in peers:

@@ -73,10 +73,20 @@ class Links(Switchboard):
     def send(self, target: int, edge: Hashable, index: int, packet: Packet, upcoming: Hashable = None) -> None:
         self._peers[self._line[target]].send_packet(edge, index, packet, upcoming, self._device, recurs=True)
 
+    def meet(self, others: Sequence[int], name: str) -> None:
+        """Wait until these ranks of the pipeline have come to the same tied weight."""
+        for other in others:
+            self._send_once(other, ("ready", name), ())
+        for other in others:
+            self.receive(other, ("ready", name), 0)
+
     def send_tie(self, target: int, name: str, tensors: Sequence[Tensor]) -> None:
-        """A tied weight's values or gradient. No lasting room is made for it, as it would not be in the plan."""
-        packet = Packet(None, tensors)
-        self._peers[self._line[target]].send_packet(("tie", name), 0, packet, None, self._device, recurs=False)
+        """A tied weight's values or gradient."""
+        self._send_once(target, ("tie", name), tensors)
+
+    def _send_once(self, target: int, edge: Hashable, tensors: Sequence[Tensor]) -> None:
+        """No lasting room is made for it, as that would not be in the plan."""
+        self._peers[self._line[target]].send_packet(edge, 0, Packet(None, tensors), None, self._device, recurs=False)
 
     def receive_tie(self, source: int, name: str) -> Sequence[Tensor]:
         return self.receive(source, ("tie", name), 0).tensors
