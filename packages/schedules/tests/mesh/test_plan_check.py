@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from packages.schedules.tests.mesh.models import PLAN, build, language_model, local, loss, mesh_of, text
-from stageloom.core import UsageError, current_step
+from stageloom.core import UsageError, add_loss, current_step
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Pipeline
 from stageloom.schedules._runtime.mesh.tensor_plan import ProvenStyles
@@ -147,6 +147,24 @@ def test_a_right_plan_passes_and_leaves_no_trace():
         plan = MLP | dict.fromkeys(("*.query", "*.key", "*.value"), "column") | {"*.out": "row"}
         for options in ({}, {"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"autocast": True}):
             assert state(plan, **options) == state(ProvenStyles(plan), **options), options
+
+    run_ranks(check, 2)
+
+
+def test_a_block_that_checkpoints_itself_reports_its_loss_once():
+    class Reporting(Mlp):
+        def inner(self, hidden):
+            add_loss("size", hidden.square().sum())
+            return super().forward(hidden)
+
+        def forward(self, hidden):
+            return checkpoint(self.inner, hidden, use_reentrant=False)
+
+    def check():
+        results = []
+        for plan in (MLP, ProvenStyles(MLP)):
+            first_step([Reporting], plan, on_step=results.append)
+        assert results[0] == results[1]
 
     run_ranks(check, 2)
 

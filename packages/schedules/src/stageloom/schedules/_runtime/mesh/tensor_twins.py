@@ -164,7 +164,8 @@ class Twins:
         if not roots or not sources:
             return {}
         seeds = [(_noise(r, seed + at) if r.dim() else torch.ones_like(r)) * scale for at, r in enumerate(roots)]
-        with torch.autocast(self.backend.device.type, enabled=False):
+        # A block that checkpoints itself reports its losses again, and the step's own collector is open.
+        with collect_auxiliary(), torch.autocast(self.backend.device.type, enabled=False):
             gradients = list(torch.autograd.grad(roots, list(sources.values()), seeds, materialize_grads=True))
         found = {}
         for key in sources:
