@@ -48,6 +48,23 @@ class Checkpointed(Mlp):
         return checkpoint(super().forward, hidden, use_reentrant=self.reentrant)
 
 
+class Remembering(Mlp):
+    """State that changes in place, a cache that has a share's shape, and a buffer that the first forward makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.means, self.calls, self.cache = [], torch.zeros(()), {"ones": {}}
+
+    def forward(self, hidden):
+        units = self.up(hidden)
+        hidden = self.down(units * self.cache["ones"].setdefault(len(units), torch.ones_like(units)))
+        if not hasattr(self, "scale"):
+            self.register_buffer("scale", hidden.detach().std())
+        self.means.append(hidden.detach().mean(0))
+        self.calls += 1
+        return (hidden + sum(self.means)) / self.scale / self.calls.item()
+
+
 class Routed(Mlp):
     """Attention with a key bias, whose gradient is all rounding, then experts, and every kind of state."""
 
@@ -137,7 +154,7 @@ def test_a_refusal_reaches_the_other_stages():
 
 def test_a_right_plan_passes_and_leaves_no_trace():
     def state(plan, **options):
-        pipe = first_step([Routed, Checkpointed], plan, mesh=mesh_of(tensor=2), **options)
+        pipe = first_step([Routed, Remembering, Checkpointed], plan, mesh=mesh_of(tensor=2), **options)
         tensors = [local(t) for p in pipe.parameters() for t in (p, p.grad) if t is not None]
         tensors += [*dict(pipe.named_buffers()).values(), torch.get_rng_state()]
         return [t.tolist() for t in tensors], random.random(), pipe.block(1).calls, pipe.block(1).middle.training
