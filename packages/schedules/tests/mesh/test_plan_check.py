@@ -109,6 +109,10 @@ def test_wrong_plans_are_refused_on_every_rank():
     def across(hidden):
         return nn.functional.rms_norm(hidden, hidden.shape[-1:])
 
+    def reporting(hidden):
+        add_loss("size", hidden.square().mean() / 100, mean="microbatch")
+        return hidden
+
     def check():
         softmax, misfit = partial(Mlp, nn.Softmax(-1)), r"block 1 \(Mlp\) fails when tensor_plan splits.*RuntimeError"
         for blocks, plan, dtype, says in (
@@ -118,6 +122,7 @@ def test_wrong_plans_are_refused_on_every_rank():
             ([partial(Mlp, nn.Softmax(-1), zero=True)], MLP, torch.float16, r"the output of 1\.down"),
             ([partial(Checkpointed, across)], MLP, torch.float32, r"the output of 1\.down"),
             ([partial(Mlp, across, 2048)], MLP, torch.bfloat16, r"the output of 1\.down"),
+            ([partial(Mlp, reporting), Mlp], MLP, torch.float32, "the auxiliary loss 'size' is.*has whole"),
             ([Bypassing, Mlp], MLP, torch.float32, "the gradient of its input.*do not use its weight directly"),
             ([partial(nn.Linear, WIDTH, 8)], {"1": "column"}, torch.float32, "the loss is.*split_cross_entropy"),
             ([Mlp], {"*.up": "column"}, torch.float32, misfit),

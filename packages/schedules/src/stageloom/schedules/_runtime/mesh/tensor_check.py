@@ -32,6 +32,7 @@ _ACROSS = (
     "count of heads."
 )
 _SHARED = "A rank has only its share of a 'column' head's logits, so work out the loss with split_cross_entropy."
+_REPORTED = "Report it from a tensor that every rank has whole, not from one between a 'column' and its 'row'."
 _SUMMED = "Its gradient is summed over the ranks, so 'between' is only for what runs between a 'column' and its 'row'."
 _WHOLE = "If its module runs between a 'column' and a 'row', give it the style 'between'."
 _BYPASSED = "Call each split module and do not use its weight directly, and let nothing else enter between the two."
@@ -142,6 +143,8 @@ class PlanCheck:
     def _advice(self, what: str) -> str:
         if what == "the loss":
             return _SHARED
+        if what.startswith("the auxiliary loss "):
+            return _REPORTED
         if not what.startswith("the gradient of "):
             return _ACROSS
         weight = self._weights.get(what.removeprefix("the gradient of "))

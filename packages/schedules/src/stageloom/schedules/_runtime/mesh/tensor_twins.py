@@ -146,6 +146,9 @@ class Twins:
         for at, output in enumerate(outputs):
             if output.is_floating_point():
                 run.values["the loss" if self.loss_fn else _nth("its output", at)] = output.detach()
+        for at, term in enumerate(terms):  # Beside the outputs' gradients, a wrong one of theirs is too small to show.
+            if term.weight and isinstance(term.total, Tensor) and term.total.requires_grad:
+                run.values[_nth(f"the auxiliary loss {term.name!r}", at)] = term.total.detach()
         roots = [*outputs, *(term.total for term in terms)]
         return run, [root for root in roots if isinstance(root, Tensor) and root.requires_grad], inputs
 
