@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
@@ -197,6 +198,15 @@ def test_what_cannot_be_compared_is_a_warning():
         dist.all_reduce(total)
         return hidden / total
 
+    def functional_sum(hidden):
+        return hidden / all_reduce(hidden.detach().square().sum(-1, keepdim=True), "sum", dist.group.WORLD)
+
+    class SummingBackward(Mlp):
+        def forward(self, hidden):
+            shared = hidden.clone()
+            shared.register_hook(lambda gradient: (dist.all_reduce(total := gradient.clone()), total)[1])
+            return self.down(nn.functional.linear(shared, self.up.weight, self.up.bias))
+
     def needs_ranks(hidden):
         return hidden / current_step().tensor.size
 
@@ -204,6 +214,8 @@ def test_what_cannot_be_compared_is_a_warning():
         linear = partial(nn.Linear, WIDTH, WIDTH)
         for blocks, plan, says in (
             ([partial(Mlp, own_sum)], MLP, "calls torch.distributed's all_reduce"),
+            ([partial(Mlp, functional_sum)], MLP, "calls torch.distributed's all_reduce"),
+            ([SummingBackward], MLP, "calls torch.distributed's all_reduce"),
             ([partial(Mlp, needs_ranks)], MLP, "does not run unsplit"),
             ([partial(Checkpointed, reentrant=True)], MLP, "use_reentrant"),
             ([partial(Mlp, partial(nn.functional.dropout, p=0.5))], MLP, "random even in eval mode"),

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from stageloom.core import Backend, Step, UsageError, collect_auxiliary
@@ -77,9 +78,8 @@ class Twins:
     def whole(self, seed: int, like: Run | None = None) -> Run:
         """With `like`, the same again, but rounded otherwise and with other draws inside the split modules."""
         unsplit = self.hooks.unsplit(self.block.module, again=like is not None)
-        with self._holding(self._whole) as leaves, unsplit, running(Step(replaying=True)):
-            with _Alone():
-                run, roots, inputs = self._forward(seed, like)
+        with self._holding(self._whole) as leaves, unsplit, running(Step(replaying=True)), _Alone():
+            run, roots, inputs = self._forward(seed, like)
             found = self._backward(run, roots, inputs, leaves, seed, 0.7 if like else 1.0)
         for weight in list(found):
             run.gradients[f"the gradient of {weight.name}"] = self._share(weight, found.pop(weight))
@@ -167,12 +167,15 @@ class Twins:
         if not roots or not sources:
             return {}
         seeds = [(_noise(r, seed + at) if r.dim() else torch.ones_like(r)) * scale for at, r in enumerate(roots)]
+        # Given tensors, autograd.grad would pass through `_Alone`, which is then off for the whole backward.
+        starts, ends = ([get_gradient_edge(tensor) for tensor in each] for each in (roots, sources.values()))
         # A block that checkpoints itself reports its losses again, and the step's own collector is open.
         with collect_auxiliary(), torch.autocast(self.backend.device.type, enabled=False):
-            gradients = list(torch.autograd.grad(roots, list(sources.values()), seeds, materialize_grads=True))
+            gradients: list[Tensor | None] = list(torch.autograd.grad(starts, ends, seeds, allow_unused=True))
         found = {}
-        for key in sources:
-            gradient = gradients.pop(0).detach().to_dense()
+        for key, source in sources.items():
+            gradient = gradients.pop(0)
+            gradient = torch.zeros_like(source) if gradient is None else gradient.detach().to_dense()
             gradient = gradient if scale == 1 else gradient / scale
             if isinstance(key, str):
                 run.gradients[key] = gradient
@@ -199,7 +202,7 @@ class _Alone(TorchFunctionMode):
     """A block with collectives of its own has no unsplit form, and ranks that are not checking would not join them."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        if (getattr(func, "__module__", None) or "").startswith(("torch.distributed", "torch._ops._c10d")):
             raise UsageError(f"it calls torch.distributed's {func.__name__} itself")
         return func(*args, **(kwargs or {}))
 
