@@ -87,13 +87,13 @@ def train(text, out, steps, stop_after=None):
     parts = {"model": pipe, "optimizer": optimizer, "scheduler": scheduler}
     checkpoint = out / f"rank-{dist.get_rank()}-of-{dist.get_world_size()}.pt"
     out.mkdir(parents=True, exist_ok=True)
-    if checkpoint.exists():
-        saved = torch.load(checkpoint)
+    saved = torch.load(checkpoint) if checkpoint.exists() else {"step": 0}
+    if len(set(pipe.gather(saved["step"]))) > 1:
+        raise SystemExit(f"The ranks' checkpoints in {out} are of different steps.")
+    if saved["step"]:
         for name, part in parts.items():
             part.load_state_dict(saved[name])
         pipe.step_index = saved["step"]
-    if len(set(pipe.gather(pipe.step_index))) > 1:
-        raise SystemExit(f"The ranks' checkpoints in {out} are of different steps.")
 
     for step in range(pipe.step_index + 1, (stop_after or steps) + 1):
         loss = pipe.step(get_batch(training, step), loss_fn).loss  # The forwards, the backwards and the accumulation.

@@ -151,7 +151,7 @@ def test_a_declared_tie_between_factories_is_saved_under_both_keys():
     assert torch.equal(saved["0.layers.0.weight"], saved["1.weight"])
 
 
-def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
+def _misfits():
     pipe, good = _pipeline(0, "1f1b"), _model(1)[0].state_dict()
     before = pipe.full_state_dict()
     for bad, message in (
@@ -163,3 +163,8 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
         with pytest.raises(UsageError, match=message):
             pipe.load_state_dict(bad)
     _same(pipe.full_state_dict(), before)
+
+
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
+    _misfits()
+    run_ranks(_misfits, 2)  # The head is on the second, and the first must not go on with its own part.

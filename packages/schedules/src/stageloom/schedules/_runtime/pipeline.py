@@ -217,8 +217,8 @@ class Pipeline:
             return self._state.whole(self._model, self._engine.links)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copy this rank's part from the whole model's state, or from its own."""
-        self._state.load(self._model, state_dict)
+        """Copy this rank's part from the whole model's state, or from its own. Every rank must call it."""
+        self._state.load(self._model, state_dict, self._engine.links)
 
     def block(self, index: int) -> nn.Module:
         """One of `local_blocks`, as it runs: for a factory, the module that it built."""

@@ -97,8 +97,23 @@ class State:
                 layout, dense = payload.dense(part.cpu())  # As bytes, since torch cannot unpickle every dtype.
                 yield name, whole.shape, at * _PIECE_ELEMENTS, (layout, payload.host_bytes(dense))
 
-    def load(self, model: LocalModel, state: Mapping[str, Any]) -> None:
-        """Everything is checked before anything is changed."""
+    def load(self, model: LocalModel, state: Mapping[str, Any], links: Links) -> None:
+        """Every rank's part is checked before any is changed, or a caller that goes on would train half of it."""
+        refusal = None
+        with links.guarded("load_state_dict"):
+            try:
+                values = self._values(model, state)
+            except UsageError as error:
+                refusal = f"on rank {links.grid.own}, {error}" if len(links.grid.everyone) > 1 else str(error)
+            if not (refusal := next(filter(None, links.gather_all("load_state_dict", refusal)), None)):
+                for index, block in model.blocks.items():
+                    entries = block.module.state_dict()  # It carries the versions that modules' loaders read.
+                    entries.update({key: values[self._name(index, key)] for key in entries})
+                    block.module.load_state_dict(entries)
+        if refusal:
+            raise UsageError(refusal)
+
+    def _values(self, model: LocalModel, state: Mapping[str, Any]) -> dict[str, Any]:
         own = self._own(model)
         if unknown := [key for key in state if key not in self._known and key not in own]:
             raise UsageError(f"the state has {_some(unknown)}, which the model has not. Pass a state of this model.")
@@ -108,11 +123,7 @@ class State:
             raise UsageError(
                 f"the state lacks {_some(missing)}. Pass the whole model's, or this rank's from the same placement."
             )
-        values = {name: _fitted(name, given[name], own[name]) if name in given else own[name] for name in own}
-        for index, block in model.blocks.items():
-            entries = block.module.state_dict()  # It carries the versions that modules' loaders read.
-            entries.update({key: values[self._name(index, key)] for key in entries})
-            block.module.load_state_dict(entries)
+        return {name: _fitted(name, given[name], own[name]) if name in given else own[name] for name in own}
 
 
 def _entries(module: nn.Module) -> dict[str, Any]:
