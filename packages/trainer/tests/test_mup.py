@@ -256,6 +256,20 @@ def test_what_a_run_adds_to_pretrained_weights_starts_at_mups_size(built, tmp_pa
     assert found == {"hiddens.hidden_transforms.0.hiddens_to_mean_logvar.weight": pytest.approx(1 / 4, rel=0.3)}
 
 
+def test_a_depth_on_a_pretrained_gemma_has_the_gains_of_a_folded_one(built, tmp_path):
+    """Its norms store their gain less one."""
+    source = [*architecture("gemma3_text", tmp_path / "source"), *MUP, "mup.base_heads=4", "objective.mtp_depth=1"]
+    model = built(*source, "model.from_scratch=false")[1]
+    depth, scaling = model.module.mtp.depths[0], model.scaling
+    attention = next(path for path in scaling.attention if path.startswith("mtp."))
+    for norm, gain in (
+        (depth.hidden_norm, 1),
+        (depth.norm, 0.6 / math.sqrt(2)),  # The readout's 0.6 / 2, over what the tied embedding has absorbed.
+        (model.module.get_submodule(attention).q_norm, scaling.attention[attention]),
+    ):
+        assert (1 + norm.weight).tolist() == pytest.approx([gain] * len(norm.weight))
+
+
 def trained_or_checked(job):
     if "check" in job.config.run.dir:
         return check_rank(job)

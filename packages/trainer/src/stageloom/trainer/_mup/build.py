@@ -17,7 +17,7 @@ from stageloom.trainer._model.build import Model, build_model
 from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.keys import SCORE
 from stageloom.trainer._mup.factors import Factors, combine, split_groups, spread
-from stageloom.trainer._mup.folds import absorbed_multipliers, family_record, own_record
+from stageloom.trainer._mup.folds import absorbed_multipliers, family_record, is_centred, own_record
 from stageloom.trainer._mup.sizes import Size, resized, resized_settings, size_of
 from stageloom.trainer._objectives.multi_token import MultiTokenPrediction
 
@@ -47,6 +47,7 @@ class ScaledModel:
         """A user's own modules are drawn by their reset_parameters(), which the scaling has taken over."""
         if (draw := self.model.initialize) is None:
             return None
+        family = FAMILIES.get(self.model.spec.settings.get("model_type", ""))
 
         @torch.no_grad()
         def initialize(name: str, module: nn.Module) -> None:
@@ -54,6 +55,8 @@ class ScaledModel:
             for own, parameter in module.named_parameters(recurse=False):
                 if (factor := self.factors[f"{name}.{own}"].initial) != 1:
                     parameter.mul_(factor)
+                    if family and is_centred(family, module):  # The factor is for the gain, which is one more.
+                        parameter.add_(factor - 1)
 
         return initialize
 

@@ -59,6 +59,11 @@ def own_record(model: nn.Module, scaling: Scaling) -> dict[str, Any]:
     return {"version": VERSION, "folds": [fold._asdict() for fold in folds]}
 
 
+def is_centred(family: Family, module: nn.Module) -> bool:
+    """Whether it multiplies by one plus its weight."""
+    return family.centred_norms and type(module).__name__.endswith("RMSNorm")
+
+
 def _branch_folds(model: nn.Module, family: Family, scaling: Scaling) -> Iterator[Fold]:
     names = {*dict(model.named_modules()), *dict(model.named_parameters())}
     for path, factor in scaling.branches.items():
@@ -76,6 +81,5 @@ def _attention_folds(model: nn.Module, family: Family, scaling: Scaling) -> Iter
 
 
 def _output_folds(model: nn.Module, family: Family, path: str, factor: float) -> Iterator[Fold]:
-    module = model.get_submodule(path)
-    offset = float(family.centred_norms and type(module).__name__.endswith("RMSNorm"))
+    offset = float(is_centred(family, model.get_submodule(path)))
     yield from (Fold(name, factor, None, offset) for name in outputs_of(model, path))
