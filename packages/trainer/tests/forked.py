@@ -19,8 +19,9 @@ PRELOAD = [
     *("stageloom.core.testing", "torch._dynamo", "torch.distributed.tensor", "pytest"),
 ]
 CHILD = """
-import os, sys, tempfile
+import os, signal, sys, tempfile
 os.setsid()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts with it ignored.
 os.chdir(folder)
 os.environ.clear()
 os.environ.update(environment)
