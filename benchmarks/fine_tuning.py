@@ -104,6 +104,10 @@ def race(model, overrides, rounds):
         runs[label], gauge = warmed(make)
         peaks[label] = peak_of(runs[label], gauge)
         say(f"  contestant {next(numbers) + 1} of 4 is ready")
+        if isinstance(runs[label], Trainer):  # Each plans on a profile of its own.
+            pipe = runs[label].pipe
+            stages = [f"{stop - start} on {rank}" for start, stop, rank in pipe.prediction.schedule.stages]
+            say(f"    blocks: {', '.join(stages)}; kernels: {', '.join(sorted(set(pipe.kernels.values())))}")
 
     def ours(*more):
         return Trainer(quickstart([f"model.name={model}", "pipeline.schedule=auto", *overrides, *more]))
