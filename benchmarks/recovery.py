@@ -46,7 +46,7 @@ def costs(folder, rounds):
     with open_start(job, print, same_plan=False) as start:
         about = {**start.about, "groups": state.groups}
         saving = replace(job.config, checkpoint=replace(job.config.checkpoint, every=1))
-        keeper, saver = (Protection(config, state, about, start.own, overlap=False) for config in (job.config, saving))
+        keeper, saver = (Protection(config, state, about, start, overlap=False) for config in (job.config, saving))
 
         def step(protection=None):
             trainer()
