@@ -7,7 +7,8 @@ import pytest
 from packages.trainer.tests import model_samples
 from packages.trainer.tests.data_samples import chat, configured, jsonl, marked, prepared, saved_tokenizer, seen, stored
 from stageloom.core import UsageError
-from stageloom.trainer._data.prepare import prepare_data
+from stageloom.trainer._data.prepare import load_tokenizer, prepare_data
+from stageloom.trainer._data.tokens.pretrained import check_loads_beside
 
 TOOLS = (
     "{{ style or '' }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}>"
@@ -257,3 +258,12 @@ def test_the_default_length_holds_records_of_text_unless_they_are_pretrained_on(
 def test_a_byte_order_mark_is_a_character_unless_it_opens_a_line(tmp_path):
     (path := tmp_path / "joined.jsonl").write_text('\ufeff{"text": "a\ufeffb"}\n' * 2, "utf-8")
     assert stored(prepared(path, length=2)) == ["a\ufeffb<|end|>"] * 2
+
+
+@pytest.mark.parametrize("style", ["byte-level", "metaspace"])
+def test_a_tokenizer_that_an_export_would_not_keep_is_refused_before_training(tmp_path, style):
+    config = configured("unread", tokenizer=saved_tokenizer(tmp_path, style)[0])
+    for kind in ("llama", "mistral", "gpt2", "qwen3", "gemma2", "t5"):
+        check_loads_beside(load_tokenizer(config), kind)
+    with pytest.raises(UsageError, match="the export would read other tokens"):
+        check_loads_beside(load_tokenizer(config), "qwen2")

@@ -38,6 +38,11 @@ EXAMPLES = {
     "json answer": ({"prompt": "Q", "completion": '[{"value": 3}]'}, 'Q«[{"value": 3}]<|end|>»'),
     "alpaca": ({"instruction": "Q", "input": "", "output": "A", "text": "ignored"}, ASKED),
     "alpaca input": ({"instruction": "Q", "input": "I", "output": 0}, "User: Q\n\nI\n\nAssistant:« 0<|end|>»"),
+    "input after messages": (
+        {"prompt": chat("Q"), "input": "I", "completion": "A"},
+        "User: Q\n\nI\n\nAssistant:« A<|end|>»",
+    ),
+    "input within messages": ({"prompt": chat("Q"), "context": "Q", "completion": "A"}, ASKED),
     "alpaca history": (
         {"instruction": "R", "output": "B", "history": [["Q", "A"]]},
         LAST_TURN.replace(" A<|end|>", "« A<|end|>»"),

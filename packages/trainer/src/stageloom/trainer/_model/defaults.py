@@ -32,6 +32,11 @@ def fill_defaults(config: Config, model: ModelSpec, data: Data) -> None:
 def check_tokens(config: Config, model: ModelSpec, data: Data) -> None:
     """A tokenizer may have added tokens for which its own model has no row. They must then not be used."""
     tokenizer = data.tokenizer
+    is_foreign = config.model.name and config.data.tokenizer not in (None, config.model.name)
+    if is_foreign and saved_value(config.run.folder, "identity") is None:
+        from stageloom.trainer._data.tokens.pretrained import check_loads_beside
+
+        check_loads_beside(tokenizer, model.settings["model_type"])
     if tokenizer.vocabulary > model.vocabulary:
         if beyond := [token for token in data.used_tokens() if token >= model.vocabulary]:
             raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.records.columns import Fields, listed, spelled, unknown_columns
 from stageloom.trainer._data.records.directions import template_arguments
-from stageloom.trainer._data.records.messages import messages_of, said, tools_of
+from stageloom.trainer._data.records.messages import PARTS, messages_of, said, tools_of
 from stageloom.trainer._data.records.record import BadRecordError
 from stageloom.trainer._data.records.values import holds_messages, list_of, text_of
 from stageloom.trainer._data.tokens.tokenizer import Message
@@ -90,6 +90,8 @@ def _answered(fields: Fields, answers: list[str]) -> Dialogue:
         return _whole_texts(texts, fields)
     context = fields.messages(source, "user")
     if holds_messages(fields.get(source)):
+        if source == "prompt" and fields.peek("input") is not None:
+            _add_input(context, fields)
         return Dialogue(context, endings)
     if source == "prompt" and fields.get("input") is not None:
         context[0]["content"] += f"\n\n{fields.text('input')}"
@@ -99,6 +101,16 @@ def _answered(fields: Fields, answers: list[str]) -> Dialogue:
     # Only these names suggest text that runs straight on, as a completion does. A question is put to an assistant.
     runs_on = fields.layout[source].strip().lower() == "prompt" and "input" not in fields.layout
     return _transcript(prompt, texts) or Dialogue(context, endings, [prompt, *texts] if runs_on else None)
+
+
+def _add_input(context: list[Message], fields: Fields) -> None:
+    """It follows the last question, as it follows a prompt of text. Many data sets have put it there already."""
+    text = fields.text("input")
+    if any(text.strip() in each["content"] for each in context):
+        return
+    if not context or context[-1]["role"] != "user" or PARTS in context[-1]:
+        raise BadRecordError(f"{fields.label('input')} adds to a question, and the prompt does not end with one")
+    context[-1]["content"] += f"\n\n{text}"
 
 
 def _after_prompt(endings: list[list[Message]], fields: Fields) -> Dialogue:

@@ -25,7 +25,7 @@ from stageloom.trainer._data.stores.tally import Tally
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
 #: Raise it whenever the same records with answers would give other tokens or marks.
-_RULES = 3
+_RULES = 4
 AnyIntake = Intake | Seq2seqIntake
 #: Given the store's writer and its intake.
 Fill = Callable[[StoreWriter, Any], None]

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from datetime import date
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from stageloom.core import UsageError
 from stageloom.trainer._data.tokens.files import read_tokenizer, tokenizer_folder, write_tokenizer
 from stageloom.trainer._data.tokens.tokenizer import BYTE_EOS, Arguments, ByteTokenizer, Message, Tokenizer
 
+_MIXED_TEXT = "It's 12345 degrees, isn't it?\n\n    x = f(e\u0301, 10)  # \u4e16\u754c"
 _PROBE = "A probe"
 # For templates that write the date. The tokens must be the same on every host, and when a run is resumed.
 _TODAY = date(2025, 1, 1)
@@ -125,3 +127,19 @@ def bytes_for_transformers() -> Any:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=BYTE_EOS)
+
+
+def check_loads_beside(tokenizer: Tokenizer, model_type: str) -> None:
+    """For some models transformers overrules a tokenizer's class, and the export would then read other tokens."""
+    with TemporaryDirectory() as folder:
+        tokenizer.save(Path(folder))
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, config=AutoConfig.for_model(model_type))
+            found = loaded.encode(_MIXED_TEXT, add_special_tokens=False)
+        except Exception:  # Each class fails in its own way on another's files.
+            found = None
+    if found != list(tokenizer.encode_batch([_MIXED_TEXT])[0]):
+        raise UsageError(
+            f"beside a {model_type} model, transformers would load data.tokenizer={tokenizer.name} with that model's "
+            "own rules, and the export would read other tokens than it learnt. Use the model's own tokenizer."
+        )
