@@ -11,9 +11,9 @@ from _trainer import Trainer, quickstart
 
 from stageloom.core import get_backend
 from stageloom.profiler import write_plan
-from stageloom.trainer._pipeline.build import build_blocks
-from stageloom.trainer._pipeline.measure import profile_model
 from stageloom.trainer._precision.build import build_policy
+from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.measure import profile_model
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
 #: Settings over the quickstart's, or a transformers config.

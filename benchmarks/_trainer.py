@@ -4,12 +4,12 @@ from pathlib import Path
 
 from stageloom.core import get_backend
 from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._job import prepare_job
 from stageloom.trainer._objectives.build import build_objective, open_reference
 from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
 from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._training.step import Stepper
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.step import TrainStep
 
 QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.yaml"
 
@@ -26,7 +26,7 @@ class Trainer:
         self.pipe = build_pipeline(job, model, blocks)
         optimizer = build_optimizer(job, model, self.pipe)
         with open_reference(job, self.pipe, print) as reference:
-            self._stepper = Stepper(self.pipe, optimizer, config, build_objective(job), reference)
+            self._stepper = TrainStep(self.pipe, optimizer, config, build_objective(job), reference)
         self.model, self.optimizer, self.steps = model, optimizer, []
 
     def __call__(self):

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from stageloom.precision import Policy
 from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
 
 HOST = torch.device("cpu")
 

@@ -12,8 +12,8 @@ import torch.distributed.fsdp  # noqa: F401 (the ranks then start with it)
 from _trainer import quickstart
 
 from stageloom.core.testing import run_ranks
-from stageloom.trainer._parallel.pieces import pieces
-from stageloom.trainer._training import loop
+from stageloom.trainer._distributed.shards import pieces
+from stageloom.trainer._train import loop
 
 LAYOUTS = ["2,2,1,none", "2,1,2,none", "2,2,2,none", "2,2,1,optimizer", "2,2,2,weights"]
 SETTINGS = ["train.steps=10", "model.tie_word_embeddings=true", "sample.tokens=0", "evaluation.tokens=0"]

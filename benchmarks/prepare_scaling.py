@@ -23,9 +23,9 @@ from pydoc_data.topics import topics
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401 (imported once, before the forks)
 
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.prepare import load_tokenizer, prepare_data
+from stageloom.trainer._train.schema import Config
 
 PARAGRAPHS = [each for topic in topics.values() for each in topic.split("\n\n") if each.strip()]
 CHATML = (

@@ -14,8 +14,8 @@ from benchmarks._trainer import QUICKSTART, Trainer, quickstart
 from packages.trainer.tests import faults
 from stageloom.core.testing import run_ranks
 from stageloom.trainer._checkpoint.state import TrainingState
-from stageloom.trainer._recovery.checkpointer import InMemoryCheckpointer
-from stageloom.trainer._recovery.resume import open_memory, open_start
+from stageloom.trainer._train.recovery.checkpointer import InMemoryCheckpointer
+from stageloom.trainer._train.recovery.resume import open_memory, open_start
 
 KILLS = 6
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from stageloom.trainer._config.load import load_config
 from stageloom.trainer._data.prepare import prepare_data
 from stageloom.trainer._data.stores.store import ANSWER
+from stageloom.trainer._train.load import load_config
 from stageloom.trainer.latents import LatentModel
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

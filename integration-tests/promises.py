@@ -127,11 +127,12 @@ def config_promises():
     from omegaconf import OmegaConf
 
     from stageloom.trainer._config.checks import choose
-    from stageloom.trainer._config.load import key_types, load_config
-    from stageloom.trainer._config.schema import Config
+    from stageloom.trainer._config.load import key_types
+    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.schema import Config
 
     defaults = OmegaConf.to_container(OmegaConf.structured(Config))
-    for key in key_types():
+    for key in key_types(Config):
         default = reduce(dict.get, key.split("."), defaults)
         yield f"config {key}", REQUIRED if default == "???" else repr(default)
 

@@ -152,7 +152,7 @@ def by_hand(folder):
     from transformers import AutoModelForCausalLM
 
     from stageloom.trainer._data.batches import TrainingBatches
-    from stageloom.trainer._job import prepare_job
+    from stageloom.trainer._train.job import prepare_job
 
     job, host = prepare_job(folder / "all.yaml", []), torch.device("cpu")
     for name, weight in Plain(folder / "start").weights.items():

@@ -12,10 +12,10 @@ from turns import Seat
 
 from stageloom.core import get_backend
 from stageloom.trainer._cli import main
-from stageloom.trainer._run.summary import Meter
+from stageloom.trainer._train.summary import StepMeter
 
 seat = Seat()
-add, turns, own_seconds = Meter.add, [], []
+add, turns, own_seconds = StepMeter.add, [], []
 
 
 def describe(meter, steps):
@@ -43,7 +43,7 @@ def add_and_take_turns(meter, seconds):
 
 
 # At import, so that a spawned rank has it too.
-Meter.add = add_and_take_turns
+StepMeter.add = add_and_take_turns
 
 if __name__ == "__main__":
     (seat.folder / "steps").write_text(sys.argv[1])

@@ -14,7 +14,7 @@ from stageloom.mup import Scaling
 from stageloom.precision import LossScaler, MasterWeights, Policy, apply_policy
 from stageloom.profiler import Layout, estimate_profile, price, read_plan, read_profile
 from stageloom.schedules import read_case, read_schedule, simulate
-from stageloom.trainer._recovery.slot import Slot
+from stageloom.trainer._train.recovery.buffer import SnapshotBuffer
 
 SWEEP = "mup sweep pretrain.yaml run.dir=runs/sweep parallel.pipeline=1 --widths 4 --lrs 0.01,0.1 --plot sweep.svg"
 TRANSFORMS = {
@@ -127,7 +127,7 @@ def hiddens(_):
 
 
 def slot(_):
-    snapshot = Slot(Path("memory.slot")).snapshot
+    snapshot = SnapshotBuffer(Path("memory.slot")).snapshot
     return [snapshot.step, snapshot.about, norms({chunk.key: values for chunk, values in snapshot.held()})]
 
 

@@ -22,7 +22,7 @@ from stageloom.mup import Scaling
 from stageloom.precision import LossScaler, Policy
 from stageloom.schedules import read_case, write_case
 from stageloom.trainer._checkpoint.chunks import Chunk
-from stageloom.trainer._recovery.slot import Slot
+from stageloom.trainer._train.recovery.buffer import SnapshotBuffer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = {
@@ -112,7 +112,7 @@ def write_states():
     states = {"model": model, "optimizer": optimizer, "scaler": scaler, "hiddens": get_hiddens_module(uses.HIDDENS)}
     torch.save({name: each.state_dict() for name, each in states.items()}, "states.pt")
     half = Chunk("model.weight", torch.float32, shape=(4, 2), offsets=(2, 0), sizes=(2, 2))
-    Slot(Path("memory.slot")).write({"rank": 1}, {"step": 7}, [(half, torch.randn(2, 2))])
+    SnapshotBuffer(Path("memory.slot")).write({"rank": 1}, {"step": 7}, [(half, torch.randn(2, 2))])
 
 
 def main(release):

@@ -62,9 +62,9 @@ def stageloom(tmp_path, config_file):
 
 def measure_less():
     """Profile each size of model once, and count no step's memory. Those take most of a tiny run's time."""
-    from stageloom.trainer._pipeline import build
-    from stageloom.trainer._run.summary import Meter
-    from stageloom.trainer._training import loop
+    from stageloom.trainer._train import loop
+    from stageloom.trainer._train.pipeline import build
+    from stageloom.trainer._train.summary import StepMeter
 
     gc.freeze()  # The profiler looks through every object that is not frozen, once for each block.
     loop.profile_typical = lambda *_: None
@@ -78,13 +78,13 @@ def measure_less():
             profiles[key] = measure(jobs, model, blocks, rows, *others, **options)
         return profiles[key]
 
-    build.profile_model, Meter.watching = once, lambda *_: nullcontext()
+    build.profile_model, StepMeter.watching = once, lambda *_: nullcontext()
 
 
 def run_cases(work, config, cases):
-    from stageloom.trainer._job import prepare_job
-    from stageloom.trainer._training.check import check_rank
-    from stageloom.trainer._training.loop import train_rank
+    from stageloom.trainer._train.check import check_rank
+    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.loop import train_rank
 
     os.chdir(config.parent)
     measure_less()

@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.prepare import prepare_data
+from stageloom.trainer._train.schema import Config
 
 HOST = torch.device("cpu")
 CHATML = (

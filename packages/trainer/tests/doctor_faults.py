@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from stageloom.core import get_backend
 from stageloom.core.testing.conformance import BackendConformance
-from stageloom.trainer._doctor.result import Result, Status
+from stageloom.trainer._workflows.doctor.result import Result, Status
 
 CHECKS = ("versions", "devices", "shared_memory", "conformance", "links", "training", "recovery")
 
@@ -32,13 +32,13 @@ def plant(faults):
         return run if fault else lambda _: Result(Status.OK, "left out")
 
     for name in CHECKS:
-        module = import_module(f"stageloom.trainer._doctor.{name}")
+        module = import_module(f"stageloom.trainer._workflows.doctor.{name}")
         module.check = broken(module.check, faults.get(name))
 
 
 def nothing():
     """But a shorter profile."""
-    from stageloom.trainer._pipeline.measure import BRIEFLY
+    from stageloom.trainer._train.pipeline.measure import BRIEFLY
 
     vars(BRIEFLY).update(count=1)
 
@@ -98,7 +98,7 @@ def wrong_sums():
 
 
 def no_snapshots():
-    from stageloom.trainer._doctor import training
+    from stageloom.trainer._workflows.doctor import training
 
     job = training._job
     training._job = lambda request, recovery: job(request, {"max_restarts": 1, "keep_last_step": False})
@@ -112,7 +112,7 @@ def crash():
 
 def hang():
     """In a rank, which has to be ended too."""
-    from stageloom.trainer._doctor import links
+    from stageloom.trainer._workflows.doctor import links
 
     def sleeping_rank(*_, **__):
         Path(f"{os.getpid()}.pid").touch()
@@ -128,6 +128,6 @@ def hang_after_spawning():
 
 def busy_links():
     """A message through shared memory is all the processors' work."""
-    from stageloom.trainer._doctor import links
+    from stageloom.trainer._workflows.doctor import links
 
     links.measure_messages = lambda sizes, group: [(0.0, 1e-5), (0.0, 0.002)]

@@ -38,12 +38,12 @@ def plant(plan, log):
     from stageloom.core import get_backend
     from stageloom.core.devices import HostCopier
     from stageloom.schedules import Pipeline
-    from stageloom.trainer._checkpoint import shelf
+    from stageloom.trainer._checkpoint import manager as checkpoints
+    from stageloom.trainer._checkpoint.manager import CheckpointManager
     from stageloom.trainer._checkpoint.manifest import Checkpoint
-    from stageloom.trainer._checkpoint.shelf import Shelf
     from stageloom.trainer._launch import ranks
-    from stageloom.trainer._run.metrics import MetricsLog
-    from stageloom.trainer._training.step import Stepper
+    from stageloom.trainer._train.metrics import MetricsLog
+    from stageloom.trainer._train.step import TrainStep
 
     armed, arrivals = [], Counter()
 
@@ -89,19 +89,19 @@ def plant(plan, log):
                 reach(place)
             yield entry
 
-    start, write_part = HostCopier.start, shelf.write_part
+    start, write_part = HostCopier.start, checkpoints.write_part
     HostCopier.start = lambda self, copies: start(self, halfway("copy", copies))
-    shelf.write_part = lambda folder, rank, held: write_part(folder, rank, halfway("write", held))
+    checkpoints.write_part = lambda folder, rank, held: write_part(folder, rank, halfway("write", held))
     wrap(ranks, "init_distributed", before=lambda *_: arm())
-    wrap(Stepper, "_backpropagate", before=lambda *_: reach("forward"))
+    wrap(TrainStep, "_backpropagate", before=lambda *_: reach("forward"))
     # AdamW has a call for each group, so after the first some weights are new and some old.
     for module in map(import_module, ("torch.optim.adam", "torch.optim.adamw")):
         wrap(module, "adam", after=lambda *_: arrivals["forward"] and reach("optimizer"))
     wrap(Pipeline, "evaluate", before=lambda *_: reach("evaluation"))
     wrap(MetricsLog, "write", before=lambda *_: reach("log"))
     wrap(Checkpoint, "write", after=lambda *_: reach("commit"))
-    wrap(Shelf, "prune", before=lambda *_: reach("prune"))
-    wrap(Stepper, "run", after=lambda _, step, *__: os.environ["RANK"] == "0" and _note(log, step=step))
+    wrap(CheckpointManager, "prune", before=lambda *_: reach("prune"))
+    wrap(TrainStep, "run", after=lambda _, step, *__: os.environ["RANK"] == "0" and _note(log, step=step))
 
 
 def events(log):

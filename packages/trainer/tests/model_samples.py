@@ -6,11 +6,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._model.build import build_model
 from stageloom.trainer._model.config import ModelConfig
-from stageloom.trainer._model.spec import describe_model
+from stageloom.trainer._model.model import describe_model
 from stageloom.trainer._precision.build import cast_model
+from stageloom.trainer._train.schema import Config
 
 VOCABULARY = 600  # Two slices of the head.
 SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "max_position_embeddings": 64}

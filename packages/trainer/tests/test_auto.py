@@ -18,18 +18,18 @@ from torch.distributed import HashStore, TCPStore
 from packages.trainer.tests.model_samples import pretrained
 from stageloom.core import BackendError, UsageError, get_backend
 from stageloom.profiler import Layout, Repeats, price, write_plan
-from stageloom.trainer._auto import machine as machine_module
-from stageloom.trainer._auto.earlier import Earlier
-from stageloom.trainer._auto.estimate import estimate_job
-from stageloom.trainer._auto.machine import Machine, _probe_apart, describe_devices, of_ranks
-from stageloom.trainer._auto.resolve import resolve, resolve_on
-from stageloom.trainer._config.load import config_text, load_config
-from stageloom.trainer._job import prepare_job, read_job
-from stageloom.trainer._launch import torchrun
-from stageloom.trainer._pipeline.build import build_blocks
-from stageloom.trainer._pipeline.measure import profile_model
+from stageloom.trainer._distributed import torchrun
 from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._profiling.sweep import Sweep, measure
+from stageloom.trainer._train.auto import machine as machine_module
+from stageloom.trainer._train.auto.earlier import EarlierRun
+from stageloom.trainer._train.auto.estimate import estimate_job
+from stageloom.trainer._train.auto.machine import Machine, _probe_apart, describe_devices, of_ranks
+from stageloom.trainer._train.auto.resolve import resolve, resolve_on
+from stageloom.trainer._train.job import prepare_job, read_job
+from stageloom.trainer._train.load import config_text, load_config
+from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.measure import profile_model
+from stageloom.trainer._workflows.profile.request import ProfileRequest, measure
 
 EXAMPLES, NO_FILE, GIB = Path(__file__).parents[3] / "examples", Path(os.devnull), 2**30
 DATA = ["data.path=builtin:python-docs", "data.tokenizer=bytes", "evaluation.tokens=0"]
@@ -50,7 +50,7 @@ def sizes(job):
 
 
 def on(machine, *settings, file=NO_FILE, earlier=None):
-    return resolve_on(read_job(file, settings, weights=False), machine, earlier or Earlier())
+    return resolve_on(read_job(file, settings, weights=False), machine, earlier or EarlierRun())
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_a_profile_shares_no_device(settings, ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(get_backend(), "device_count", lambda: 4)
     monkeypatch.setattr(machine_module, "_probe_apart", lambda *_: gpus(4))
     monkeypatch.setattr("stageloom.trainer._launch.ranks.launch", lambda *_, ranks: ranks)
-    assert measure(NO_FILE, [*TINY, *settings], Sweep(tmp_path, "", "", [1], Repeats()), None) == ranks
+    assert measure(NO_FILE, [*TINY, *settings], ProfileRequest(tmp_path, "", "", [1], Repeats()), None) == ranks
 
 
 @pytest.mark.parametrize("broken", [False, True])
@@ -164,7 +164,7 @@ def test_hosts_of_one_device_agree_though_their_launcher_gives_no_local_rank(bro
     monkeypatch.setattr(socket, "gethostname", lambda: f"host{own.rank}")
     monkeypatch.setattr(get_backend(), "device_count", lambda: 1)
     monkeypatch.setattr(machine_module, "_probe_apart", probe)
-    monkeypatch.setattr("stageloom.trainer._auto.resolve.resolve_on", lambda job, machine, *_: machine)
+    monkeypatch.setattr("stageloom.trainer._train.auto.resolve.resolve_on", lambda job, machine, *_: machine)
     with ThreadPoolExecutor(2) as hosts:
         for found in [hosts.submit(on_host, rank) for rank in range(2)]:
             if broken:
@@ -183,9 +183,9 @@ def test_hosts_of_one_device_agree_though_their_launcher_gives_no_local_rank(bro
     ],
 )
 def test_a_run_that_moves_keeps_its_dtype_or_says_why_not(machine, saved, dtype, why):
-    job = on(machine, *TINY, earlier=Earlier(saved))
+    job = on(machine, *TINY, earlier=EarlierRun(saved))
     assert (job.config.precision.dtype, job.reasons.dtype) == (dtype, why)
-    assert on(machine, *TINY, "precision.dtype=fp16", earlier=Earlier(saved)).config.precision.dtype == "fp16"
+    assert on(machine, *TINY, "precision.dtype=fp16", earlier=EarlierRun(saved)).config.precision.dtype == "fp16"
 
 
 def test_unlike_hosts_count_as_the_weakest_and_their_devices_are_named():
@@ -210,9 +210,9 @@ def test_an_example_shares_no_device_and_gives_each_replica_work(name, named, mo
     smol |= {"num_hidden_layers": 30, "intermediate_size": 1536, "vocab_size": 49152, "tie_word_embeddings": True}
     hub = [each for each in named(smol) if "model." in each or "tokenizer" in each] if name == "lora" else []
     job = read_job(EXAMPLES / f"{name}.yaml", hub, weights=False)
-    assert sizes(resolve_on(job, CPU, Earlier())) == (1 if name == "mup" else 2, 1, 1)
+    assert sizes(resolve_on(job, CPU, EarlierRun())) == (1 if name == "mup" else 2, 1, 1)
     for count in (1, 2, 8):
-        chosen, replicas = resolve_on(job, gpus(count), Earlier()), min(count, job.config.train.microbatches)
+        chosen, replicas = resolve_on(job, gpus(count), EarlierRun()), min(count, job.config.train.microbatches)
         parallel = chosen.config.parallel
         assert (parallel.data, parallel.tensor, chosen.config.precision.dtype) == (replicas, 1, "bf16")
         assert ["lower train.micro_batch" in each for each in chosen.reasons.devices] == [True] * (

@@ -16,15 +16,15 @@ from safetensors.torch import load_file
 from stageloom.core import UsageError, get_backend
 from stageloom.core.devices import HostCopier
 from stageloom.trainer._checkpoint.chunks import Chunk
-from stageloom.trainer._checkpoint.identity import changed_settings, config_record
+from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.parts import write_part
-from stageloom.trainer._checkpoint.shelf import Shelf
-from stageloom.trainer._config.load import load_config
-from stageloom.trainer._recovery import slot
-from stageloom.trainer._recovery.memory import HostMemory
-from stageloom.trainer._recovery.rescue import rescue
-from stageloom.trainer._training.loop import train_rank
+from stageloom.trainer._train.identity import changed_settings, config_record
+from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.recovery import buffer as slot
+from stageloom.trainer._train.recovery.flush import flush_snapshots
+from stageloom.trainer._train.recovery.memory import HostMemory
 
 TEN = ["train.steps=10", "checkpoint.every=5", "model.tie_word_embeddings=true", "pipeline.schedule=1f1b"]
 TEN += ["evaluation.every=0"]
@@ -189,16 +189,16 @@ def test_a_key_that_the_saving_release_lacked_counts_as_its_default(config_file)
 
 def test_a_newer_releases_draft_and_slot_are_refused_and_left_alone(tmp_path):
     (tmp_path / "checkpoints").mkdir()
-    held, draft = [(Chunk("w", torch.int64, (), (), ()), torch.tensor(7))], Shelf(tmp_path).draft("one", 1)
+    held, draft = [(Chunk("w", torch.int64, (), (), ()), torch.tensor(7))], CheckpointManager(tmp_path).draft("one", 1)
     draft.add(0, {0}, held, about([[0]]), {"step": 1})
     head, path = draft.path / "head.json", tmp_path / "0.0.slot"
     head.write_text(head.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UsageError, match="has version 2"):
-        Shelf(tmp_path).tidy()
+        CheckpointManager(tmp_path).tidy()
     slot.Slot(path).write({}, {"step": 1}, held)
     path.write_bytes(path.read_bytes().replace(b"slot 2", b"slot 3"))
     with pytest.raises(UsageError, match="a newer stageloom left a step"):
-        rescue(HostMemory(tmp_path), Shelf(tmp_path / "other"), meet=lambda: False)
+        flush_snapshots(HostMemory(tmp_path), CheckpointManager(tmp_path / "other"), meet=lambda: False)
     assert head.exists()
     assert path.exists()
 
@@ -218,13 +218,13 @@ def tiles(whole, generator):
 
 def saved_matrix(tmp_path, whole, generator):
     (tmp_path / "checkpoints").mkdir()
-    shelf, held = Shelf(tmp_path), list(tiles(whole, generator))
-    draft, groups = shelf.draft("one", 1), [[rank] for rank in range(len(held))]
+    checkpoints, held = CheckpointManager(tmp_path), list(tiles(whole, generator))
+    draft, groups = checkpoints.draft("one", 1), [[rank] for rank in range(len(held))]
     for rank, (chunk, values) in enumerate(held):
         assert not draft.finish()
         draft.add(rank, {rank}, [(chunk._replace(group=rank), values)], about(groups), {"step": 1})
     assert draft.finish()
-    return shelf.path(1)
+    return checkpoints.path(1)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -274,14 +274,14 @@ def test_the_newest_step_that_the_survivors_cover_is_rescued(tmp_path, seed):
             own.oldest_slot().write(about(groups), {"step": step}, [(chunk, torch.tensor(step))])
         own.close()
     for rank in newest:
-        rescue(HostMemory(tmp_path / f"host{rank}"), Shelf(tmp_path), meet=lambda: False)
+        flush_snapshots(HostMemory(tmp_path / f"host{rank}"), CheckpointManager(tmp_path), meet=lambda: False)
     assert not list(tmp_path.rglob("*.slot"))
 
     expected = min(max(newest.get(rank, 0) for rank in ranks) for ranks in groups)
-    assert Shelf(tmp_path).newest() == expected
+    assert CheckpointManager(tmp_path).newest() == expected
     if expected:
         into = [(Chunk(f"stage{stage}", torch.int64, (), (), ()), torch.tensor(0)) for stage in range(2)]
-        Checkpoint.read(Shelf(tmp_path).path(expected)).fill(into)
+        Checkpoint.read(CheckpointManager(tmp_path).path(expected)).fill(into)
         assert [int(value) for _, value in into] == [expected] * 2
 
 

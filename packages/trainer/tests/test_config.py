@@ -8,9 +8,10 @@ from omegaconf import OmegaConf
 
 from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_text
-from stageloom.trainer._config.load import config_text, key_types, load_config
-from stageloom.trainer._config.schema import Config
-from stageloom.trainer._job import prepare_job
+from stageloom.trainer._config.load import key_types
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import config_text, load_config
+from stageloom.trainer._train.schema import Config
 
 
 def test_overrides_replace_the_file_and_are_typed(config_file):
@@ -210,7 +211,13 @@ def test_a_damaged_file_loads_or_is_refused(config_file):
 def test_any_setting_loads_or_is_refused(config_file):
     pieces = ["1", "-", ".", "e9", "${", "}", "${run.seed}", "${train}", "null", "???", " ", "\\", "é", "9" * 30]
     pieces += ["~", ":", ",", "[", "]", "{", "'", "=", "²", "٣", "nan", "true", "9" * 5000, "*a", "\n", "\x85", "/"]
-    keys = [*key_types(), "data.columns.prompt", "precision.overrides.a.b", "hiddens.loss.kl.x", "hiddens.classes.c"]
+    keys = [
+        *key_types(Config),
+        "data.columns.prompt",
+        "precision.overrides.a.b",
+        "hiddens.loss.kl.x",
+        "hiddens.classes.c",
+    ]
 
     def add_setting(data, random):
         value = "".join(random.choices(pieces, k=random.randint(0, 4)))
@@ -227,7 +234,7 @@ def test_the_docs_list_every_key_with_its_default():
     if not (page := Path(__file__).parents[3] / "docs/config.md").exists():
         pytest.skip("the docs are not beside these tests")
     rows = dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? \|", page.read_text("utf-8"), re.MULTILINE))
-    assert set(rows) == set(key_types())
+    assert set(rows) == set(key_types(Config))
     defaults = OmegaConf.structured(Config)
     for key, written in rows.items():
         assert OmegaConf.select(defaults, key, default="required") == yaml.safe_load(written), key

@@ -14,7 +14,7 @@ from packages.trainer.tests.data_samples import CHATML, chat, jsonl, prepared, s
 from stageloom.core import UsageError
 from stageloom.trainer._commands.cache import cache as cache_command
 from stageloom.trainer._data.stores import cache
-from stageloom.trainer._data.stores.intake import Intake
+from stageloom.trainer._data.stores.encoder import RecordEncoder
 
 RECORDS = [{"text": f"Document {number}"} for number in range(300)]
 DOCUMENTS = [f"{record['text']}<|end|>" for record in RECORDS]
@@ -22,9 +22,10 @@ DOCUMENTS = [f"{record['text']}<|end|>" for record in RECORDS]
 WRITER = """
 import sys
 from stageloom.trainer._cli import main
-from stageloom.trainer._data.stores import cache, intake
+from stageloom.trainer._data.stores import cache
+from stageloom.trainer._data.stores import encoder as encoder
 
-def add_record(self, record, add=intake.Intake.add_record):
+def add_record(self, record, add=encoder.RecordEncoder.add_record):
     if record["text"] == "Document 150":
         self.flush()
         print("halfway", flush=True)
@@ -35,7 +36,7 @@ def locked(folder, lock=cache._locked):
     print("locking", flush=True)
     return lock(folder)
 
-intake.Intake.add_record, cache._locked = add_record, locked
+encoder.RecordEncoder.add_record, cache._locked = add_record, locked
 main()
 """
 
@@ -73,7 +74,7 @@ def folders(root):
 
 def test_the_same_content_is_tokenised_once(tmp_path, monkeypatch):
     first = prepared(jsonl(tmp_path, [*RECORDS, {"text": ""}]))
-    monkeypatch.setattr(Intake, "add_record", None)
+    monkeypatch.setattr(RecordEncoder, "add_record", None)
     again = prepared(jsonl(tmp_path, [*RECORDS, {"text": ""}], "moved.jsonl"), length=7, held_out=20)
     assert (entry(again), stored(again)) == (entry(first), DOCUMENTS)
     assert again.describe()[1] == "301 records (text): 1 dropped (empty)"
@@ -191,8 +192,8 @@ def test_a_failure_leaves_nothing(tmp_path, root):
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, root, monkeypatch):
-    path, flush = jsonl(tmp_path, RECORDS), Intake.flush
-    monkeypatch.setattr(Intake, "flush", lambda self: (flush(self), jsonl(tmp_path, RECORDS[:5])))
+    path, flush = jsonl(tmp_path, RECORDS), RecordEncoder.flush
+    monkeypatch.setattr(RecordEncoder, "flush", lambda self: (flush(self), jsonl(tmp_path, RECORDS[:5])))
     with pytest.raises(UsageError, match="changed while it was being read"):
         prepared(path)
     assert folders(root) == []

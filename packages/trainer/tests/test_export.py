@@ -15,7 +15,7 @@ from packages.trainer.tests.model_samples import assert_near, token_loss
 from stageloom.core import UsageError
 from stageloom.precision import Policy
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
-from stageloom.trainer._export.export import Options, export
+from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._export.saved import digest, read_manifest
 
@@ -56,7 +56,7 @@ def test_from_pretrained_gives_the_same_logits(family, tmp_path):
     stock = samples.pretrained(family, tmp_path / "base")
     expected, published = trained(tmp_path), stored_keys(tmp_path / "base")
     shutil.rmtree(tmp_path / "base")
-    export(tmp_path / "run", tmp_path / "out", Options(shard_bytes=20_000))
+    export(tmp_path / "run", tmp_path / "out", ExportOptions(shard_bytes=20_000))
     model = loaded(AutoModelForCausalLM, tmp_path / "out")
     assert_near(model(TOKENS).logits[:, -1], expected, 1e-5)
     assert stored_keys(tmp_path / "out") == published
@@ -69,7 +69,7 @@ def test_from_pretrained_gives_the_same_logits(family, tmp_path):
 def test_a_byte_model_from_scratch_with_its_tokenizer(tmp_path):
     expected = trained(tmp_path, base=None, hidden_size=16, num_hidden_layers=1)
     (tmp_path / "out").mkdir()
-    export(tmp_path / "run/weights", tmp_path / "out", Options())
+    export(tmp_path / "run/weights", tmp_path / "out", ExportOptions())
     model = loaded(AutoModelForCausalLM, tmp_path / "out")
     assert_near(model(TOKENS).logits[:, -1], expected, 1e-5)
     assert model.generation_config.eos_token_id == ByteTokenizer.eos_id
@@ -84,7 +84,7 @@ def test_a_byte_model_from_scratch_with_its_tokenizer(tmp_path):
 def test_nothing_is_rounded_unless_asked(kept, asked, dtype, tmp_path):
     samples.pretrained("qwen3", tmp_path / "base")
     trained(tmp_path, policy=Policy("bf16", keep_fp32=kept))
-    export(tmp_path / "run", tmp_path / "out", Options(dtype=asked))
+    export(tmp_path / "run", tmp_path / "out", ExportOptions(dtype=asked))
     model = loaded(AutoModelForCausalLM, tmp_path / "out")
     assert model.dtype is dtype
     for name, tensor in load_file(tmp_path / "run/weights/rank-0.safetensors").items():
@@ -106,9 +106,9 @@ def test_lora_merged_and_apart(family, options, tmp_path):
     samples.pretrained(family, tmp_path / "base")
     expected = trained(tmp_path, lora_rank=2, **options)
     assert all(".lora_" in key for key in stored_keys(tmp_path / "run/weights"))
-    export(tmp_path / "run", tmp_path / "merged", Options())
+    export(tmp_path / "run", tmp_path / "merged", ExportOptions())
     assert_near(loaded(AutoModelForCausalLM, tmp_path / "merged")(TOKENS).logits[:, -1], expected, 1e-5)
-    export(tmp_path / "run", tmp_path / "apart", Options(adapters_apart=True))
+    export(tmp_path / "run", tmp_path / "apart", ExportOptions(adapters_apart=True))
     assert_near(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "apart")(TOKENS).logits[:, -1], expected, 1e-5)
 
 
@@ -123,7 +123,7 @@ def test_lora_starts_as_the_base_model_and_has_pefts_gradients(tmp_path):
                 torch.nn.init.normal_(parameter, std=0.1)
         save_weights(pipe, model, ByteTokenizer(), tmp_path / "run")
         pipe.step([BATCH], token_loss)
-    export(tmp_path / "run", tmp_path / "apart", Options(adapters_apart=True))
+    export(tmp_path / "run", tmp_path / "apart", ExportOptions(adapters_apart=True))
     adapted = PeftModel.from_pretrained(stock, tmp_path / "apart", is_trainable=True)
     (samples.separate_loss(samples.logits_of(adapted, BATCH), BATCH) / BATCH["tokens"]).backward()
     for name, parameter in stock.named_parameters():
@@ -137,7 +137,7 @@ def test_lora_starts_as_the_base_model_and_has_pefts_gradients(tmp_path):
 def test_a_reward_model_scores_at_the_end_token(rank, apart, tmp_path):
     samples.pretrained("llama", tmp_path / "base", pad_token_id=None if apart else ByteTokenizer.eos_id)
     expected = trained(tmp_path, "orm", lora_rank=rank)
-    export(tmp_path / "run", tmp_path / "out", Options(adapters_apart=apart))
+    export(tmp_path / "run", tmp_path / "out", ExportOptions(adapters_apart=apart))
     if apart:
         model = AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "out", num_labels=1)
     else:
@@ -151,7 +151,7 @@ def test_an_export_stops_at_the_token_that_ended_its_answers(tmp_path):
     samples.pretrained("llama", tmp_path / "base", eos_token_id=theirs.eos_token_id)
     (tmp_path / "base/generation_config.json").unlink()
     trained(tmp_path, tokenizer=data.tokenizer)
-    export(tmp_path / "run", tmp_path / "out", Options())
+    export(tmp_path / "run", tmp_path / "out", ExportOptions())
     ends = loaded(AutoModelForCausalLM, tmp_path / "out").generation_config.eos_token_id
     assert ends == theirs.convert_tokens_to_ids(["</s>", "<|im_end|>"])
 
@@ -168,7 +168,7 @@ def test_a_reward_model_scores_a_padded_batch_of_chats_as_it_did_in_training(tmp
     with samples.pipeline(model) as pipe:
         expected = samples.outputs(pipe, *data.train.microbatches([0], 1, HOST))
         save_weights(pipe, model, data.tokenizer, tmp_path / "run")
-    export(tmp_path / "run", tmp_path / "out", Options())
+    export(tmp_path / "run", tmp_path / "out", ExportOptions())
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
     inputs = tokenizer.apply_chat_template(chats, padding=True, return_dict=True, return_tensors="pt")
     assert_near(loaded(AutoModelForSequenceClassification, tmp_path / "out")(**inputs).logits[:, 0], expected, 1e-5)
@@ -179,12 +179,12 @@ def test_merging_checks_that_the_base_is_the_same(tmp_path):
     expected = trained(tmp_path, lora_rank=2)
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(UsageError, match="--base can name"):
-        export(tmp_path / "run", tmp_path / "out", Options())
+        export(tmp_path / "run", tmp_path / "out", ExportOptions())
     samples.pretrained("llama", tmp_path / "base", initializer_range=0.03)
     with pytest.raises(UsageError, match="not those that the adapters were trained on"):
-        export(tmp_path / "run", tmp_path / "out", Options())
+        export(tmp_path / "run", tmp_path / "out", ExportOptions())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "moved", "run"]
-    export(tmp_path / "run", tmp_path / "out", Options(base=str(tmp_path / "moved")))
+    export(tmp_path / "run", tmp_path / "out", ExportOptions(base=str(tmp_path / "moved")))
     assert_near(loaded(AutoModelForCausalLM, tmp_path / "out")(TOKENS).logits[:, -1], expected, 1e-5)
 
 
@@ -215,5 +215,5 @@ def test_refusals(damage, message, tmp_path):
     trained(tmp_path, base=None, hidden_size=8, num_hidden_layers=1)
     damage(tmp_path / "run/weights")
     with pytest.raises(UsageError, match=message):
-        export(tmp_path / "run", tmp_path / "out", Options())
+        export(tmp_path / "run", tmp_path / "out", ExportOptions())
     assert not (tmp_path / "out/config.json").exists()

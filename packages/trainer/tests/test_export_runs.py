@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, jsonl, saved_tokenizer
 from stageloom.core import UsageError
-from stageloom.trainer._export.export import Options, export
-from stageloom.trainer._job import read_job
-from stageloom.trainer._model import checkpoint
-from stageloom.trainer._training.check import check_rank
-from stageloom.trainer._training.loop import train_rank
+from stageloom.trainer._export.export import ExportOptions, export
+from stageloom.trainer._model import weights as checkpoint
+from stageloom.trainer._train.check import check_rank
+from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.loop import train_rank
 
 QUICK = ["pipeline.schedule=1f1b", "train.steps=4", "checkpoint.every=2", "evaluation.tokens=0"]
 BF16 = [*QUICK, "model.name=base", "data.tokenizer=bytes", "precision.dtype=bf16"]
@@ -48,7 +48,7 @@ def test_the_masters_are_exported_from_the_newest_whole_step(on_ranks, tmp_path)
     run, numbers = tmp_path / "small", iter(range(9))
 
     def exported(run=run, **options):
-        notes, _ = export(run, out := tmp_path / f"out{next(numbers)}", Options(**options))
+        notes, _ = export(run, out := tmp_path / f"out{next(numbers)}", ExportOptions(**options))
         return " ".join(notes), load_file(out / "model.safetensors")
 
     def assert_exports(wanted, says, **options):
@@ -77,7 +77,7 @@ def test_a_run_of_the_first_release_exports_its_masters(finished, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     if not finished:
         shutil.rmtree("runs/sft/weights")
-    export(Path("runs/sft"), Path("out"), Options(dtype=torch.float32))
+    export(Path("runs/sft"), Path("out"), ExportOptions(dtype=torch.float32))
     torch.testing.assert_close(load_file("out/model.safetensors"), masters(Path("runs/sft"), 2), rtol=0, atol=0)
 
 
@@ -99,8 +99,8 @@ def test_lora_trains_the_rows_of_tokens_that_the_base_never_learnt(family, tied,
     runs = on_ranks(check_and_train, 2, {"check": job, "check-split": [*job, *split], "run": job})
     assert runs["check"].value and runs["check-split"].value
     assert "with the rows of 1 new token" in runs["run"].out
-    export(tmp_path / "run", tmp_path / "merged", Options())
-    export(tmp_path / "run", tmp_path / "apart", Options(adapters_apart=True))
+    export(tmp_path / "run", tmp_path / "merged", ExportOptions())
+    export(tmp_path / "run", tmp_path / "apart", ExportOptions(adapters_apart=True))
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", attn_implementation="eager")
     assert (merged.lm_head.weight != base.lm_head.weight).any(1).nonzero().tolist() == [[end]]
     prompt = tokenizer.apply_chat_template(chat("the cat"), add_generation_prompt=True, return_dict=False)
@@ -115,7 +115,7 @@ def test_an_adapter_has_the_tokenizer_that_the_bases_config_chose(on_ranks, tmp_
     folder, tokenizer = saved_tokenizer(tmp_path)
     samples.pretrained("qwen2", folder, vocab_size=len(tokenizer) + 1)
     on_ranks(train_rank, 1, {"run": [*QUICK, f"model.name={folder}", "model.lora_rank=2", "train.steps=1"]})
-    export(tmp_path / "run", tmp_path / "apart", Options(adapters_apart=True))
+    export(tmp_path / "run", tmp_path / "apart", ExportOptions(adapters_apart=True))
     base, adapter = (AutoTokenizer.from_pretrained(each).encode("the 345") for each in (folder, tmp_path / "apart"))
     assert adapter == base != tokenizer.encode("the 345")
 

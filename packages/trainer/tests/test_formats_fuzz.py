@@ -19,9 +19,9 @@ from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.megatron.stores import write_store
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
-from stageloom.trainer._export.export import Options, export
+from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
-from stageloom.trainer._model.spec import describe_model
+from stageloom.trainer._model.model import describe_model
 from stageloom.trainer._objectives.reference_file import read_tables, write_tables
 
 PAIR = {"system": "S", "question": "Q", "chosen": "Yes", "rejected": "No"}
@@ -193,7 +193,7 @@ def test_the_saved_weights_manifest(tmp_path, model):
 
     def read(_):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
-        export(tmp_path / "run", tmp_path / "out", Options())
+        export(tmp_path / "run", tmp_path / "out", ExportOptions())
         assert {name: each.shape for name, each in load_file(tmp_path / "out/model.safetensors").items()} == expected
 
     assert len(run(read, [json.dumps(each).encode() for each in (manifest, folded)], path, mutate_json, 20)) == 2

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.load import config_text, load_config
 from stageloom.trainer._data.prepare import prepare_data
-from stageloom.trainer._job import prepare_job
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import config_text, load_config
 
 SECTION = """\
 hiddens:

@@ -15,10 +15,10 @@ from typer.testing import CliRunner
 from packages.trainer.tests.matrix.inputs import tiny_t5
 from stageloom.core import UsageError
 from stageloom.trainer._cli import build_app
-from stageloom.trainer._export.export import Options, export
-from stageloom.trainer._export.saved import Saved
-from stageloom.trainer._pipeline.typical import profile_typical
-from stageloom.trainer._training import loop
+from stageloom.trainer._export.export import ExportOptions, export
+from stageloom.trainer._export.saved import SavedWeights
+from stageloom.trainer._train import loop
+from stageloom.trainer._train.pipeline.typical import profile_typical
 from stageloom.trainer.latents import LatentModel
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -101,7 +101,7 @@ def test_check_finds_the_unsplit_models_gradients(on_ranks, tmp_path):
 
 
 def weights(run):
-    tensors = Saved.read(run / "weights").tensors
+    tensors = SavedWeights.read(run / "weights").tensors
     return {name: tensors.read(name) for name in tensors.entries}
 
 
@@ -168,7 +168,7 @@ def test_a_trained_vae_encodes_decodes_samples_and_interpolates(on_ranks, tmp_pa
     expected = torch.cat(model.token_losses(model.encode(held_out), held_out)).mean()
     assert run.metrics[-1]["held_out_loss"] == pytest.approx(float(expected), rel=1e-3)
 
-    export(tmp_path / "vae", tmp_path / "out", Options())
+    export(tmp_path / "vae", tmp_path / "out", ExportOptions())
     (tmp_path / "few.txt").write_text("come\r\n\r\nay\r\n", "utf-16")
     encoded = hiddens("encode", "vae", "hence", "--file", "few.txt")
     assert hiddens("decode", "out", "-", input=encoded) == "hence\ncome\nay\n"
@@ -192,7 +192,7 @@ def test_pretrained_weights_give_transformers_loss_and_are_exported_for_it(on_ra
     runs = on_ranks(train, 2, {name: [*settings, f"model.name={name}-t5"] for name in stock})
     tokens = [torch.tensor([[*line.encode(), 255]]) for line in LINES]
     for name, run in runs.items():
-        export(tmp_path / name, tmp_path / f"{name}-out", Options())
+        export(tmp_path / name, tmp_path / f"{name}-out", ExportOptions())
         assert load_file(tmp_path / f"{name}-out/hiddens.safetensors")["hiddens.hidden_transforms.0.codebook.use"] > 0
         for model in (stock[name], AutoModelForSeq2SeqLM.from_pretrained(tmp_path / f"{name}-out")):
             total = sum(model(input_ids=row, labels=row).loss.item() * row.numel() for row in tokens)

@@ -11,12 +11,12 @@ from packages.trainer.tests.model_samples import pretrained
 from stageloom.core import get_backend
 from stageloom.profiler import Layout, price
 from stageloom.schedules._internal import derive_seed
-from stageloom.trainer._auto.estimate import estimate_job
-from stageloom.trainer._auto.machine import Machine
-from stageloom.trainer._job import prepare_job
 from stageloom.trainer._model import drawing
-from stageloom.trainer._pipeline import build
 from stageloom.trainer._precision.build import build_policy
+from stageloom.trainer._train.auto.estimate import estimate_job
+from stageloom.trainer._train.auto.machine import Machine
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline import build
 
 COMMON = ["data.path=builtin:python-docs", "data.tokenizer=bytes", "data.sequence_length=8", "pipeline.kernels=torch"]
 SMALL = ["model.hidden_size=24", "model.num_hidden_layers=2", "model.tie_word_embeddings=true", "run.seed=7"]

@@ -14,8 +14,8 @@ from stageloom.core._internal import cgroups
 from stageloom.profiler import Layout, estimate_profile, price, read_plan, write_plan
 from stageloom.schedules import DoesNotFit
 from stageloom.schedules._internal import usable_memory
-from stageloom.trainer._job import prepare_job
-from stageloom.trainer._pipeline.predict import predict
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline.predict import predict
 
 #: With one microbatch a step no order holds less than another, so only recomputation can save memory.
 DEEP = ["model.num_hidden_layers=16", "model.hidden_size=32", "data.sequence_length=64", "train.steps=2"]

@@ -14,7 +14,7 @@ from packages.trainer.tests.model_samples import assert_near, token_loss
 from stageloom.core import UsageError
 from stageloom.precision import Policy
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
-from stageloom.trainer._export.export import Options, export
+from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
 
 EXAMPLE = Path(__file__).parents[3] / "examples/own_model.py"
@@ -93,7 +93,7 @@ def test_blocks_on_the_meta_device_that_give_their_own_logits(function, tmp_path
     with samples.pipeline(model) as pipe:
         pipe.step([BATCH], token_loss)
         save_weights(pipe, model, ByteTokenizer(), tmp_path / "run")
-        export(tmp_path / "run", tmp_path / "out", Options())
+        export(tmp_path / "run", tmp_path / "out", ExportOptions())
         plain = sys.modules["mine"].tied(256).to_empty(device="cpu")
         plain[1].weight = plain[0].weight
         plain.load_state_dict(load_file(tmp_path / "out/model.safetensors"))

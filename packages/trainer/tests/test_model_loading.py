@@ -15,8 +15,8 @@ from stageloom.core.testing import run_ranks
 from stageloom.precision import Policy
 from stageloom.schedules import measure_costs
 from stageloom.trainer._model import hub
-from stageloom.trainer._model.checkpoint import Checkpoint
-from stageloom.trainer._model.spec import describe_model
+from stageloom.trainer._model.model import describe_model
+from stageloom.trainer._model.weights import WeightFiles
 
 NORM = "model.layers.1.input_layernorm.weight"
 
@@ -72,13 +72,13 @@ def test_16_bit_weights_and_a_config_with_a_byte_order_mark(tmp_path):
 
 
 def keys_read_by_a_rank(folder):
-    read, keys = Checkpoint.read, []
-    Checkpoint.read = lambda self, key: keys.append(key) or read(self, key)
+    read, keys = WeightFiles.read, []
+    WeightFiles.read = lambda self, key: keys.append(key) or read(self, key)
     config = samples.configured(folder)
     model = samples.build_model(pickle.loads(pickle.dumps(describe_model(config, 256))), config)
     costs = measure_costs(model.blocks, samples.microbatch(((4,),)), initialize=model.initialize_randomly)
     with samples.pipeline(model, None, "1f1b", split=[2, 2], costs=costs) as pipe:
-        Checkpoint.read = read
+        WeightFiles.read = read
         return sorted(keys), sorted(name for name, _ in pipe.named_parameters())
 
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from packages.trainer.tests.test_recovery import exact, saved
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.chunks import Chunk
-from stageloom.trainer._checkpoint.shelf import Shelf
+from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._run.folder import make_run_id, renew_run_id
-from stageloom.trainer._run.metrics import MetricsLog
-from stageloom.trainer._training.loop import train_rank
+from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.metrics import MetricsLog
 
 QUICK = ["pipeline.schedule=1f1b", "evaluation.tokens=0", "train.steps=7", "checkpoint.every=0"]
 
@@ -107,9 +107,9 @@ HELD = [(Chunk("w", torch.int64, (), (), ()), torch.tensor(1))]
 
 def test_a_part_that_a_copy_has_cut_short_replaces_no_checkpoint(tmp_path):
     make_run_id(tmp_path)
-    shelf = Shelf(tmp_path)
+    checkpoints = CheckpointManager(tmp_path)
     for step in (1, 2):
-        shelf.draft("one", step).add(0, {0}, HELD, ABOUT, {"step": step})
-    os.truncate(next(shelf.draft("one", 2).path.glob("*/*.distcp")), 10)
-    shelf.tidy()
+        checkpoints.draft("one", step).add(0, {0}, HELD, ABOUT, {"step": step})
+    os.truncate(next(checkpoints.draft("one", 2).path.glob("*/*.distcp")), 10)
+    checkpoints.tidy()
     assert saved(tmp_path, "") == ["step-00000001"]

@@ -14,9 +14,9 @@ from packages.trainer.tests import model_samples as samples
 from stageloom.precision import Policy
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
 from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._job import prepare_job
 from stageloom.trainer._objectives.build import build_objective
-from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
 
 DEPTH, WEIGHT, HEADS = 3, 0.3, 2
 MTP = [f"objective.mtp_depth={DEPTH}", f"objective.mtp_weight={WEIGHT}", "model.num_hidden_layers=1"]

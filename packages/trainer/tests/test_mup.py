@@ -14,17 +14,17 @@ from stageloom.core import UsageError
 from stageloom.mup import Scaling
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
-from stageloom.trainer._config.load import load_config
-from stageloom.trainer._export.export import Options, export
+from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
-from stageloom.trainer._job import prepare_job
-from stageloom.trainer._mup import grid
-from stageloom.trainer._mup.build import scaling_record
-from stageloom.trainer._mup.sweep import final_loss
+from stageloom.trainer._mup.scaling import scaling_record
 from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._pipeline.build import build_blocks, build_pipeline
 from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._training.check import check_rank
+from stageloom.trainer._train.check import check_rank
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._workflows.mup import grid
+from stageloom.trainer._workflows.mup.sweep import final_loss
 
 # Twice as wide in as many heads, and twice as deep, so that every kind of multiplier is in use.
 MUP = ["mup.base_width=8", "mup.base_heads=2", "mup.base_layers=1", "mup.depth_alpha=0.5", "mup.output_mult=0.6"]
@@ -69,7 +69,7 @@ def exported(job, model, pipe, out):
     for parameter in pipe.parameters():
         parameter.data.add_(0.2 * torch.randn_like(parameter))
     save_weights(pipe, model, job.data.tokenizer, out.parent / "run")
-    return export(out.parent / "run", out, Options())
+    return export(out.parent / "run", out, ExportOptions())
 
 
 @pytest.mark.parametrize(

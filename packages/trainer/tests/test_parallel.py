@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError
 from stageloom.profiler import Repeats, find_plans, read_plan, write_plan
-from stageloom.trainer._export.saved import Saved
-from stageloom.trainer._job import prepare_job
+from stageloom.trainer._export.saved import SavedWeights
+from stageloom.trainer._train.job import prepare_job
 
 from .model_samples import FAMILIES, pretrained
 
@@ -26,8 +26,8 @@ def layout(pipeline=1, data=1, tensor=1, shard="none"):
 
 def train_and_compare_copies(job):
     """Train, and return each rank's hash of its part of the tied weight."""
-    from stageloom.trainer._parallel.pieces import pieces
-    from stageloom.trainer._training import loop
+    from stageloom.trainer._distributed.shards import pieces
+    from stageloom.trainer._train import loop
 
     save, found = loop.save_weights, []
 
@@ -64,12 +64,12 @@ def test_all_three_axes_together_have_the_losses_and_the_weights_of_one_process(
     # test_matrix.py has every two of the three axes.
     cube = [*TIED, *layout(2, 2, 2, "weights"), "pipeline.schedule=zb-h1"]
     runs = on_ranks(train_and_compare_copies, 8, {"cube": cube})
-    weights = Saved.read(tmp_path / "one/weights")
+    weights = SavedWeights.read(tmp_path / "one/weights")
     for name, found in runs.items():
         assert_same_run(tmp_path, name, found, one)
         assert len(found.value) == 8
         assert (tmp_path / name / "sample.txt").read_text() == (tmp_path / "one" / "sample.txt").read_text()
-        saved = Saved.read(tmp_path / name / "weights")
+        saved = SavedWeights.read(tmp_path / name / "weights")
         assert (saved.manifest["ties"], saved.tensors.entries.keys()) == (
             weights.manifest["ties"],
             weights.tensors.entries.keys(),
@@ -105,10 +105,10 @@ def test_check_passes_for_every_family_split_among_tensor_ranks(on_ranks, tmp_pa
 
 
 def profile_plan_and_train(job):
-    from stageloom.trainer._pipeline.build import build_blocks
-    from stageloom.trainer._pipeline.measure import profile_model
     from stageloom.trainer._precision.build import build_policy
-    from stageloom.trainer._training.loop import train_rank
+    from stageloom.trainer._train.loop import train_rank
+    from stageloom.trainer._train.pipeline.build import build_blocks
+    from stageloom.trainer._train.pipeline.measure import profile_model
 
     built = build_blocks(job, build_policy(job.config.precision))
     profile, losses = profile_model([job], *built, [2], Repeats(count=1), tensor=[1, 2]), {}

@@ -16,10 +16,10 @@ from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.profiler import Layout, price, read_plan, read_profile, write_profile
 from stageloom.trainer._cli import main
-from stageloom.trainer._job import prepare_job
-from stageloom.trainer._pipeline.config import ParallelConfig
-from stageloom.trainer._pipeline.predict import predict
-from stageloom.trainer._report.pages import run_page
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline.config import ParallelConfig
+from stageloom.trainer._train.pipeline.predict import predict
+from stageloom.trainer._workflows.report.pages import run_page
 
 MODEL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 2}
 ESTIMATE = "profile model.json --device a100 --sequence-lengths 16 --prof-path estimate"

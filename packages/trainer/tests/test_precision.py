@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.load import config_text, load_config
 from stageloom.trainer._model.operators import use_backend_operators
+from stageloom.trainer._train.load import config_text, load_config
 
 OVERFLOW = """
     import os

@@ -6,11 +6,11 @@ import pytest
 
 from stageloom.profiler import Layout, Repeats, find_plans, price, read_plan, read_profile, write_plan
 from stageloom.schedules import read_schedule
-from stageloom.trainer._job import prepare_job
-from stageloom.trainer._pipeline.build import build_blocks
-from stageloom.trainer._pipeline.measure import profile_model
 from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._report.pages import run_page
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.measure import profile_model
+from stageloom.trainer._workflows.report.pages import run_page
 
 MODEL = ["model.tie_word_embeddings=true", "model.num_hidden_layers=4", "data.sequence_length=64"]
 KILL_AT_FOUR_ROWS = """

@@ -2,8 +2,8 @@ import io
 
 from rich.console import Console
 
-from stageloom.trainer._run.metrics import StepMetrics
-from stageloom.trainer._run.progress import Display
+from stageloom.trainer._train.callbacks.display import Display
+from stageloom.trainer._train.metrics import StepMetrics
 
 
 def shown(*, terminal):

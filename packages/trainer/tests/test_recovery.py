@@ -16,9 +16,9 @@ from packages.trainer.tests import faults
 from packages.trainer.tests.faults import planted
 from stageloom.core.devices import HostCopier
 from stageloom.trainer._checkpoint.chunks import Chunk
-from stageloom.trainer._recovery import janitor
-from stageloom.trainer._recovery.memory import HostMemory
 from stageloom.trainer._run.folder import hold, make_run_id
+from stageloom.trainer._train.recovery import reaper as reaper
+from stageloom.trainer._train.recovery.memory import HostMemory
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -122,8 +122,8 @@ def test_a_rank_that_hangs_alone_is_ended_and_its_place_is_named(stageloom):
     # Work that takes longer than any limit, with no deadline of its own, is no hang.
     impatient = """
 import os, time
-from stageloom.trainer._recovery import watchdog
-from stageloom.trainer._training import loop
+from stageloom.trainer._train.recovery import watchdog
+from stageloom.trainer._train import loop
 watchdog._LEAST_IDLE_SECONDS, watchdog._MARGIN_SECONDS, watchdog._LOOK_EVERY_SECONDS = 0, 2, 0.1
 save = loop.save_weights
 loop.save_weights = lambda *given: ([time.sleep(0.1) for _ in range(25)], save(*given))
@@ -142,21 +142,23 @@ def test_a_janitor_writes_only_while_no_run_holds_the_folder_and_a_new_run_waits
         own.reserve(1, 4096, HostCopier())
         own.oldest_slot().write(about, {"step": 1}, [(Chunk("w", torch.int64, (), (), ()), torch.tensor(1))])
         own.close()
-        janitor._sweep(memory, tmp_path, run_id)
+        reaper._sweep(memory, tmp_path, run_id)
         assert not memory.folder.exists()
 
     def new_run():
         with hold(tmp_path):
             held.append(saved(tmp_path, ""))
 
-    monkeypatch.setattr(janitor, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(reaper, "_PATIENCE_SECONDS", 0)
     with hold(tmp_path):
         sweep()
     assert saved(tmp_path, "") == []
 
-    waiting, rescue = threading.Thread(target=new_run), janitor.rescue
+    waiting, flush_snapshots = threading.Thread(target=new_run), reaper.flush_snapshots
     monkeypatch.setattr(
-        janitor, "rescue", lambda *given, meet: (waiting.start(), time.sleep(0.2), rescue(*given, meet))
+        reaper,
+        "flush_snapshots",
+        lambda *given, meet: (waiting.start(), time.sleep(0.2), flush_snapshots(*given, meet)),
     )
     sweep()
     waiting.join()
@@ -176,11 +178,11 @@ def test_however_the_launcher_ends_its_ranks_end_and_their_step_is_saved(stagelo
     run = stageloom("train", ENDLESS, "checkpoint.every=0", f"recovery.{setting}").wait_for_steps(3)
     assert len(run.processes()) >= 3
     assert kept(tmp_path)
-    # A janitor follows the folder.
+    # A reaper follows the folder.
     folder = (tmp_path / "run").rename(tmp_path / ("renamed" if stop == signal.SIGKILL else "run")).name
     os.kill(run.process.pid, stop)
     assert run.wait().status == status
-    # After SIGKILL that is the janitor's work.
+    # After SIGKILL that is the reaper's work.
     assert soon(lambda: not kept(tmp_path) and not run.processes(), 60 if stop == signal.SIGKILL else 1)
     (name,) = saved(tmp_path, folder)
     assert abs(int(name.removeprefix("step-")) - len(run.metrics(folder))) <= 1
@@ -190,9 +192,9 @@ def test_a_rank_that_is_deaf_to_a_stop_is_killed(stageloom, tmp_path):
     deaf = """
 import signal
 from stageloom.trainer._launch import agent
-from stageloom.trainer._training.step import Stepper
-agent._SILENT_SECONDS, run = 0.2, Stepper.run
-Stepper.run = lambda *given: (signal.signal(signal.SIGTERM, signal.SIG_IGN), run(*given))[1]
+from stageloom.trainer._train.step import TrainStep
+agent._SILENT_SECONDS, run = 0.2, TrainStep.run
+TrainStep.run = lambda *given: (signal.signal(signal.SIGTERM, signal.SIG_IGN), run(*given))[1]
 """
     run = stageloom("train", ENDLESS, "parallel.pipeline=1", fault=deaf).wait_for_steps(2)
     os.kill(run.process.pid, signal.SIGTERM)
@@ -233,7 +235,9 @@ def hosts(stageloom):
     store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": store.host, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    impatient = "from stageloom.trainer._launch import team; team._ANSWER_SECONDS = 3\n"
+    impatient = (
+        "from stageloom.trainer._launch import supervisor_group as supervisors; supervisors._ANSWER_SECONDS = 3\n"
+    )
     yield lambda *settings, fault="": [
         stageloom(
             "train", *settings, f"recovery.memory_dir=memory/{rank}", fault=impatient + fault, RANK=rank, **shared
@@ -269,11 +273,11 @@ def test_a_lost_host_is_made_good_by_a_replica_or_else_the_last_checkpoint(hosts
 def test_a_disk_that_refuses_one_host_does_not_cost_the_other_its_part(hosts):
     full = """
 import errno, os
-from stageloom.trainer._checkpoint import shelf
+from stageloom.trainer._checkpoint import manager as checkpoints
 def refuse(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
 if os.environ["RANK"] == "1":
-    shelf.write_part = refuse
+    checkpoints.write_part = refuse
 """
     first, second = (
         host.wait() for host in hosts("recovery.max_restarts=0", fault=full + planted(("kill", 0, "forward", 4)))

@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 
 from stageloom.trainer._checkpoint.manifest import Checkpoint
-from stageloom.trainer._run.recorder import FolderRecorder
-from stageloom.trainer._training.loop import train_rank
+from stageloom.trainer._train.callbacks.logger import FolderRecorder
+from stageloom.trainer._train.loop import train_rank
 
 
 def stopping(job):

@@ -9,9 +9,9 @@ from huggingface_hub import constants, errors
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import saved_tokenizer
 from stageloom.core import UsageError
-from stageloom.trainer._job import read_job
 from stageloom.trainer._model import hub
 from stageloom.trainer._model.revisions import write_revisions
+from stageloom.trainer._train.job import read_job
 
 FIRST, SECOND = "a" * 40, "b" * 40
 

@@ -21,14 +21,15 @@ from packages.trainer.tests.test_recovery import exact, kept, pinned, saved
 from stageloom.core import UsageError, get_backend
 from stageloom.core._internal import oom_kills
 from stageloom.schedules._internal import parse_bytes
-from stageloom.trainer._checkpoint import shelf
-from stageloom.trainer._checkpoint.keepers import choose_keepers
+from stageloom.trainer._checkpoint import manager as checkpoints
 from stageloom.trainer._checkpoint.manifest import Checkpoint
+from stageloom.trainer._checkpoint.owners import choose_owners
 from stageloom.trainer._data.split import Split
-from stageloom.trainer._recovery import room, slot
-from stageloom.trainer._recovery.interval import SnapshotInterval
-from stageloom.trainer._training.loop import train_rank
-from stageloom.trainer._training.step import Stepper
+from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.recovery import buffer as slot
+from stageloom.trainer._train.recovery import room
+from stageloom.trainer._train.recovery.interval import SnapshotInterval
+from stageloom.trainer._train.step import TrainStep
 
 QUICK = ["pipeline.schedule=1f1b", "evaluation.tokens=0"]
 REPLICAS = ["parallel.pipeline=1", "parallel.data=2"]
@@ -43,10 +44,10 @@ def test_each_host_keeps_what_it_holds_once_and_its_ranks_share_the_work(seed):
     holders = {(at, n): range(at * replicas, (at + 1) * replicas) for at in range(stages) for n in range(40)}
     sizes = {key: generator.randint(1, 100) for key in holders}
     copied = Counter()
-    for key, keepers in choose_keepers(holders, sizes, hosts).items():
-        assert set(keepers) <= set(holders[key])
-        assert sorted(hosts[rank] for rank in keepers) == sorted({hosts[rank] for rank in holders[key]})
-        copied.update(dict.fromkeys(keepers, sizes[key]))
+    for key, owners in choose_owners(holders, sizes, hosts).items():
+        assert set(owners) <= set(holders[key])
+        assert sorted(hosts[rank] for rank in owners) == sorted({hosts[rank] for rank in holders[key]})
+        copied.update(dict.fromkeys(owners, sizes[key]))
     for rank in range(1, len(hosts)):
         if rank % replicas and hosts[rank] == hosts[rank - 1]:
             assert abs(copied[rank] - copied[rank - 1]) <= 100
@@ -71,7 +72,7 @@ def test_the_interval_keeps_copies_within_three_percent_and_says_what_a_fault_ca
 
 def with_little_room(job):
     """The run's name says what the host is like. Returns the slots' sizes at each step."""
-    name, sizes, run, allocate = job.config.run.dir, [], Stepper.run, slot.os.posix_fallocate
+    name, sizes, run, allocate = job.config.run.dir, [], TrainStep.run, slot.os.posix_fallocate
 
     def watched(stepper, step, *others):
         dist.barrier()
@@ -86,7 +87,7 @@ def with_little_room(job):
         allocate(descriptor, *others)
 
     with ExitStack() as changes:
-        changes.enter_context(patch.object(Stepper, "run", watched))
+        changes.enter_context(patch.object(TrainStep, "run", watched))
         if name.endswith("quota"):
             changes.enter_context(patch.object(slot.os, "posix_fallocate", with_a_quota))
         if name.endswith("full"):
@@ -157,15 +158,15 @@ def test_replicas_restart_from_each_others_shares_and_keep_their_own_buffers(sta
 import os
 from stageloom.core import UsageError
 from stageloom.trainer._launch.failures import Cause
-from stageloom.trainer._training.step import Stepper
+from stageloom.trainer._train.step import TrainStep
 Cause.passes = True
-update = Stepper._update
+update = TrainStep._update
 def refuse(self, step, *others):
     if (step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (6, "1"):
         if os.environ["RANK"] == "1":
             raise UsageError("planted")
     return update(self, step, *others)
-Stepper._update = refuse
+TrainStep._update = refuse
 """
     fault = late + planted(("kill", 1, "forward", 5))
     run = stageloom("train", *settings, "recovery.snapshot_every=3", fault=fault).succeeds()
@@ -208,7 +209,7 @@ def unsafe(vocabulary):
 
 def refused_after_a_forward(job):
     """In step 4, with copies that land as late as a device's may."""
-    backpropagate = Stepper._backpropagate
+    backpropagate = TrainStep._backpropagate
 
     def refusing(stepper, step, *others):
         figures = backpropagate(stepper, step, *others)
@@ -220,7 +221,7 @@ def refused_after_a_forward(job):
 
     with (
         patch.object(type(get_backend()), "host_copier", lambda _: LateCopier()),
-        patch.object(Stepper, "_backpropagate", refusing if "refused" in job.config.run.dir else backpropagate),
+        patch.object(TrainStep, "_backpropagate", refusing if "refused" in job.config.run.dir else backpropagate),
     ):
         train_rank(job)
 
@@ -241,7 +242,7 @@ def test_a_model_that_writes_to_its_weights_and_has_extra_state_resumes_exactly(
 
 
 def slowly(job):
-    write, build = shelf.write_part, Split.microbatches
+    write, build = checkpoints.write_part, Split.microbatches
 
     def slow_write(*arguments):
         time.sleep(3 * dist.get_rank())
@@ -251,14 +252,14 @@ def slowly(job):
         time.sleep(0.3)
         return build(*arguments)
 
-    def impatient(stepper, *arguments, run=Stepper.run):
+    def impatient(stepper, *arguments, run=TrainStep.run):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
         return run(stepper, *arguments)
 
     with (
-        patch.object(shelf, "write_part", slow_write),
+        patch.object(checkpoints, "write_part", slow_write),
         patch.object(Split, "microbatches", slow_build),
-        patch.object(Stepper, "run", impatient),
+        patch.object(TrainStep, "run", impatient),
     ):
         train_rank(job)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=170))
@@ -311,19 +312,19 @@ def test_the_kernels_kill_is_taken_for_a_lack_of_memory_unless_it_struck_another
 import time
 from pathlib import Path
 from stageloom.trainer._launch import agent
-from stageloom.trainer._recovery import room
-from stageloom.trainer._training.step import Stepper
+from stageloom.trainer._train.recovery import room
+from stageloom.trainer._train.step import TrainStep
 def oom_kills():
     events = Path("events").read_text() if Path("events").exists() else ""
     if events:
         with open("counts", "a") as file:
             file.write("x")
     return bool(events) + max(0, events.count('"kill"') - 1)
-def run(stepper, step, *others, run=Stepper.run):
+def run(stepper, step, *others, run=TrainStep.run):
     while step == 2 and not (Path("counts").exists() and len(Path("counts").read_text()) > 20):
         time.sleep(0.01)
     return run(stepper, step, *others)
-agent.oom_kills, agent._POLLS_TO_EXIT, agent._POLLS_BETWEEN_COUNTS, Stepper.run = oom_kills, 20, 1, run
+agent.oom_kills, agent._POLLS_TO_EXIT, agent._POLLS_BETWEEN_COUNTS, TrainStep.run = oom_kills, 20, 1, run
 room._ALWAYS_SPARED = 0
 """
     fault = counted + planted(*[("kill", 1, "forward", 2)] * 2, ("kill", 1, "forward", 1))

@@ -9,17 +9,17 @@ from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._job import prepare_job
+from stageloom.trainer._train.job import prepare_job
 
 FIGURES = ("loss", "grad_norm", "held_out_loss")
 SAVE_FIRST_WEIGHTS = """
     import os, torch
-    from stageloom.trainer._training import step
-    start = step.Stepper.__init__
+    from stageloom.trainer._train import step
+    start = step.TrainStep.__init__
     def saving(self, pipe, *rest):
         torch.save({name: p.detach() for name, p in pipe.named_parameters()}, f"weights{os.environ['RANK']}.pt")
         start(self, pipe, *rest)
-    step.Stepper.__init__ = saving
+    step.TrainStep.__init__ = saving
 """
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, jsonl, saved_tokenizer
-from stageloom.trainer._export.export import Options, export
+from stageloom.trainer._export.export import ExportOptions, export
 
 pytestmark = pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="run `./dev transformers-4`")
 
@@ -51,7 +51,7 @@ def test_both_releases_read_the_same_model(on_ranks, tmp_path):
     on_ranks("train", 1, cases)
     exports = [str(tmp_path / "exports" / name) for name in cases]
     for name in cases:
-        export(tmp_path / name, tmp_path / "exports" / name, Options())
+        export(tmp_path / name, tmp_path / "exports" / name, ExportOptions())
     older = os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS_4"]}
     subprocess.run([sys.executable, "-c", LOAD, json.dumps(MESSAGES), *exports], env=older, cwd=tmp_path, check=True)
     found = torch.load(tmp_path / "found.pt")

@@ -2,8 +2,8 @@ import json
 
 import torch
 
-from stageloom.trainer._job import prepare_job
-from stageloom.trainer._pipeline.typical import typical_microbatch
+from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.pipeline.typical import typical_microbatch
 
 HOST = torch.device("cpu")
 

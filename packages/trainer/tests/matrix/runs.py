@@ -72,7 +72,7 @@ def _elsewhere(row):
 
 
 def _job(name, row):
-    from stageloom.trainer._job import prepare_job
+    from stageloom.trainer._train.job import prepare_job
 
     return prepare_job(Path("empty.yaml"), [*settings(row), f"run.dir={name}"])
 
@@ -118,9 +118,9 @@ def _train(name, row, is_judged, stops):
     import torch.distributed as dist
 
     from stageloom.profiler import Repeats, read_plan
-    from stageloom.trainer._pipeline import build
-    from stageloom.trainer._run.summary import Meter
-    from stageloom.trainer._training import check, loop
+    from stageloom.trainer._train import check, loop
+    from stageloom.trainer._train.pipeline import build
+    from stageloom.trainer._train.summary import StepMeter
 
     job, found = _job(name, row), {}
     with ExitStack() as changes:
@@ -131,11 +131,11 @@ def _train(name, row, is_judged, stops):
         if row["memory_limit"] == "on":
             change(build, "predict", partial(_predict_at_the_least, build.predict, found))
         else:
-            change(Meter, "watching", lambda *_: nullcontext())
+            change(StepMeter, "watching", lambda *_: nullcontext())
         if not is_judged and row["resume"] != "same":
             change(build, "profile_model", partial(_any_profile, build.profile_model))
         if stops:
-            change(loop.Stepper, "run", _stopping(loop.Stepper.run))
+            change(loop.TrainStep, "run", _stopping(loop.TrainStep.run))
             # After an error it would close the mesh's groups, which the next run needs.
             change(loop.PlannedPipeline, "__exit__", lambda pipe, *_: pipe.close())
         with suppress(StoppedError):

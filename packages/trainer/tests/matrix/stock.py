@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from packages.trainer.tests.matrix import own
 from packages.trainer.tests.model_samples import documents
 from stageloom.mup import Scaling
-from stageloom.trainer._export.export import Options, export
+from stageloom.trainer._export.export import ExportOptions, export
 
 FIGURES = {"dpo": "held_out_logps/chosen", "simpo": "held_out_logps/chosen", "orm": "held_out_margin"}
 
@@ -22,12 +22,12 @@ def exported_figures(job):
     """The name of a figure in metrics.jsonl, and its value from each kind of export that the run has."""
     config, run = job.config, job.config.run.folder
     ((batch,),) = job.data.held_out.sweep(2, 2, torch.device("cpu"))
-    export(run, run / "export", Options())
+    export(run, run / "export", ExportOptions())
     if config.hiddens.enabled:
         return "held_out_loss", [_reconstruction(folder, config) for folder in (run, run / "export")]
     models = [_own(run / "export", job) if config.model.function else _stock(run / "export", config)]
     if config.model.lora_rank:
-        export(run, run / "adapter", Options(adapters_apart=True))
+        export(run, run / "adapter", ExportOptions(adapters_apart=True))
         models.append(_stock(run / "adapter", config, adapter=True))
     kind = config.objective.kind
     return FIGURES.get(kind, "held_out_loss"), [_figure(kind, model, batch) for model in models]

@@ -21,8 +21,8 @@ from stageloom.trainer._commands.report import report as report_command
 from stageloom.trainer._commands.schedule import schedule
 from stageloom.trainer._commands.simulate import simulate
 from stageloom.trainer._commands.train import train
-from stageloom.trainer._launch.collector import collecting_rarely
 from stageloom.trainer._launch.failures import Failure, report
+from stageloom.trainer._launch.gc_tuning import collecting_rarely
 
 
 def _show_version(wanted: bool) -> None:

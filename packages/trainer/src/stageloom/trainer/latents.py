@@ -1,5 +1,5 @@
 """Encoding, decoding, sampling and interpolation, with a run that has a `hiddens` section. See docs/hiddens.md."""
 
-from stageloom.trainer._hiddens.latent_model import Latent, LatentModel
+from stageloom.trainer._latent.latent_model import Latent, LatentModel
 
 __all__ = ["Latent", "LatentModel"]

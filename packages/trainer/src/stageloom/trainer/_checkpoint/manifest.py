@@ -11,8 +11,8 @@ import torch
 
 from stageloom.core import StageloomError, UsageError
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
-from stageloom.trainer._checkpoint.durable import write_whole
 from stageloom.trainer._checkpoint.parts import checksum, index_of, read_parts
+from stageloom.trainer._files import write_whole
 from stageloom.trainer._text import read_text
 
 VERSION = 1

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint._torch_private import location
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
-from stageloom.trainer._checkpoint.durable import sync
+from stageloom.trainer._files import sync
 
 _FILE = "__0_0.distcp"
 #: One sync at the end could block for longer than the watchdog allows, and unsynced pages count against a cgroup.

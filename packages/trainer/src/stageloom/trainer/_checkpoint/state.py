@@ -11,10 +11,10 @@ from torch import Tensor
 from stageloom.precision import MasterWeights
 from stageloom.schedules import Pipeline
 from stageloom.trainer._checkpoint.chunks import Chunk, Held
-from stageloom.trainer._checkpoint.keepers import choose_keepers
-from stageloom.trainer._launch.together import gather
+from stageloom.trainer._checkpoint.owners import choose_owners
+from stageloom.trainer._distributed.collectives import gather
+from stageloom.trainer._distributed.shards import local, pieces
 from stageloom.trainer._model.build import Model
-from stageloom.trainer._parallel.pieces import local, pieces
 
 _MODEL, _MASTER, _OPTIMIZER = "model.", "master.", "optimizer."
 #: Adam's count of updates. It is one number, however its parameter is sharded.
@@ -44,11 +44,11 @@ class TrainingState:
         # Replicas' buffers may differ, so each keeps its own, and the first writes.
         buffers = {name for _, _, names in everyones for name in names}
         same = {claim: ranks for claim, ranks in holders.items() if claim[1] not in buffers}
-        keepers = {claim: tuple(ranks) for claim, ranks in holders.items()} | choose_keepers(same, sizes, hosts)
+        owners = {claim: tuple(ranks) for claim, ranks in holders.items()} | choose_owners(same, sizes, hosts)
         #: Each set of ranks that keeps the same chunks in its snapshots. The first one writes them to a checkpoint.
-        self.groups = sorted(set(keepers.values()))
+        self.groups = sorted(set(owners.values()))
         numbers = {ranks: number for number, ranks in enumerate(self.groups)}
-        self._group = {claim: numbers[keepers[claim]] for claim in claims}
+        self._group = {claim: numbers[owners[claim]] for claim in claims}
         self._own_groups = {number for ranks, number in numbers.items() if dist.get_rank() in ranks}
         #: The shape of each stored weight of the whole model.
         self.shapes: dict[str, list[int]] = {name: size for _, shapes, _ in everyones for name, size in shapes.items()}

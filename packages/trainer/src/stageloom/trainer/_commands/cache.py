@@ -29,7 +29,7 @@ def cache(
       stageloom cache --clear --older-than 30
     """
     from stageloom.trainer._data.config import cache_folder
-    from stageloom.trainer._data.stores.upkeep import list_entries, remove_entry
+    from stageloom.trainer._data.stores.eviction import list_entries, remove_entry
     from stageloom.trainer._text import printable
 
     root = cache_folder(str(folder) if folder else None)

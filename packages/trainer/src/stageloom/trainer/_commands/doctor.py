@@ -23,7 +23,7 @@ def doctor(
     Example:
       stageloom doctor --ranks 4 --out report.json
     """
-    from stageloom.trainer._doctor.checks import examine
+    from stageloom.trainer._workflows.doctor.checks import examine
 
     if not examine(ranks, out, timeout):
         raise typer.Exit(1)

@@ -46,6 +46,6 @@ def export(
     from stageloom.precision import Policy
     from stageloom.trainer._export import export as exporting
 
-    options = exporting.Options(apart, Policy(name).dtype if name else None, base, shard_bytes, step)
+    options = exporting.ExportOptions(apart, Policy(name).dtype if name else None, base, shard_bytes, step)
     notes, code = exporting.export(run, out, options)
     typer.echo(printable("\n".join([*notes, f"Wrote {out}. Load it with", f"  {code}"])))

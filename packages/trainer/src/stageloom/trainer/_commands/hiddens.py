@@ -8,7 +8,7 @@ import typer
 from stageloom.core import UsageError
 
 if TYPE_CHECKING:
-    from stageloom.trainer._hiddens.latent_model import LatentModel
+    from stageloom.trainer._latent.latent_model import LatentModel
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -52,7 +52,7 @@ def encode(
       stageloom hiddens encode runs/sentence_vae "To be, or not to be"
       stageloom hiddens encode runs/sentence_vae --file README.md > latents.jsonl
     """
-    from stageloom.trainer._hiddens.lines import latent_line, read_texts
+    from stageloom.trainer._latent.lines import latent_line, read_texts
 
     if not (given := [*(texts or []), *(read_texts(file) if file else [])]):
         raise UsageError("there is nothing to encode; give texts after the run's folder, or a --file with some")
@@ -80,7 +80,7 @@ def decode(
       stageloom hiddens encode runs/sentence_vae "To be, or not to be" > latents.jsonl
       stageloom hiddens decode runs/sentence_vae latents.jsonl
     """
-    from stageloom.trainer._hiddens.lines import read_latents
+    from stageloom.trainer._latent.lines import read_latents
 
     given, model = read_latents(latents), _open(run, classes)
     for where, rows in given:
@@ -141,13 +141,13 @@ def _open(run: Path, classes: list[str] | None) -> "LatentModel":
         if not all(source.rpartition(":")):
             raise UsageError(f"--class {name}={source} must be NAME=FILE.py:CLASS or NAME=MODULE:CLASS")
 
-    from stageloom.trainer._hiddens.latent_model import LatentModel
+    from stageloom.trainer._latent.latent_model import LatentModel
 
     return LatentModel(run, classes=named)
 
 
 def _show(texts: list[str]) -> None:
-    from stageloom.trainer._hiddens.lines import text_line
+    from stageloom.trainer._latent.lines import text_line
 
     for text in texts:
         print(text_line(text))

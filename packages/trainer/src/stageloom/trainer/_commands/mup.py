@@ -14,11 +14,11 @@ import typer
 from stageloom.core import UsageError
 from stageloom.trainer._commands._arguments import ConfigFile, Overrides, TakesSettings, file_and_settings
 from stageloom.trainer._config.checks import check_range, choose
-from stageloom.trainer._launch import torchrun
-from stageloom.trainer._mup import grid
+from stageloom.trainer._distributed import torchrun
+from stageloom.trainer._workflows.mup import grid
 
 if TYPE_CHECKING:
-    from stageloom.trainer._job import Job
+    from stageloom.trainer._train.job import Job
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -79,14 +79,14 @@ def check(
     job = _prepare(config, overrides, plot)
 
     from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._mup.check import Request, check_rank, on_one_rank
-    from stageloom.trainer._mup.sizes import at_width, resized
+    from stageloom.trainer._model.sizes import at_width, resized
+    from stageloom.trainer._workflows.mup.check import CoordCheckRequest, check_rank, on_one_rank
 
     jobs = {}
     for width in chosen or [(job.config.mup.base_width or 64) * times for times in (1, 2, 4, 8)]:
         size = at_width(job, width, grow)
         jobs[width] = on_one_rank(resized(job, size._replace(layers=min(size.layers, layers))), rate)
-    result = launch(check_rank, Request(jobs, steps, seeds, tolerance), ranks=1)
+    result = launch(check_rank, CoordCheckRequest(jobs, steps, seeds, tolerance), ranks=1)
     typer.echo(str(result))
     if job.config.mup.base_width is None:
         typer.echo("The config has no mup.base_width, so this is the standard parametrization.")
@@ -133,11 +133,11 @@ def sweep(
     if mup.base_width is None and (compare or target_width or not chosen):
         raise UsageError("this sweep needs muP: set mup.base_width and mup.base_heads to the smallest model's sizes")
 
-    from stageloom.trainer._auto.resolve import resolve
     from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._mup import curves
-    from stageloom.trainer._mup.sizes import at_width, resized, size_of
-    from stageloom.trainer._mup.sweep import MUP, plan_trials, sweep_folder, sweep_rank
+    from stageloom.trainer._model.sizes import at_width, resized, size_of
+    from stageloom.trainer._train.auto.resolve import resolve
+    from stageloom.trainer._workflows.mup import curves
+    from stageloom.trainer._workflows.mup.sweep import MUP, plan_trials, sweep_folder, sweep_rank
 
     target = size_of(job) if target_width is None else at_width(job, target_width, grow)
     if job.config.model.name and target != size_of(job):
@@ -176,15 +176,15 @@ def show(config: ConfigFile, overrides: Overrides = None) -> None:
     Example:
       stageloom mup show examples/mup.yaml model.hidden_size=1024 model.num_attention_heads=64
     """
-    from stageloom.trainer._job import read_job
+    from stageloom.trainer._train.job import read_job
 
     job = read_job(*file_and_settings(config, overrides), weights=False)
     if job.config.mup.base_width is None:
         raise UsageError("the config does not use muP; set mup.base_width and mup.base_heads")
 
     from stageloom.precision import Policy
-    from stageloom.trainer._mup.build import describe_scaling
-    from stageloom.trainer._pipeline.build import build_blocks
+    from stageloom.trainer._mup.scaling import describe_scaling
+    from stageloom.trainer._train.pipeline.build import build_blocks
 
     typer.echo(describe_scaling(job, build_blocks(job, Policy())[0]))
 
@@ -197,8 +197,8 @@ def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> Job
     if plot and plot.suffix.lower() not in _PLOTS:
         raise UsageError(f"--plot {plot} must end in {', '.join(_PLOTS)}")
 
-    from stageloom.trainer._job import read_job
     from stageloom.trainer._run.folder import check_writable
+    from stageloom.trainer._train.job import read_job
 
     job = read_job(*file_and_settings(config, overrides), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:

@@ -49,7 +49,7 @@ def plan(
       stageloom plan runs/70b --devices 64 --memory 72GiB --global-batch 64 --tensor 8 --no-sequence-parallel
     """
     from stageloom.profiler import find_plans, write_plan
-    from stageloom.trainer._profiling import cluster, printing
+    from stageloom.trainer._workflows.profile import cluster, printing
 
     read = cluster.on_cluster(profile, devices_per_node, within_node, between_nodes)
     limit, length = cluster.memory_limit(memory, read), read.sequence_length(sequence_length)

@@ -28,13 +28,13 @@ def prepare(
     """
     from rich.console import Console
 
-    from stageloom.trainer._config.load import load_config
     from stageloom.trainer._data.config import Task
     from stageloom.trainer._data.megatron.stores import check_prefix, write_store
     from stageloom.trainer._data.prepare import prepare_data
     from stageloom.trainer._data.preview import LEGEND, preview
     from stageloom.trainer._model.revisions import pin_revisions
     from stageloom.trainer._text import printable
+    from stageloom.trainer._train.load import load_config
 
     settings = load_config(*file_and_settings(config, overrides))
     prefix = megatron and check_prefix(megatron)

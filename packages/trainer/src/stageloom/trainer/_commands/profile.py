@@ -9,7 +9,7 @@ import typer
 from stageloom.core import UsageError
 from stageloom.trainer._commands._arguments import Overrides, file_and_settings
 from stageloom.trainer._config.checks import whole_numbers
-from stageloom.trainer._launch.torchrun import leads_host
+from stageloom.trainer._distributed.torchrun import leads_host
 
 
 def profile(
@@ -59,18 +59,18 @@ def profile(
       stageloom profile model.name=HuggingFaceTB/SmolLM2-135M --device a100 --dtype bf16 --out runs/smol
     """
     from stageloom.profiler import Repeats
-    from stageloom.trainer._profiling.printing import say, show_profile
-    from stageloom.trainer._profiling.sweep import Sweep, measure, micro_batches
+    from stageloom.trainer._workflows.profile.printing import say, show_profile
+    from stageloom.trainer._workflows.profile.request import ProfileRequest, measure, micro_batches
 
     file, settings = file_and_settings(config, overrides)
     sizes = micro_batches(whole_numbers("--prof-mbs-list", prof_mbs_list), prof_mbs_limit)
     counts = whole_numbers("--prof-repeat-times", prof_repeat_times)
     repeats = Repeats(warmup=prof_warmup_times, count=counts[0] if counts else None)
     lengths = whole_numbers("--sequence-lengths", sequence_lengths)
-    sweep = Sweep(prof_path, prof_model_name, prof_model_size, sizes, repeats)
+    sweep = ProfileRequest(prof_path, prof_model_name, prof_model_size, sizes, repeats)
     sweep.check_folder("measured" if device is None else "estimated")
     if device is not None:
-        from stageloom.trainer._profiling.estimating import estimate
+        from stageloom.trainer._workflows.profile.estimating import estimate
 
         found = estimate(
             file, settings, sweep, device=device, lengths=lengths, dtype=dtype, attention=attention or "flash"

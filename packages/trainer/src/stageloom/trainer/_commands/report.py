@@ -27,8 +27,8 @@ def report(
       stageloom train examples/quickstart.yaml
       stageloom report runs/quickstart --out quickstart.html
     """
-    from stageloom.trainer._report.pages import plan_page, run_page
     from stageloom.trainer._run.folder import REPORT
+    from stageloom.trainer._workflows.report.pages import plan_page, run_page
 
     page = run_page(source) if source.is_dir() else plan_page(source)
     out = out or (source / REPORT if source.is_dir() else source.with_suffix(".html"))

@@ -42,15 +42,15 @@ def schedule(
       stageloom schedule examples/case.json --compare
     """
     from stageloom import schedules
-    from stageloom.trainer._scheduling import arguments
-    from stageloom.trainer._scheduling.plans import Options, make_plan, priced
-    from stageloom.trainer._scheduling.report import Report, write_outputs
+    from stageloom.trainer._workflows.schedule import arguments
+    from stageloom.trainer._workflows.schedule.plans import ScheduleOptions, make_plan, priced
+    from stageloom.trainer._workflows.schedule.report import ScheduleReport, write_outputs
 
     arguments.check_combination(kind, source, compare, stages_per_rank, split)
     arguments.check_outputs([*(out or ()), svg, trace], [case_file, source])
     name = choose("--kind", kind or "auto", ("auto", *schedules.KINDS))
     mode = None if recompute is None else choose("--recompute", recompute, schedules.RECOMPUTE_MODES)
-    options = Options(mode, stages_per_rank, whole_numbers("--split", split))
+    options = ScheduleOptions(mode, stages_per_rank, whole_numbers("--split", split))
     case = schedules.read_case(case_file) if case_file else None
     if source:
         given = schedules.read_schedule(source, costs=case.costs if case else None, split=options.split)
@@ -58,7 +58,7 @@ def schedule(
     elif case is None:
         case = arguments.unit_case(ranks, microbatches, arguments.unit_blocks(name, ranks or 1, options))
     case = arguments.overridden(case, ranks, microbatches, memory_limit)
-    report = Report(case, units=case_file is not None)
+    report = ScheduleReport(case, units=case_file is not None)
     if source:
         arguments.check_shape(given, case)
         plans = [priced(source.name, options.recomputed(given, case), case)]

@@ -38,7 +38,7 @@ def simulate(
       stageloom simulate runs/70b --global-batch 64 --pipeline 4 --data 4 --tensor 8 --shard optimizer --schedule 1f1b
     """
     from stageloom.profiler import Layout, price, write_plan
-    from stageloom.trainer._profiling import cluster, printing
+    from stageloom.trainer._workflows.profile import cluster, printing
 
     counts = whole_numbers("--split", split)
     layout = Layout(

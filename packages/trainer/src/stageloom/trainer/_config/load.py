@@ -1,24 +1,22 @@
 """A YAML file and `key=value` overrides, typed and interpolated by OmegaConf."""
 
-import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, fields, is_dataclass
+from copy import deepcopy
+from dataclasses import Field, field, fields, is_dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, cast, get_args, get_origin
+from typing import Any, TypeVar, cast, get_args, get_origin
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.checks import spelling
 from stageloom.trainer._config.entries import with_entry
-from stageloom.trainer._config.schema import Config
-from stageloom.trainer._config.settings import COMMAND_LINE, Setting, file_settings, mapping_of, override_setting
-from stageloom.trainer._config.trees import escaped, put, texts_in, tree_of
-from stageloom.trainer._pipeline.config import SIZES
+from stageloom.trainer._config.settings import Setting, file_settings, mapping_of, override_setting
+from stageloom.trainer._config.trees import put, texts_in, tree_of
+
+T = TypeVar("T")
 
 # References to references multiply, so their number is bounded.
 _MAX_REFERENCES = 16
@@ -27,46 +25,44 @@ _WHOLE_NUMBER = re.compile(r"\d{1,20}(\.\d{0,20})?([eE]\+?\d{1,2})?")
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text", list: "a list of ids"}
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """`path` may be os.devnull, for a config with no file."""
-    types = key_types()
-    given = [*file_settings(path, types), *(override_setting(override, types) for override in overrides)]
-    settings = _joined(given, types)
-    _keep_one_length(settings)
+def read_settings(schema: type, path: Path, overrides: Sequence[str]) -> dict[str, Setting]:
+    """`schema` is a dataclass of sections. `path` may be os.devnull, for a config with no file."""
+    types = key_types(schema)
+    settings = _joined([*file_settings(path, types), *(override_setting(each, types) for each in overrides)], types)
     _check_references(list(settings.values()))
-    left_open = _take_open_layout(settings)
-    _settle_named_dtype(settings)
-    tree = OmegaConf.structured(Config)
+    return settings
+
+
+def instantiate(schema: type[T], settings: dict[str, Setting]) -> T:
+    tree, types = OmegaConf.structured(schema), key_types(schema)
     for setting in settings.values():
         _assign(tree, setting, types[setting.key])
     for setting in settings.values():
         _resolve(tree, setting)
-    if missing := sorted(OmegaConf.missing_keys(tree)):
-        in_file = f", or add it to {path}" * (str(path) != os.devnull)
-        raise UsageError(f"{missing[0]} is not set. Pass {missing[0]}=VALUE{in_file}.")
-    config = cast("Config", OmegaConf.to_object(tree))
-    config.parallel.auto = left_open
-    if config.train.epochs is not None:
-        _refuse_references_to_steps(list(settings.values()))
-    config.check()
-    return config
+    return cast("T", OmegaConf.to_object(tree))
 
 
-def config_text(config: Config) -> str:
-    """YAML that loads as `config`, with every key written out."""
-    values = escaped(asdict(config))
-    values["parallel"] |= dict.fromkeys(values["parallel"].pop("auto"), "auto")
-    # PyYAML would write this line end as it is, and read it back as a space.
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode="\x85" not in "".join(texts_in(values)))
+def not_a_key(default: Any = None) -> Any:
+    """For a section's field that no file sets or shows."""
+    return field(default=default, metadata={"omegaconf_ignore": True})
 
 
-def key_types() -> dict[str, type]:
+def values_of(config: Any) -> dict[str, Any]:
+    """The keys of a config or of a section, as plain values."""
+    values = {each.name: getattr(config, each.name) for each in _keys(config)}
+    return {name: values_of(value) if is_dataclass(value) else deepcopy(value) for name, value in values.items()}
+
+
+def _keys(section: Any) -> list[Field[Any]]:
+    return [each for each in fields(section) if not each.metadata.get("omegaconf_ignore")]
+
+
+def key_types(schema: Any) -> dict[str, type]:
     """Every dotted key, and its type apart from None."""
     annotations = {}
-    for section in fields(Config):
+    for section in fields(schema):
         if is_dataclass(section.type):
-            keys = (field for field in fields(section.type) if not field.metadata.get("omegaconf_ignore"))
-            annotations.update({f"{section.name}.{field.name}": field.type for field in keys})
+            annotations.update({f"{section.name}.{each.name}": each.type for each in _keys(section.type)})
         else:
             annotations[section.name] = section.type
     return {key: _kind(annotation) for key, annotation in annotations.items()}
@@ -95,61 +91,9 @@ def _joined(given: list[Setting], types: dict[str, type]) -> dict[str, Setting]:
     return settings
 
 
-def _keep_one_length(settings: dict[str, Setting]) -> None:
-    """train.steps and train.epochs say the same thing, so one on the command line replaces the other."""
-    both = [each for key, each in settings.items() if key in ("train.steps", "train.epochs") and each.value]
-    if len(both) == 2:
-        if both[1].source != COMMAND_LINE:
-            raise UsageError(f"{both[1].source}: train.steps and train.epochs both set the run's length; remove one")
-        del settings[both[0].key]
-
-
-def _take_open_layout(settings: dict[str, Setting]) -> tuple[str, ...]:
-    """The `parallel` keys that are `auto`, as all are by default until one size is a number or is referred to."""
-    keys = {name: settings.get(f"parallel.{name}") for name in (*SIZES, "shard")}
-    said = [name for name, setting in keys.items() if setting and spelling(setting.value or "") == "auto"]
-    numbers = [name for name in SIZES if keys[name] and name not in said]
-    for name in said:
-        del settings[f"parallel.{name}"]
-    if "pipeline" in numbers:
-        settings.pop("parallel.cpu_pipeline", None)
-    for name in keys:
-        if referring := _referring_to(f"parallel.{name}", settings):
-            if name in said or (name == "pipeline" and "parallel.cpu_pipeline" in settings):
-                raise _not_known(referring, f"parallel.{name}")
-            numbers.append(name)
-    # Replicas that the planner adds may need sharding to fit.
-    unsaid = ["shard"] * ("data" in said and "shard" not in numbers) if numbers else keys
-    return tuple(name for name in keys if name in said or (name in unsaid and not keys[name]))
-
-
-def _settle_named_dtype(settings: dict[str, Setting]) -> None:
-    """A dtype that is referred to cannot be left to the machine. Unless it is given, it is then fp32."""
-    if referring := _referring_to(key := "precision.dtype", settings):
-        dtype = settings.setdefault(key, Setting(key, "fp32", referring.source))
-        if spelling(dtype.value or "") == "auto":
-            raise _not_known(referring, key)
-
-
-def _referring_to(key: str, settings: dict[str, Setting]) -> Setting | None:
+def referring_to(key: str, settings: dict[str, Setting]) -> Setting | None:
     reference = re.compile(rf"(?<!\\)\$\{{\.*{re.escape(key)}\}}")
     return next((s for s in settings.values() if any(map(reference.search, texts_in([s.value, s.tree])))), None)
-
-
-def _not_known(referring: Setting, key: str) -> UsageError:
-    return UsageError(
-        f"{referring.source}: {referring.key} refers to {key}, which as auto is not known until the run is planned. "
-        "Give one of them a value."
-    )
-
-
-def _refuse_references_to_steps(settings: list[Setting]) -> None:
-    for setting in settings:
-        if re.search(r"(?<!\\)\$\{(\.*train)?\.steps\}", "\n".join(texts_in([setting.value, setting.tree]))):
-            raise UsageError(
-                f"{setting.source}: {setting.key} refers to train.steps, which under train.epochs is not known until "
-                "the data is read. Give it a number, or set train.steps."
-            )
 
 
 def _check_references(settings: list[Setting]) -> None:

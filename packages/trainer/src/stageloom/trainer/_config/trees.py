@@ -8,7 +8,7 @@ import yaml
 from stageloom.core import UsageError
 
 #: Anything may stand below these.
-TREES = ("hiddens.transform", "hiddens.loss", "hiddens.classes")
+TREES = ("hiddens.transform", "hiddens.loss", "hiddens.classes", "objective.args", "optimizer.args", "train.callbacks")
 # An alias is counted each time that it is used.
 _MAX_VALUES, _MAX_NESTING = 2000, 8
 _WHOLE = re.compile(r"[-+]?\d{1,30}")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._data.split import Split
+from stageloom.trainer._train.schema import Config
 
 if TYPE_CHECKING:
     import torch

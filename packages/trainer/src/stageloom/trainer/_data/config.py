@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from omegaconf import MISSING
-
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range, choose, user_path
 
@@ -41,7 +39,7 @@ USUAL_LENGTH, LONGEST = 128, 1 << 22
 
 @dataclass
 class DataConfig:
-    path: str = MISSING
+    path: str = ""
     sequence_length: int | None = None
     held_out_path: str | None = None
     format: str | None = None
@@ -64,10 +62,8 @@ class DataConfig:
         return USUAL_LENGTH if self.sequence_length is None else self.sequence_length
 
     def check(self) -> None:
-        if not self.path.strip():
-            raise UsageError("data.path is empty; name a file, a folder or a pattern")
         for key, value in vars(self).items():
-            if isinstance(value, str) and not value.strip():
+            if isinstance(value, str) and not value.strip() and (value or key != "path"):
                 raise UsageError(f"data.{key} is empty; give it a value, or leave it out")
         check_range("data.sequence_length", self.length, 1, LONGEST)
         self.format = self.format and choose("data.format", self.format, FORMATS)

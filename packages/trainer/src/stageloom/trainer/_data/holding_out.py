@@ -8,16 +8,16 @@ import numpy as np
 
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import DataConfig, Task
-from stageloom.trainer._data.rows import Documents, Examples, Planned, Row, Windows, cut, pack, write_plan
-from stageloom.trainer._data.seq2seq import Seq2seqSplit
+from stageloom.trainer._data.rows import DocumentRows, Examples, ListedRows, Row, Windows, cut, pack, write_plan
 from stageloom.trainer._data.split import Split
 from stageloom.trainer._data.stores.cache import Cache, digest
 from stageloom.trainer._data.stores.store import SAME_RECORD, Store
+from stageloom.trainer._latent.data import Seq2seqSplit
 from stageloom.trainer._text import counted
 
 
 @dataclass(frozen=True)
-class Divider:
+class HeldOutSplitter:
     """A part of a store is a range of tokens if it holds text, and a range of documents if it holds answers."""
 
     config: DataConfig
@@ -73,7 +73,7 @@ class Divider:
             examples = Windows(store, kept, length) if packed or not part else plan(cut)
             size = counted(len(part) - (not training), self.unit)
         else:
-            examples = plan(pack) if packed else Documents(store, part, self.task.rows, self.task.scored)
+            examples = plan(pack) if packed else DocumentRows(store, part, self.task.rows, self.task.scored)
             size = counted(len(part) // self.task.rows, "pair" if self.task.rows == 2 else "example")
             size += f" in {counted(len(examples), 'packed row')}" if packed else ""
         return (Seq2seqSplit if self.task.seq2seq else Split)(
@@ -82,10 +82,10 @@ class Divider:
 
     def _plan(
         self, key: object, store: Store, part: range, rows: Callable[[Store, range, int], Iterator[Row]]
-    ) -> Planned:
+    ) -> ListedRows:
         build = partial(write_plan, rows(store, part, self.config.length))
         about = f"rows of {self.config.length:,} tokens, for {self.config.path}"
-        return Planned(self.cache.entry(["rows", key], about, build))
+        return ListedRows(self.cache.entry(["rows", key], about, build))
 
 
 def _text_boundary(store: Store, tokens: int) -> int:

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import spelling, user_path
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.config import LONGEST, USUAL_LENGTH, DataConfig, Task, cache_folder
-from stageloom.trainer._data.files.sources import Found, find
-from stageloom.trainer._data.holding_out import Divider
+from stageloom.trainer._data.files.sources import SourceSet, find
+from stageloom.trainer._data.holding_out import HeldOutSplitter
 from stageloom.trainer._data.records.columns import listed
 from stageloom.trainer._data.split import Split
 from stageloom.trainer._data.stores.cache import Cache
+from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import BLOCK, Store
-from stageloom.trainer._data.stores.tally import Tally
-from stageloom.trainer._data.stores.tokenising import Tokenising
+from stageloom.trainer._data.stores.tokenising import StoreBuilder
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._text import read_text
+from stageloom.trainer._train.schema import Config
 
 _LONGEST_TEMPLATE = 1 << 20
 _HELD_OUT = "the held-out data "
@@ -58,7 +58,7 @@ def prepare_data(config: Config, tokenizer: Tokenizer | None = None) -> Data:
     found = find(data.path, "data.path", data.split, data)
     if apart := _held_out_source(data):
         found.leave_out(apart)
-    tokenising = Tokenising(data, task, tokenizer or load_tokenizer(config), Cache(cache_folder(data.cache_dir)))
+    tokenising = StoreBuilder(data, task, tokenizer or load_tokenizer(config), Cache(cache_folder(data.cache_dir)))
     earlier = saved_value(config.run.folder, "config", "data", "sequence_length")
     earlier = earlier if type(earlier) is int and 0 < earlier <= LONGEST else None
     if earlier:  # A run goes on with the tokens that it began with.
@@ -75,8 +75,8 @@ def prepare_data(config: Config, tokenizer: Tokenizer | None = None) -> Data:
 
 
 def _fitting(
-    config: Config, tokenising: Tokenising, sources: list[tuple[Found, str]], earlier: int | None
-) -> tuple[int, Tokenising]:
+    config: Config, tokenising: StoreBuilder, sources: list[tuple[SourceSet, str]], earlier: int | None
+) -> tuple[int, StoreBuilder]:
     """The length that holds every record, up to the model's context, and what has tokenised them for it."""
     context = LONGEST
     if config.model.name:
@@ -97,19 +97,21 @@ def _fitting(
     return length, unlimited if longest <= length else tokenising
 
 
-def _divided(config: Config, tokenising: Tokenising, data: DataConfig, found: Found, apart: Found | None) -> Data:
+def _divided(
+    config: Config, tokenising: StoreBuilder, data: DataConfig, found: SourceSet, apart: SourceSet | None
+) -> Data:
     task, tokenizer = tokenising.task, tokenising.tokenizer
-    divider = Divider(data, task, tokenising.cache, "byte" if tokenizer.name == ByteTokenizer.name else "token")
+    divider = HeldOutSplitter(data, task, tokenising.cache, "byte" if tokenizer.name == ByteTokenizer.name else "token")
     store = tokenising.store(found, f"data.path {data.path}")
     train, held_out = divider.divide(store, 0 if apart else config.evaluation.tokens)
-    tally = Tally(**store.entry.facts["tally"])
-    tokenizer.plain_chat = tally.used_template and tokenizer.chat_template is None
+    statistics = DataStatistics(**store.entry.facts["tally"])
+    tokenizer.plain_chat = statistics.used_template and tokenizer.chat_template is None
     if store.marks is not None:
-        tokenizer.end_ids = tuple(tally.end_ids)
-    notes = [*found.notes, *found.like_held_out(), *tally.lines()]
-    if tally.never_found:
+        tokenizer.end_ids = tuple(statistics.end_ids)
+    notes = [*found.notes, *found.like_held_out(), *statistics.lines()]
+    if statistics.never_found:
         raise UsageError(
-            f"data.columns names {listed(tally.never_found)}, which no record of {data.path} has. Check the spelling."
+            f"data.columns names {listed(statistics.never_found)}, which no record of {data.path} has. Check the spelling."
         )
     if task.classes and not store.entry.facts["labelled"]:
         raise UsageError(
@@ -124,7 +126,10 @@ def _divided(config: Config, tokenising: Tokenising, data: DataConfig, found: Fo
         held_out = divider.whole(other) or None
         if other.entry.facts["content"] == store.entry.facts["content"]:
             notes.append("the held-out data is also trained on")
-        notes += [f"held out, {name}: {line}" for line in (*apart.notes, *Tally(**other.entry.facts["tally"]).lines())]
+        notes += [
+            f"held out, {name}: {line}"
+            for line in (*apart.notes, *DataStatistics(**other.entry.facts["tally"]).lines())
+        ]
     sizes = f"{data.path}: {train.size} to train on, {held_out.size if held_out else 'none'} held out"
     return Data(tokenizer, train, held_out, (sizes, *notes), tokenising.cache)
 
@@ -167,7 +172,7 @@ def _held_out_name(data: DataConfig) -> str:
     return _HELD_OUT + (data.held_out_path or data.path) + (f" ({data.held_out_split})" if data.held_out_split else "")
 
 
-def _held_out_source(data: DataConfig) -> Found | None:
+def _held_out_source(data: DataConfig) -> SourceSet | None:
     """Even with evaluation turned off, it must not be trained on."""
     if not (data.held_out_path or data.held_out_split):
         return None

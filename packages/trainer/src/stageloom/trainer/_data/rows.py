@@ -74,7 +74,7 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Documents:
+class DocumentRows:
     """Each document is a row, and `width` of them are an example."""
 
     store: Store
@@ -93,7 +93,7 @@ class Documents:
         return _longest(self.store.offsets[self.documents.start : self.documents.stop + 1]) // self.width
 
 
-class Planned:
+class ListedRows:
     """Rows that a cache entry lists: spans.bin has each span's start and stop, and rows.bin each row's first span."""
 
     def __init__(self, entry: Entry) -> None:
@@ -111,7 +111,7 @@ class Planned:
         return int(self._entry.facts["widest"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Planned, (self._entry,)
+        return ListedRows, (self._entry,)
 
 
 def _longest(offsets: NDArray[np.int64]) -> int:
@@ -148,7 +148,7 @@ def cut(store: Store, tokens: range, length: int) -> Iterator[Row]:
 
 
 def write_plan(rows: Iterable[Row], folder: Path) -> dict[str, Any]:
-    """The files that `Planned` reads."""
+    """The files that `ListedRows` reads."""
     written, widest = 0, (0, 0, 0)
     with (folder / "spans.bin").open("wb") as spans, (folder / "rows.bin").open("wb") as firsts:
         firsts.write(struct.pack("<q", 0))

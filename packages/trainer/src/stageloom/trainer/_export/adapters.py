@@ -9,18 +9,18 @@ from torch import Tensor
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._export.saved import MANIFEST, Saved
+from stageloom.trainer._export.saved import MANIFEST, SavedWeights
 from stageloom.trainer._export.shards import write_tensors
-from stageloom.trainer._model.checkpoint import INDEX, Checkpoint, weight_files
 from stageloom.trainer._model.hub import locate
 from stageloom.trainer._model.keys import SCORE
 from stageloom.trainer._model.pretrained import open_checkpoint
 from stageloom.trainer._model.token_rows import ROWS
+from stageloom.trainer._model.weights import INDEX, WeightFiles, weight_files
 
 _ADAPTER = ".default"
 
 
-def open_base(saved: Saved, name: str | None) -> Checkpoint:
+def open_base(saved: SavedWeights, name: str | None) -> WeightFiles:
     """The weights that the adapters were trained on: where they were then, unless `name` says that they have moved."""
     base = saved.manifest["base"]
     name = name or (base["folder"] if os.path.isdir(base["folder"]) else base["name"])  # noqa: PTH112
@@ -37,7 +37,7 @@ def open_base(saved: Saved, name: str | None) -> Checkpoint:
     return checkpoint
 
 
-def merged(name: str, weight: Tensor, saved: Saved) -> Tensor:
+def merged(name: str, weight: Tensor, saved: SavedWeights) -> Tensor:
     """In at least fp32, if an adapter applies."""
     lora, path = saved.manifest["lora"], name.removesuffix(".weight")
     if (rows := _token_rows(path, saved)) is not None:
@@ -56,12 +56,12 @@ def merged(name: str, weight: Tensor, saved: Saved) -> Tensor:
     return weight.to(wide) + (change.T if lora["fan_in_fan_out"] else change)
 
 
-def _token_rows(path: str, saved: Saved) -> Tensor | None:
+def _token_rows(path: str, saved: SavedWeights) -> Tensor | None:
     name = saved.manifest["ties"].get(f"{path}.{ROWS}", f"{path}.{ROWS}")
     return saved.tensors.read(name) if name in saved.tensors.entries else None
 
 
-def write_adapters(saved: Saved, folder: Path, dtype: torch.dtype | None, base: str | None = None) -> None:
+def write_adapters(saved: SavedWeights, folder: Path, dtype: torch.dtype | None, base: str | None = None) -> None:
     """`base` replaces the name of the model that peft will load them onto."""
     from peft import LoraConfig
 
@@ -85,11 +85,11 @@ def write_adapters(saved: Saved, folder: Path, dtype: torch.dtype | None, base: 
     write_tensors(folder / "adapter_model.safetensors", {key: t.to(dtype or t.dtype) for key, t in tensors.items()})
 
 
-def initial_weights(saved: Saved) -> Checkpoint | None:
+def initial_weights(saved: SavedWeights) -> WeightFiles | None:
     """Those that a run without LoRA began from, if they are still where they were."""
     match saved.manifest.get("initial"):
         case {"folder": str(folder), "fingerprint": fingerprint} if os.path.isdir(folder):  # noqa: PTH112
             with suppress(UsageError):
-                found = Checkpoint.of(Path(folder), weight_files(Path(folder)))
+                found = WeightFiles.of(Path(folder), weight_files(Path(folder)))
                 return found if found.fingerprint() == fingerprint else None
     return None

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.chunks import Chunk, Record
+from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import MANIFEST as CHECKPOINT_MANIFEST
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.parts import read_parts
-from stageloom.trainer._checkpoint.shelf import Shelf
 from stageloom.trainer._config.trees import escaped
 from stageloom.trainer._export.description import describe, tokenizer_folder
-from stageloom.trainer._export.saved import MANIFEST, Saved, check_description, read_manifest
-from stageloom.trainer._model import checkpoint as weights
+from stageloom.trainer._export.saved import MANIFEST, SavedWeights, check_description, read_manifest
+from stageloom.trainer._model import weights
 from stageloom.trainer._run.folder import CHECKPOINTS, CONFIG, TOKENIZER, WEIGHTS
 
 
 @dataclass(frozen=True)
-class _Masters(weights.Checkpoint):
+class _Masters(weights.WeightFiles):
     """A checkpoint's weights in their widest form, read whole whatever layout wrote them."""
 
     #: For each name, one of its chunks, and the parts with only its chunks.
@@ -42,7 +42,9 @@ class _Masters(weights.Checkpoint):
             parts = by_key.get(f"master.{name}") or by_key[f"model.{name}"]
             stored[name] = Chunk.read(parts[0]["chunks"][0]), parts
         spelt = {dtype: name for name, dtype in weights.DTYPES.items()}
-        entries = {name: weights.Entry("", each.shape, spelt.get(each.dtype, "")) for name, (each, _) in stored.items()}
+        entries = {
+            name: weights.TensorInfo("", each.shape, spelt.get(each.dtype, "")) for name, (each, _) in stored.items()
+        }
         return cls(checkpoint.folder, entries, stored=stored)
 
     def read(self, key: str) -> Tensor:
@@ -52,7 +54,7 @@ class _Masters(weights.Checkpoint):
         return whole
 
 
-def open_saved(path: Path, step: int | None = None) -> Saved:
+def open_saved(path: Path, step: int | None = None) -> SavedWeights:
     """`path` is a run's folder, or its weights or one of its checkpoints."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder; name a run's folder, which is its run.dir")
@@ -69,22 +71,22 @@ def open_saved(path: Path, step: int | None = None) -> Saved:
     )
 
 
-def _attempts(path: Path, step: int | None) -> Iterator[Callable[[], Saved]]:
+def _attempts(path: Path, step: int | None) -> Iterator[Callable[[], SavedWeights]]:
     if (path / CHECKPOINT_MANIFEST).exists() and (place := path.resolve()).parent.name == CHECKPOINTS:
         yield partial(_from_checkpoint, place.parents[1], place)
         return
     run, final = (path.resolve().parent, path) if (path / MANIFEST).exists() else (path, path / WEIGHTS)
-    shelf = Shelf(run)
-    folders = [shelf.path(each) for each in shelf.steps() if step in (None, each)]
+    checkpoints = CheckpointManager(run)
+    folders = [checkpoints.path(each) for each in checkpoints.steps() if step in (None, each)]
     if step is not None and not folders:
-        kept = ", ".join(map(str, reversed(shelf.steps()))) or "none"
+        kept = ", ".join(map(str, reversed(checkpoints.steps()))) or "none"
         raise UsageError(f"{run} has no checkpoint of step {step}; it has {kept}")
-    checkpoints = [partial(_from_checkpoint, run, folder) for folder in folders]
+    attempts = [partial(_from_checkpoint, run, folder) for folder in folders]
     if step is None and (final / MANIFEST).exists():
         # Weights without checksums are also without their masters, and the last checkpoint has both.
         is_first_form = _lacks_checksums(final) and final.resolve() == (run / WEIGHTS).resolve()
-        checkpoints.insert(is_first_form, partial(Saved.read, final))
-    yield from checkpoints
+        attempts.insert(is_first_form, partial(SavedWeights.read, final))
+    yield from attempts
 
 
 def _lacks_checksums(final: Path) -> bool:
@@ -94,7 +96,7 @@ def _lacks_checksums(final: Path) -> bool:
         return False
 
 
-def _from_checkpoint(run: Path, folder: Path) -> Saved:
+def _from_checkpoint(run: Path, folder: Path) -> SavedWeights:
     try:
         checkpoint = Checkpoint.read(folder)
         checkpoint.verify()
@@ -104,7 +106,7 @@ def _from_checkpoint(run: Path, folder: Path) -> Saved:
     files = description.get("tokenizer_files")
     tokenizer = tokenizer_folder(run, files) if files else run / WEIGHTS / TOKENIZER
     check_description(description, folder / CHECKPOINT_MANIFEST)
-    saved = Saved(description, _Masters.in_checkpoint(checkpoint), tokenizer, checkpoint.progress["step"])
+    saved = SavedWeights(description, _Masters.in_checkpoint(checkpoint), tokenizer, checkpoint.progress["step"])
     saved.verify_tokenizer()
     return saved
 
@@ -124,9 +126,9 @@ def _first_description(run: Path, checkpoint: Checkpoint) -> dict[str, Any]:
             f"{checkpoint.folder} does not describe its model, and building that would run code which the run names. "
             "Resume the run for one more step, and export then."
         )
-    from stageloom.trainer._job import read_job
-    from stageloom.trainer._pipeline.build import build_blocks
     from stageloom.trainer._precision.build import build_policy
+    from stageloom.trainer._train.job import read_job
+    from stageloom.trainer._train.pipeline.build import build_blocks
 
     job = read_job(run / CONFIG, [f"run.dir={escaped(str(run))}"])
     built, _ = build_blocks(job, build_policy(job.config.precision))

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
-from stageloom.trainer._checkpoint.durable import sync
 from stageloom.trainer._checkpoint.parts import checksum
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 from stageloom.trainer._export.saved import digest
+from stageloom.trainer._files import sync
 from stageloom.trainer._model.build import Model
 from stageloom.trainer._run.folder import TOKENIZER
 

@@ -19,17 +19,17 @@ from stageloom.trainer._export.adapters import initial_weights, merged, open_bas
 from stageloom.trainer._export.choosing import open_saved
 from stageloom.trainer._export.folding import SCALING, Folding
 from stageloom.trainer._export.rounding import choose_dtype
-from stageloom.trainer._export.saved import MANIFEST, Saved
+from stageloom.trainer._export.saved import MANIFEST, SavedWeights
 from stageloom.trainer._export.settings import copy_tokenizer, padding, write_config, write_generation_config
 from stageloom.trainer._export.shards import write_shards
-from stageloom.trainer._model.checkpoint import DTYPES, Checkpoint
 from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.keys import SCORE, Part, find_parts, published_parts
 from stageloom.trainer._model.pretrained import checked_model
+from stageloom.trainer._model.weights import DTYPES, WeightFiles
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     adapters_apart: bool = False
     #: None is the narrowest that keeps the update.
     dtype: torch.dtype | None = None
@@ -46,7 +46,7 @@ class Exported(NamedTuple):
     code: str
 
 
-def export(run: Path, out: Path, options: Options) -> Exported:
+def export(run: Path, out: Path, options: ExportOptions) -> Exported:
     """Write the folder, whole or not at all."""
     saved = open_saved(run, options.step)
     if "lora" not in saved.manifest and (options.adapters_apart or options.base):
@@ -54,7 +54,7 @@ def export(run: Path, out: Path, options: Options) -> Exported:
     with _building(out) as folder:
         copy_tokenizer(saved, folder, has_config=not options.adapters_apart)
         if "hiddens" in saved.manifest:
-            from stageloom.trainer._hiddens.stored import export_latent_model  # It imports T5.
+            from stageloom.trainer._latent.stored import export_latent_model  # It imports T5.
 
             why = export_latent_model(saved, folder, options)
             code = f"stageloom.trainer.latents.LatentModel({str(out)!r})"
@@ -70,7 +70,7 @@ def export(run: Path, out: Path, options: Options) -> Exported:
     return Exported(notes + [f"They are {why}."] * (options.dtype is None), code)
 
 
-def _write_transformer(saved: Saved, folder: Path, out: Path, options: Options) -> tuple[str, str]:
+def _write_transformer(saved: SavedWeights, folder: Path, out: Path, options: ExportOptions) -> tuple[str, str]:
     """Why it has its dtype, and the code that loads it."""
     scores, folding = saved.manifest["head"] == "score", Folding(saved)
     kind = "SequenceClassification" if scores else "CausalLM"
@@ -95,7 +95,7 @@ def _write_transformer(saved: Saved, folder: Path, out: Path, options: Options) 
     return why, code
 
 
-def _write_own(saved: Saved, folder: Path, out: Path, dtype: torch.dtype | None) -> str:
+def _write_own(saved: SavedWeights, folder: Path, out: Path, dtype: torch.dtype | None) -> str:
     folding = Folding(saved)
     write_shards(folder, _state_dict(saved, folding, dtype), 1 << 62)
     code = f"safetensors.torch.load_file({str(out / 'model.safetensors')!r})"
@@ -106,7 +106,7 @@ def _write_own(saved: Saved, folder: Path, out: Path, dtype: torch.dtype | None)
     return f"{code}\n  {scaling}.apply(model, rescale=False)  # Its muP multipliers cannot be folded in."
 
 
-def _write_model(model: Any, saved: Saved, folding: Folding, folder: Path, options: Options) -> str:
+def _write_model(model: Any, saved: SavedWeights, folding: Folding, folder: Path, options: ExportOptions) -> str:
     family, has_adapters = FAMILIES[model.config.model_type], "lora" in saved.manifest
     _check_all_used(model, saved)
     base = open_base(saved, options.base) if has_adapters else None if options.dtype else initial_weights(saved)
@@ -146,7 +146,7 @@ def _write_model(model: Any, saved: Saved, folding: Folding, folder: Path, optio
     return why
 
 
-def _check_all_used(model: nn.Module, saved: Saved) -> None:
+def _check_all_used(model: nn.Module, saved: SavedWeights) -> None:
     """Or a damaged manifest could leave out a layer, a head or the adapters."""
     own = dict(model.named_parameters())
     for name in saved.tensors.entries:
@@ -155,14 +155,14 @@ def _check_all_used(model: nn.Module, saved: Saved) -> None:
             raise UsageError(f"the weights in {saved.tensors.folder} have {name}, for which {MANIFEST} has no place")
 
 
-def _assemble(parameter: Tensor, parts: list[Part], base: Checkpoint) -> Tensor:
+def _assemble(parameter: Tensor, parts: list[Part], base: WeightFiles) -> Tensor:
     tensor = torch.empty(parameter.shape, dtype=DTYPES[base.entries[parts[0].key].dtype])
     for key, index in parts:
         tensor[index] = base.read(key)
     return tensor
 
 
-def _state_dict(saved: Saved, folding: Folding, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+def _state_dict(saved: SavedWeights, folding: Folding, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """For `load_state_dict`, which wants a tied weight under each of its names."""
     for alias, name in ({name: name for name in saved.tensors.entries} | saved.manifest["ties"]).items():
         if name not in saved.tensors.entries:

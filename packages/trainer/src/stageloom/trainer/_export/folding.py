@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
-from stageloom.trainer._export.saved import MANIFEST, Saved
+from stageloom.trainer._export.saved import MANIFEST, SavedWeights
 
 VERSION = 1
 SCALING = "scaling.json"
@@ -25,7 +25,7 @@ class Fold(NamedTuple):
 class Folding:
     """For a run without muP it changes nothing."""
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedWeights) -> None:
         record = saved.manifest.get("mup", {"version": VERSION, "folds": []})
         where = saved.tensors.folder / MANIFEST
         if not isinstance(record, dict) or record.get("version") != VERSION:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from stageloom.trainer._export.saved import Saved
+from stageloom.trainer._export.saved import SavedWeights
 
 #: The rounding error that is allowed, as a share of the update's norm.
 _MOST_ERROR = 0.05
@@ -14,7 +14,7 @@ _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", 
 
 
 def choose_dtype(
-    saved: Saved, weights: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None, *, is_folded: bool = False
+    saved: SavedWeights, weights: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None, *, is_folded: bool = False
 ) -> tuple[torch.dtype, str]:
     """With the reason. `weights` gives each one beside its initial values, and is None if those are not at hand.
 

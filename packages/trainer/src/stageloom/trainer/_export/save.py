@@ -15,14 +15,14 @@ from torch.distributed.tensor import DTensor
 
 from stageloom.core import UsageError
 from stageloom.schedules import Pipeline
-from stageloom.trainer._checkpoint.durable import write_whole
 from stageloom.trainer._checkpoint.parts import checksum
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
+from stageloom.trainer._distributed.collectives import wait_for_all
+from stageloom.trainer._distributed.shards import whole
 from stageloom.trainer._export.description import describe, names_of
 from stageloom.trainer._export.saved import MANIFEST, VERSION, digest
-from stageloom.trainer._launch.together import wait_for_all
+from stageloom.trainer._files import write_whole
 from stageloom.trainer._model.build import Model
-from stageloom.trainer._parallel.pieces import whole
 from stageloom.trainer._run.folder import TOKENIZER, WEIGHTS
 
 

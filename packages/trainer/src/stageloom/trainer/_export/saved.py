@@ -13,9 +13,9 @@ import torch
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.manifest import DamagedError
 from stageloom.trainer._checkpoint.parts import checksum
-from stageloom.trainer._model.checkpoint import DTYPES, Checkpoint, is_file_name, open_tensors
 from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.hub import read_json
+from stageloom.trainer._model.weights import DTYPES, WeightFiles, is_file_name, open_tensors
 from stageloom.trainer._run.folder import TOKENIZER
 
 #: Version 1 has no checksums, and the 16-bit weights in place of their masters.
@@ -26,9 +26,9 @@ _WITHIN = re.compile(r"(\w+/)?\w[\w.-]*")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedWeights:
     manifest: dict[str, Any]
-    tensors: Checkpoint
+    tensors: WeightFiles
     tokenizer: Path
     #: None for the final weights.
     step: int | None = None
@@ -36,7 +36,7 @@ class Saved:
     passed_over: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, folder: Path) -> "Saved":
+    def read(cls, folder: Path) -> "SavedWeights":
         """The final weights, in their own folder."""
         manifest = read_manifest(folder)
         if missing := next((file for file in manifest["files"] if not (folder / file).exists()), None):
@@ -46,7 +46,7 @@ class Saved:
             with open_tensors(folder / file) as tensors:
                 if (tensors.metadata() or {}).get("save") != manifest["save"]:
                     raise DamagedError(f"{folder / file} is from another run than {MANIFEST} beside it")
-        saved = cls(manifest, Checkpoint.of(folder, manifest["files"]), folder / TOKENIZER)
+        saved = cls(manifest, WeightFiles.of(folder, manifest["files"]), folder / TOKENIZER)
         saved.verify_tokenizer()
         return saved
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from stageloom.trainer._data.tokens.files import SETTINGS
-from stageloom.trainer._export.saved import Saved
+from stageloom.trainer._export.saved import SavedWeights
 from stageloom.trainer._model.hub import read_json, write_json
 
 
-def write_config(saved: Saved, model: Any, changes: dict[str, Any], dtype: torch.dtype, folder: Path) -> None:
+def write_config(saved: SavedWeights, model: Any, changes: dict[str, Any], dtype: torch.dtype, folder: Path) -> None:
     """`model` is the empty one, as transformers builds it from the source's settings and the changes."""
     source, config = saved.manifest["config"], model.config
     # A model from scratch has only the settings that the run chose, and servers do not all know the defaults.
@@ -45,13 +45,13 @@ def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
     return older
 
 
-def padding(saved: Saved, config: Any) -> int | None:
+def padding(saved: SavedWeights, config: Any) -> int | None:
     """transformers reads a score before the padding, so a token that ended the examples will not do."""
     options = (saved.manifest["pad_token_id"], config.pad_token_id)
     return next((each for each in options if each not in (None, *saved.manifest["end_token_ids"])), None)
 
 
-def write_generation_config(saved: Saved, config: Any, folder: Path) -> None:
+def write_generation_config(saved: SavedWeights, config: Any, folder: Path) -> None:
     """The base model's settings. The run's tokenizer or chat template may end an answer with another token."""
     settings = saved.manifest.get("generation_config")
     if not isinstance(settings, dict):
@@ -64,7 +64,7 @@ def write_generation_config(saved: Saved, config: Any, folder: Path) -> None:
     write_json(folder / "generation_config.json", {k: v for k, v in settings.items() if k != "_from_model_config"})
 
 
-def copy_tokenizer(saved: Saved, folder: Path, *, has_config: bool = True) -> None:
+def copy_tokenizer(saved: SavedWeights, folder: Path, *, has_config: bool = True) -> None:
     if (files := saved.manifest.get("tokenizer_files")) is None:
         shutil.copytree(saved.tokenizer, folder, dirs_exist_ok=True)
     for name in files or ():

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from stageloom.trainer._model.checkpoint import INDEX, SINGLE
+from stageloom.trainer._model.weights import INDEX, SINGLE
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:

@@ -20,7 +20,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from stageloom.core._internal import oom_kills
 from stageloom.trainer._launch.failures import Cause, Failure, RanksFailedError
 from stageloom.trainer._launch.signals import StopRequest
-from stageloom.trainer._launch.team import Team
+from stageloom.trainer._launch.supervisor_group import SupervisorGroup
 from stageloom.trainer._text import printable
 
 POLL_SECONDS = 0.05
@@ -46,10 +46,10 @@ def wait_until_all_started(scratch: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Policy:
+class RestartPolicy:
     """What an agent does when its ranks fail."""
 
-    team: Team
+    supervisors: SupervisorGroup
     stop: StopRequest
     max_restarts: int = 0
     #: Why a rank exited without a word, if that is known.
@@ -63,7 +63,9 @@ class Policy:
 class Agent(LocalElasticAgent):
     """A rank leaves `RANK.failure` or `RANK.result` in `scratch` before it exits."""
 
-    def __init__(self, spec: WorkerSpec, policy: Policy, scratch: Path, start_method: str, first_rank: int) -> None:
+    def __init__(
+        self, spec: WorkerSpec, policy: RestartPolicy, scratch: Path, start_method: str, first_rank: int
+    ) -> None:
         # The agent would log each failure again, with tracebacks of its own, and take over the signals.
         for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
             for known in (name, *(known for known in logging.root.manager.loggerDict if known.startswith(name))):
@@ -93,31 +95,33 @@ class Agent(LocalElasticAgent):
         return pids
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        team = self._policy.team
+        supervisors = self._policy.supervisors
         own = [failure for rank in self._ranks if (failure := self._failure_of(rank))]
         self._polls += 1
         if not self._polls % _POLLS_BETWEEN_COUNTS:
             self._oom_kills.append(oom_kills())
         # Read last: a signal to the whole group may have ended a rank just now.
         stop = self._policy.stop.signal
-        if not own and not team.has_failed() and (not stop or self._ranks_defer(stop)):
-            finished = all(map(self._has_result, self._ranks)) and team.has_finished()
+        if not own and not supervisors.has_failed() and (not stop or self._ranks_defer(stop)):
+            finished = all(map(self._has_result, self._ranks)) and supervisors.has_finished()
             nothing = {worker.global_rank: None for worker in worker_group.workers}
             return RunResult(WorkerState.SUCCEEDED if finished else WorkerState.HEALTHY, nothing)
         self._kill()
         said = [Failure.from_json(record.read_text()) for record in self._scratch.glob("*.failure")]
-        failure = team.agree([Failure(Cause.SIGNAL, f"Stopped by {stop.name}.", signal=stop)] if stop else own + said)
+        failure = supervisors.agree(
+            [Failure(Cause.SIGNAL, f"Stopped by {stop.name}.", signal=stop)] if stop else own + said
+        )
         if failure.cause.is_memory and self._policy.replan and self._replans < _MOST_REPLANS:
             self._replans += 1
             # Another program may have taken the host's memory for a moment.
             self._kills += (killed := failure.cause == Cause.OOM_KILL)
-            if team.leads:
+            if supervisors.leads:
                 self._policy.replan(replace(failure, may_repeat=killed and self._kills <= self._policy.max_restarts))
             return RunResult(WorkerState.FAILED)
         if not failure.cause.passes or self._restarts == self._policy.max_restarts:
             raise RanksFailedError(self._last_words(failure))
         self._restarts += 1
-        if team.leads:
+        if supervisors.leads:
             notice = f"restart {self._restarts} of {self._policy.max_restarts}: {printable(failure.message)}"
             with suppress(OSError):
                 print(notice, file=sys.stderr, flush=True)

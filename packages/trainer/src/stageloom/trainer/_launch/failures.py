@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from enum import IntEnum
 
 from stageloom.core import RankError, StageloomError, UsageError
-from stageloom.trainer._launch import torchrun
+from stageloom.trainer._distributed import torchrun
 from stageloom.trainer._text import printable
 
 # How long one of torchrun's ranks waits for another to report the failure.

@@ -13,14 +13,14 @@ import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 
 from stageloom.core import RankError, get_backend, init_distributed
-from stageloom.trainer._launch import torchrun
-from stageloom.trainer._launch.agent import POLL_SECONDS, Agent, Policy, wait_until_all_started
-from stageloom.trainer._launch.collector import collect_only_new_objects
+from stageloom.trainer._distributed import torchrun
+from stageloom.trainer._distributed.collectives import gather
+from stageloom.trainer._launch.agent import POLL_SECONDS, Agent, RestartPolicy, wait_until_all_started
 from stageloom.trainer._launch.failures import Cause, Failure, RanksFailedError
+from stageloom.trainer._launch.gc_tuning import collect_only_new_objects
 from stageloom.trainer._launch.rendezvous import LoopbackRendezvous
 from stageloom.trainer._launch.signals import StopRequest, die_on_stop
-from stageloom.trainer._launch.team import Team
-from stageloom.trainer._launch.together import gather
+from stageloom.trainer._launch.supervisor_group import SupervisorGroup
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -35,11 +35,11 @@ def launch(function: Callable[[Argument], Result], argument: Argument, *, ranks:
     if torchrun.is_rank():
         return _join_and_call(function, argument, _LEAST_TIMEOUT)
     with StopRequest() as stop:
-        return supervise(function, argument, ranks, Policy(Team(), stop))
+        return supervise(function, argument, ranks, RestartPolicy(SupervisorGroup(), stop))
 
 
 def supervise(
-    function: Callable[[Argument], Result], argument: Argument, ranks: int, policy: Policy, *, timeout: float = 0
+    function: Callable[[Argument], Result], argument: Argument, ranks: int, policy: RestartPolicy, *, timeout: float = 0
 ) -> Result:
     """As `launch`, with restarts. Under torchrun this process supervises the one rank that it was started as."""
     inherited = {name: os.environ.get(name) for name in _TORCHRUNS} if torchrun.is_rank() else {}

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from torch import Tensor, nn
 
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._model.custom import CustomModel
-from stageloom.trainer._model.spec import ModelSpec
+from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.transformer import Transformer
+from stageloom.trainer._train.schema import Config
 
 if TYPE_CHECKING:
-    from stageloom.trainer._hiddens.spec import LatentSpec
+    from stageloom.trainer._latent.spec import LatentSpec
 
 
 class Model(Protocol):
@@ -54,7 +54,7 @@ def build_model(spec: ModelSpec, config: Config, *, head: Literal["lm", "score"]
     """Not yet cast, and on the meta device unless a user's function says otherwise."""
     if config.hiddens.enabled:
         # Imported here, so that other runs do not wait for T5.
-        from stageloom.trainer._hiddens.model import LatentTransformer
+        from stageloom.trainer._latent.model import LatentTransformer
 
         return LatentTransformer(cast("LatentSpec", spec), config)
     return CustomModel(spec, config, head) if config.model.function else Transformer(spec, config.model, head)

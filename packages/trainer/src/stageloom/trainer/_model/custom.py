@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._launch.threads import one_thread
+from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._model.blocks import EmbeddingBlock
 from stageloom.trainer._model.heads import HeadBlock, ScoreBlock, at_least_fp32, last_positions
-from stageloom.trainer._model.spec import ModelSpec
+from stageloom.trainer._model.model import ModelSpec
+from stageloom.trainer._train.schema import Config
 from stageloom.trainer._user_code import import_named
 
 _OFFERED_KEYS = (

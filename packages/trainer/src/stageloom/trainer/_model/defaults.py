@@ -4,11 +4,11 @@ import zlib
 from typing import TYPE_CHECKING
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._data.prepare import Data
-from stageloom.trainer._launch.threads import one_thread
-from stageloom.trainer._model.spec import ModelSpec
+from stageloom.trainer._distributed.threads import one_thread
+from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._run.saved import saved_value
+from stageloom.trainer._train.schema import Config
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
-from stageloom.trainer._model.checkpoint import Checkpoint
 from stageloom.trainer._model.drawing import draw_normal
 from stageloom.trainer._model.keys import Part
 from stageloom.trainer._model.token_rows import ROWS
+from stageloom.trainer._model.weights import WeightFiles
 
 # Kept on the modules, since wrapping, LoRA and copying all change a module's name or identity.
 _PARTS = "_checkpoint_parts"
@@ -29,7 +29,7 @@ def is_pretrained(module: nn.Module) -> bool:
 class Initializer:
     """For `Pipeline(initialize=)`, which has seeded the generators from the module's name."""
 
-    def __init__(self, config: Any, *, centred_norms: bool, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, config: Any, *, centred_norms: bool, checkpoint: WeightFiles | None) -> None:
         self._std = config.initializer_range
         self._layers = config.num_hidden_layers
         self._centred_norms = centred_norms
@@ -74,7 +74,7 @@ class Initializer:
             draw_normal(module, parameter, std)
 
 
-def _load(parameter: Tensor, parts: list[Part], checkpoint: Checkpoint) -> None:
+def _load(parameter: Tensor, parts: list[Part], checkpoint: WeightFiles) -> None:
     for key, index in parts:
         target = parameter[index].copy_(checkpoint.read(key))
         if not torch.stack(torch.aminmax(target)).isfinite().all():

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
-from stageloom.trainer._model.checkpoint import Checkpoint
 from stageloom.trainer._model.families import Family
+from stageloom.trainer._model.weights import WeightFiles
 
 SCORE = "score.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -38,7 +38,7 @@ def published_parts(name: str, shape: tuple[int, ...], family: Family) -> list[P
     return [Part(f"{match[1]}.{at}.{own}.weight", (at, part)) for at in range(shape[0]) for own, part in rows.items()]
 
 
-def find_parts(model: nn.Module, family: Family, checkpoint: Checkpoint) -> dict[Tensor, list[Part]]:
+def find_parts(model: nn.Module, family: Family, checkpoint: WeightFiles) -> dict[Tensor, list[Part]]:
     """Where each parameter is. Only a score head may be absent, since a reward model starts from a language model."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -69,7 +69,7 @@ def _layouts(name: str, shape: tuple[int, ...], family: Family) -> Iterator[list
         yield [Part(key.removeprefix(f"{family.body}."), index) for key, index in parts]
 
 
-def _check_entry(key: str, shape: tuple[int, ...], checkpoint: Checkpoint) -> None:
+def _check_entry(key: str, shape: tuple[int, ...], checkpoint: WeightFiles) -> None:
     entry = checkpoint.entries[key]
     where = f"{key} in {checkpoint.folder / entry.file}"
     if entry.dtype not in _FLOATS:
@@ -78,7 +78,7 @@ def _check_entry(key: str, shape: tuple[int, ...], checkpoint: Checkpoint) -> No
         raise UsageError(f"{where} has shape {list(entry.shape)}, and its config.json calls for {list(shape)}")
 
 
-def _check_all_used(used: set[str], family: Family, checkpoint: Checkpoint) -> None:
+def _check_all_used(used: set[str], family: Family, checkpoint: WeightFiles) -> None:
     """Other heads are harmless. A layer's tensor with no place means that the model is not what its config says."""
     layers = (f"{family.body}.{family.layers}.", f"{family.layers}.")
     if left := [k for k in checkpoint.entries if k not in used and k.startswith(layers) and not _OBSOLETE.fullmatch(k)]:

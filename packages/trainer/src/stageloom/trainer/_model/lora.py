@@ -13,7 +13,7 @@ from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.families import Family
-from stageloom.trainer._model.spec import ModelSpec
+from stageloom.trainer._model.model import ModelSpec
 
 
 def lora_targets(model: nn.Module, family: Family, wanted: Sequence[str]) -> list[str]:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.schema import Config
 from stageloom.trainer._model.architecture import empty_model
-from stageloom.trainer._model.checkpoint import INDEX, SINGLE, Checkpoint, weight_files
 from stageloom.trainer._model.families import FAMILIES, check_supported
 from stageloom.trainer._model.hub import first_line, locate, read_json
 from stageloom.trainer._model.keys import find_parts
+from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.rotary import context_of
-from stageloom.trainer._model.spec import ModelSpec
+from stageloom.trainer._model.weights import INDEX, SINGLE, WeightFiles, weight_files
+from stageloom.trainer._train.schema import Config
 
 _ADAPTERS = "adapter_config.json"
 
@@ -53,7 +53,7 @@ def context_length(config: Config) -> int | None:
         return None
 
 
-def open_checkpoint(name: str, folder: Path, cache_dir: str | None = None) -> Checkpoint:
+def open_checkpoint(name: str, folder: Path, cache_dir: str | None = None) -> WeightFiles:
     """`folder` is where `name` was located, and has its index if there is one."""
     files = weight_files(folder)
     if not all((folder / file).exists() for file in files):
@@ -63,7 +63,7 @@ def open_checkpoint(name: str, folder: Path, cache_dir: str | None = None) -> Ch
             f"model.name={name} has no {SINGLE}. Pickled weights, such as pytorch_model.bin, are not read: convert "
             "them with transformers' save_pretrained. To train its architecture anew, set model.from_scratch=true."
         )
-    return Checkpoint.of(folder, files, cache_dir)
+    return WeightFiles.of(folder, files, cache_dir)
 
 
 def checked_model(settings: dict[str, Any], head: str, what: str) -> Any:
@@ -106,7 +106,7 @@ def _check_fits(name: str, sizes: Any, vocabulary: int, length: int) -> None:
         )
 
 
-def _is_untied(model: Any, checkpoint: Checkpoint) -> bool:
+def _is_untied(model: Any, checkpoint: WeightFiles) -> bool:
     """As in transformers, a head that was saved with values of its own is kept, whatever the config says."""
     head = model.lm_head.weight
     first = next(name for name, parameter in model.named_parameters() if parameter is head)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import exists, spelling, user_path
-from stageloom.trainer._config.schema import Config
-from stageloom.trainer._launch import torchrun
+from stageloom.trainer._distributed import torchrun
 from stageloom.trainer._run.folder import REVISIONS, write_json
+from stageloom.trainer._train.schema import Config
 
 VERSION = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")

@@ -16,9 +16,9 @@ from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.heads import HeadBlock, ScoreBlock
 from stageloom.trainer._model.initialization import Initializer, is_pretrained, mark_pretrained
 from stageloom.trainer._model.keys import find_parts
+from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.operators import replace_forwards, use_backend_operators
 from stageloom.trainer._model.rotary import fixed_length
-from stageloom.trainer._model.spec import ModelSpec
 from stageloom.trainer._model.token_rows import add_token_rows
 from stageloom.trainer._text import counted
 

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 from stageloom.schedules import Pipeline
-from stageloom.trainer._hiddens.objective import Reconstruction
-from stageloom.trainer._job import Job
+from stageloom.trainer._latent.objective import Reconstruction
 from stageloom.trainer._objectives.initial_weights import keep_initial_weights
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._objectives.pairs import Preference, Reward
 from stageloom.trainer._objectives.reference import LiveReference, Reference
 from stageloom.trainer._objectives.reference_cache import CachedReference
 from stageloom.trainer._objectives.tokens import NextToken
+from stageloom.trainer._train.job import Job
 
 if TYPE_CHECKING:
-    from stageloom.trainer._hiddens.spec import LatentSpec
+    from stageloom.trainer._latent.spec import LatentSpec
 
 
 def build_objective(job: Job) -> Objective:

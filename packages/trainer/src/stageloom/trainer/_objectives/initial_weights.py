@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from stageloom.core import UsageError
 from stageloom.schedules import Pipeline
-from stageloom.trainer._parallel.pieces import local, whole
+from stageloom.trainer._distributed.shards import local, whole
 
 
 class InitialWeights:

@@ -14,12 +14,12 @@ from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._data.stores.cache import digest
-from stageloom.trainer._job import Job
-from stageloom.trainer._launch.together import on_first_rank
+from stageloom.trainer._distributed.collectives import on_first_rank
 from stageloom.trainer._objectives.initial_weights import fingerprint_weights
 from stageloom.trainer._objectives.reference import Reference, SplitName, score, with_reference
 from stageloom.trainer._objectives.reference_file import StaleCacheError, Tables, read_tables, write_tables
 from stageloom.trainer._run.folder import REFERENCE_CACHE
+from stageloom.trainer._train.job import Job
 
 _SECONDS_BETWEEN_SAVES = 30
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path")

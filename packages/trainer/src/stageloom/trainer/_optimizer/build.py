@@ -3,10 +3,10 @@
 from stageloom.core import get_backend
 from stageloom.precision import MasterWeights
 from stageloom.schedules import Pipeline
-from stageloom.trainer._job import Job
 from stageloom.trainer._model.build import Model
-from stageloom.trainer._mup.build import scale_groups
+from stageloom.trainer._mup.scaling import scale_groups
 from stageloom.trainer._optimizer.adamw import build_adamw, decay_groups
+from stageloom.trainer._train.job import Job
 
 
 def build_optimizer(job: Job, model: Model, pipe: Pipeline) -> MasterWeights:

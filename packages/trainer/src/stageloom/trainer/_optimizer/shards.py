@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import AdamW
 from torch.optim.adamw import adamw
 
-from stageloom.trainer._parallel.pieces import local
+from stageloom.trainer._distributed.shards import local
 
 _OPTIONS = ("lr", "weight_decay", "eps", "amsgrad", "maximize", "foreach", "fused")
 

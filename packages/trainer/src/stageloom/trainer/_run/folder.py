@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from stageloom.core import UsageError
-from stageloom.trainer._checkpoint.durable import write_whole
+from stageloom.trainer._files import write_whole
 
 CONFIG = "config.resolved.yaml"
 SCHEDULE = "schedule.json"
@@ -59,7 +59,7 @@ def hold(folder: Path) -> Iterator[None]:
     with lock:
         with suppress(OSError):  # Some cluster file systems have no locks.
             while not _locked(lock, fcntl.LOCK_EX):
-                # Only janitors share the lock, while they save a killed run's last step.
+                # Only reapers share the lock, while they save a killed run's last step.
                 if not _locked(lock, fcntl.LOCK_SH):
                     raise _unusable(folder, "another run is writing to it")
                 fcntl.flock(lock, fcntl.LOCK_UN)

@@ -24,14 +24,14 @@ _SPLITS = {"train", "training", *_HELD_OUT}
 
 
 @dataclass
-class Found:
+class SourceSet:
     sources: list[Source] = field(default_factory=list)
     #: The prefixes of Megatron files. These never come with other sources.
     indexed: list[Path] = field(default_factory=list)
     #: What the user should know about the choice.
     notes: list[str] = field(default_factory=list)
 
-    def leave_out(self, held_out: "Found") -> None:
+    def leave_out(self, held_out: "SourceSet") -> None:
         """A folder or a pattern may take in the held-out files too."""
         taken = {path.resolve() for path in held_out._paths()}
         shared = {path for path in self._paths() if path.resolve() in taken}
@@ -52,7 +52,7 @@ class Found:
         return [*map(stem_of, self.indexed), *(source.files[0] for source in self.sources if isinstance(source, File))]
 
 
-def find(name: str, key: str, split: str | None, config: DataConfig) -> Found:
+def find(name: str, key: str, split: str | None, config: DataConfig) -> SourceSet:
     """`key` is the setting that holds `name`."""
     path = user_path(name)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
@@ -60,11 +60,11 @@ def find(name: str, key: str, split: str | None, config: DataConfig) -> Found:
     if name.startswith(_HUB) or _names_a_dataset(name):
         from stageloom.trainer._data.files.hub import Dataset
 
-        return Found([Dataset(name.removeprefix(_HUB), config.subset, split or "train", key)])
+        return SourceSet([Dataset(name.removeprefix(_HUB), config.subset, split or "train", key)])
     if split or (config.subset and key == "data.path"):
         raise UsageError(f"{key} {name} has no splits or subsets, since it is not a folder or a data set")
     if name.startswith("builtin:"):
-        return Found([PythonDocs(name, key)])
+        return SourceSet([PythonDocs(name, key)])
     if os.path.lexists(path) or not re.search(r"[*?\[]", name):
         return _files([path], key, config)
     matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207 (it may be absolute)
@@ -80,22 +80,22 @@ def _names_a_dataset(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name)) and not is_file and not os.path.lexists(path.parent)
 
 
-def _files(paths: list[Path], key: str, config: DataConfig) -> Found:
+def _files(paths: list[Path], key: str, config: DataConfig) -> SourceSet:
     # Numbers count by value, so that part-2 comes before part-10.
     paths = sorted(paths, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(20), path.as_posix()), path))
     prefixes = [None if config.format else prefix_of(path) for path in paths]
     if not any(prefixes):
-        return Found([File(path, key, config.format) for path in paths])
+        return SourceSet([File(path, key, config.format) for path in paths])
     if None in prefixes:
         raise UsageError(f"{key} names Megatron files and also {paths[prefixes.index(None)]}; name one kind")
-    return Found(indexed=[prefix for prefix in dict.fromkeys(prefixes) if prefix])
+    return SourceSet(indexed=[prefix for prefix in dict.fromkeys(prefixes) if prefix])
 
 
-def _folder(folder: Path, key: str, split: str | None, config: DataConfig) -> Found:
+def _folder(folder: Path, key: str, split: str | None, config: DataConfig) -> SourceSet:
     if config.subset:
         folder /= config.subset
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
-        return Found([File(path, key, "arrow") for path in _saved_dataset(folder, key, split)])
+        return SourceSet([File(path, key, "arrow") for path in _saved_dataset(folder, key, split)])
     everything = [path for path in _walk(folder, key) if not _ABOUT_THE_DATA.fullmatch(path.name)]
     readable = [path for path in everything if config.format or format_by_name(path) or prefix_of(path)]
     if not readable:

@@ -15,9 +15,9 @@ from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.megatron.indexed import SIDES, Indexed, file_of, part_of, stem_of, write_indexed
 from stageloom.trainer._data.microbatch import IGNORED
-from stageloom.trainer._data.stores.intake import Intake
+from stageloom.trainer._data.stores.encoder import RecordEncoder
+from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import ANSWER, BLOCK, Marked, Store, StoreWriter
-from stageloom.trainer._data.stores.tally import Tally
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
 _PARTS = ("input_ids", "labels")
@@ -37,22 +37,22 @@ def open_sets(prefixes: list[Path], task: Task) -> tuple[list[Indexed], bool]:
     return [Indexed(part_of(stem, side, part)) for stem in stems for side in SIDES[task.rows] for part in _PARTS], True
 
 
-def map_documents(sets: list[Indexed], writer: StoreWriter, tokenizer: Tokenizer, tally: Tally) -> None:
+def map_documents(sets: list[Indexed], writer: StoreWriter, tokenizer: Tokenizer, statistics: DataStatistics) -> None:
     """Only the ends of the documents are stored. The tokens stay where they are."""
     for indexed in sets:
         last = 0
         for ends in indexed.document_ends():
-            tally.records += len(ends)
+            statistics.records += len(ends)
             if len(kept := ends[np.diff(ends, prepend=last) > 0]):
                 writer.add_mapped(kept - last)
                 last = int(kept[-1])
         for block in indexed.blocks():
             _check_tokens(block, indexed, tokenizer)
-    if tally.records > writer.documents:
-        tally.dropped["empty"] = tally.records - writer.documents
+    if statistics.records > writer.documents:
+        statistics.dropped["empty"] = statistics.records - writer.documents
 
 
-def copy_examples(sets: list[Indexed], intake: Intake, tokenizer: Tokenizer, task: Task) -> None:
+def copy_examples(sets: list[Indexed], encoder: RecordEncoder, tokenizer: Tokenizer, task: Task) -> None:
     for first in range(0, len(sets), 2 * task.rows):
         group = sets[first : first + 2 * task.rows]
         for number, documents in enumerate(zip_longest(*(each.documents() for each in group)), 1):
@@ -65,8 +65,8 @@ def copy_examples(sets: list[Indexed], intake: Intake, tokenizer: Tokenizer, tas
                     )
                 _check_tokens(tokens, indexed, tokenizer)
                 rows.append(Marked(tokens.tolist(), (labels != IGNORED).tobytes()))
-            intake.tally.records += 1
-            intake.add_rows([rows])
+            encoder.statistics.records += 1
+            encoder.add_rows([rows])
 
 
 def check_prefix(given: Path) -> Path:

@@ -14,25 +14,25 @@ from typing import Any
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.files.file import Source
-from stageloom.trainer._data.files.sources import Found
+from stageloom.trainer._data.files.sources import SourceSet
 from stageloom.trainer._data.megatron.stores import copy_examples, map_documents, open_sets
 from stageloom.trainer._data.records.record import BadRecordError
-from stageloom.trainer._data.seq2seq import Seq2seqIntake, Seq2seqWriter
 from stageloom.trainer._data.stores.cache import Cache, digest, stamp
-from stageloom.trainer._data.stores.intake import Intake
+from stageloom.trainer._data.stores.encoder import RecordEncoder
+from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import Store, StoreWriter
-from stageloom.trainer._data.stores.tally import Tally
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
+from stageloom.trainer._latent.data import Seq2seqEncoder, Seq2seqWriter
 
 #: Raise it whenever the same records with answers would give other tokens or marks.
 _RULES = 4
-AnyIntake = Intake | Seq2seqIntake
-#: Given the store's writer and its intake.
+AnyEncoder = RecordEncoder | Seq2seqEncoder
+#: Given the store's writer and its encoder.
 Fill = Callable[[StoreWriter, Any], None]
 
 
 @dataclass(frozen=True)
-class Tokenising:
+class StoreBuilder:
     config: DataConfig
     task: Task
     tokenizer: Tokenizer
@@ -40,7 +40,7 @@ class Tokenising:
     #: Only the entries of release 0.1.0 will do, and LookupError says that there is none.
     first_rules: bool = False
 
-    def store(self, found: Found, name: str) -> Store:
+    def store(self, found: SourceSet, name: str) -> Store:
         """`name` is for messages."""
         if not found.indexed:
             files = [file for source in found.sources for file in source.files]
@@ -57,7 +57,7 @@ class Tokenising:
             )
         shards = [(each.data.absolute(), each.dtype) for each in sets]
         return self._cached(
-            name, files, "mapped", lambda out, to: map_documents(sets, out, self.tokenizer, to.tally), shards
+            name, files, "mapped", lambda out, to: map_documents(sets, out, self.tokenizer, to.statistics), shards
         )
 
     def _cached(
@@ -70,19 +70,23 @@ class Tokenising:
             writer = (Seq2seqWriter if self.task.seq2seq else StoreWriter)(folder, self.tokenizer.vocabulary)
             with writer, _frozen_heap():
                 given = self.tokenizer, self.config, self.task
-                intake = Seq2seqIntake(writer, *given) if isinstance(writer, Seq2seqWriter) else Intake(writer, *given)
-                fill(writer, intake)
-                intake.flush()
-                intake.tally.never_found = intake.columns.never_found if intake.tally.columns else []
+                encoder = (
+                    Seq2seqEncoder(writer, *given)
+                    if isinstance(writer, Seq2seqWriter)
+                    else RecordEncoder(writer, *given)
+                )
+                fill(writer, encoder)
+                encoder.flush()
+                encoder.statistics.never_found = encoder.columns.never_found if encoder.statistics.columns else []
             for file, before in zip(files, stamps, strict=True):
                 if stamp(file) != before:
                     raise UsageError(f"{file} changed while it was being read; run again when it is complete")
             if not writer.documents:
-                raise UsageError(_nothing_usable(name, intake.tally))
+                raise UsageError(_nothing_usable(name, encoder.statistics))
             return {
                 **writer.facts(),
                 **({"content": digest(contents)} if shards else {}),
-                "tally": asdict(intake.tally),
+                "tally": asdict(encoder.statistics),
             }
 
         key, about = (
@@ -104,42 +108,42 @@ class Tokenising:
         rules = [] if self.first_rules else [_RULES, self.tokenizer.own_templates]
         return [*settings, self.tokenizer.chat_template, *fitting, *rules]
 
-    def _read(self, sources: list[Source], _: StoreWriter, intake: AnyIntake) -> None:
+    def _read(self, sources: list[Source], _: StoreWriter, encoder: AnyEncoder) -> None:
         sizes = [sum(file.stat().st_size for file in source.files) for source in sources]
         before = 0
-        with closing(Progress(sum(sizes))) as progress:
+        with closing(TokenisingBar(sum(sizes))) as progress:
             for source, size in zip(sources, sizes, strict=True):
                 tick = partial(progress.update, partial(_position, before, source))
                 if source.format == "text":
-                    self._read_text(source, intake, tick, alone=len(sources) == 1)
+                    self._read_text(source, encoder, tick, alone=len(sources) == 1)
                 else:
-                    self._read_records(source, intake, tick)
+                    self._read_records(source, encoder, tick)
                 before += size
 
-    def _read_text(self, source: Source, intake: AnyIntake, tick: Callable[[], None], *, alone: bool) -> None:
+    def _read_text(self, source: Source, encoder: AnyEncoder, tick: Callable[[], None], *, alone: bool) -> None:
         if self.task.rows == 2:
             raise UsageError(
                 f"{source.name} is plain text, and objective.kind={self.task.kind} needs records with a chosen and a "
                 "rejected answer. Set data.path to a file of them or, if this is one, set data.format."
             )
-        intake.tally.records += 1
-        intake.tally.text_files += 1
+        encoder.statistics.records += 1
+        encoder.statistics.text_files += 1
         try:
             # A lone text is followed by nothing, so there is nothing to mark its end for.
-            intake.add_text(_ticking(source.text(), tick), closes=not alone)
+            encoder.add_text(_ticking(source.text(), tick), closes=not alone)
         except BadRecordError as error:
             raise UsageError(f"{source.name}: {error}.") from None
 
-    def _read_records(self, source: Source, intake: AnyIntake, tick: Callable[[], None]) -> None:
-        for number, record in source.records(intake.columns):
-            intake.tally.records += 1
+    def _read_records(self, source: Source, encoder: AnyEncoder, tick: Callable[[], None]) -> None:
+        for number, record in source.records(encoder.columns):
+            encoder.statistics.records += 1
             try:
-                intake.add_record(record)
+                encoder.add_record(record)
             except BadRecordError as error:
                 problem = f"{source.name}, {'line' if number > 0 else 'record'} {abs(number)}: {error}"
                 if not self.config.skip_bad_records:
                     raise UsageError(f"{problem}. To leave bad records out, set data.skip_bad_records=true.") from None
-                intake.tally.skip(problem)
+                encoder.statistics.skip(problem)
             tick()
 
 
@@ -163,14 +167,14 @@ def _ticking(text: Iterator[str], tick: Callable[[], None]) -> Iterator[str]:
         tick()
 
 
-def _nothing_usable(name: str, tally: Tally) -> str:
-    if tally.records == tally.dropped.get("empty", 0):
+def _nothing_usable(name: str, statistics: DataStatistics) -> str:
+    if statistics.records == statistics.dropped.get("empty", 0):
         return f"{name} is empty: it has no text and no records"
-    longer = " Raise data.sequence_length." if {"too long", "same once truncated"} & set(tally.dropped) else ""
-    return f"{name} has nothing to train on. {'; '.join(tally.lines()[:2])}.{longer}"
+    longer = " Raise data.sequence_length." if {"too long", "same once truncated"} & set(statistics.dropped) else ""
+    return f"{name} has nothing to train on. {'; '.join(statistics.lines()[:2])}.{longer}"
 
 
-class Progress:
+class TokenisingBar:
     def __init__(self, total: int) -> None:
         self._total = max(total, 1)
         self._terminal = sys.stderr.isatty()

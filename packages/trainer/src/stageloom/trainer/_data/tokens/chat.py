@@ -23,7 +23,7 @@ _PROBE = "stageloomprobe"
 
 
 @dataclass
-class Draft:
+class RenderedChat:
     """One row as text."""
 
     #: A prompt and an answer, in turns.
@@ -56,11 +56,11 @@ class Chat:
         self.guarded += len(text) > len(value)
         return text
 
-    def drafts(self, dialogue: Dialogue) -> list[list[Draft]]:
+    def drafts(self, dialogue: Dialogue) -> list[list[RenderedChat]]:
         """For each ending, its rows. There are several if the template rewrites past answers, or cannot end one."""
         if dialogue.written and (dialogue.context is None or self._tokenizer.chat_template is None):
             prompt, *answers = self.guard(dialogue.written)
-            return [[Draft([prompt, each], True, not each.endswith(self._tokenizer.eos))] for each in answers]
+            return [[RenderedChat([prompt, each], True, not each.endswith(self._tokenizer.eos))] for each in answers]
         self.used_template = True
         context, endings, arguments = self.guard([dialogue.context, dialogue.endings, dialogue.arguments])
         if len(context) + max(map(len, endings)) > MAX_MESSAGES:
@@ -69,7 +69,7 @@ class Chat:
         context = [each if at in history else {**each, PARTS: []} for at, each in enumerate(context)]
         return [self._conversation(context + ending, arguments) for ending in endings]
 
-    def _conversation(self, given: list[Message], arguments: Arguments) -> list[Draft]:
+    def _conversation(self, given: list[Message], arguments: Arguments) -> list[RenderedChat]:
         given, template = self._without_unsupported_system(given), self._tokenizer.template_for(arguments)
         answers = [at for at in range(1, len(given)) if is_learnt(given[at])]
         if not answers:
@@ -88,9 +88,10 @@ class Chat:
         if self._scored:
             whole = self._render(messages, arguments)
             prompt = commonprefix([rows[-1][0], whole])  # noqa: RUF071 (these are not paths)
-            return [Draft([prompt, whole[len(prompt) :]], False, False)]
+            return [RenderedChat([prompt, whole[len(prompt) :]], False, False)]
         drafts = [
-            Draft(row, False, not self._ends_with_special(row[-1]), row[1::2] if partly else None) for row in rows
+            RenderedChat(row, False, not self._ends_with_special(row[-1]), row[1::2] if partly else None)
+            for row in rows
         ]
         for row, at, parts in reversed(partly):
             row[at : at + 1] = _in_parts(row[at], parts)

@@ -1,0 +1,227 @@
+"""From records to a store: each is recognised, rendered, tokenised in a batch with others, and fitted."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, islice, takewhile
+from operator import eq
+
+from stageloom.trainer._data.config import DataConfig, Task
+from stageloom.trainer._data.records.columns import Columns, Fields
+from stageloom.trainer._data.records.directions import MASKS, Tokens, exclusion, has_labels, segments, tokens
+from stageloom.trainer._data.records.record import BadRecordError
+from stageloom.trainer._data.records.shapes import Dialogue, recognise
+from stageloom.trainer._data.stores.statistics import DataStatistics
+from stageloom.trainer._data.stores.store import ANSWER, PROMPT, SAME_RECORD, Marked, StoreWriter
+from stageloom.trainer._data.tokens.chat import Chat, RenderedChat
+from stageloom.trainer._data.tokens.pieces import CONTEXT, Piece, encode_pieces, in_chunks
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
+
+# A batch is big enough to keep the tokenizer's threads busy, and no bigger.
+_BATCH_CHARACTERS = 1 << 19
+_BATCH_PIECES = 4096
+_ANSWERS = re.compile(bytes([ANSWER]) + b"+")
+Encoded = list[Sequence[int]]
+
+
+class RecordEncoder:
+    def __init__(self, writer: StoreWriter, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
+        self.statistics = DataStatistics()
+        self.columns = Columns(config.columns)
+        self._writer, self._tokenizer, self._config, self._task = writer, tokenizer, config, task
+        self._chat = Chat(tokenizer, parse_specials=config.special_tokens == "parse", scored=task.scored)
+        self._special_ids = {tokens[-1] for tokens in tokenizer.encode_batch(tokenizer.specials) if tokens}
+        self._holds_text: bool | None = None
+        self._pieces: list[Piece] = []
+        self._waiting: list[tuple[int, Callable[[Encoded], None]]] = []
+        self._characters = 0
+
+    def add_record(self, record: object) -> None:
+        """Raises BadRecordError before any of the record is stored."""
+        fields = Fields(record, self.columns)
+        shape = self._recognise(fields)
+        reason = exclusion(fields, self._task, has_answers=isinstance(shape, Dialogue | list))
+        self.statistics.use(fields.used, fields.unused)
+        if reason:
+            self.statistics.drop(reason)
+        elif isinstance(shape, Tokens):
+            self._add_tokens(shape)
+        elif isinstance(shape, list):
+            self._add_segments(shape)
+        elif isinstance(shape, str):
+            self.add_text([shape] if shape.strip() else [])
+        else:
+            guarded = self._chat.guarded
+            self._add_dialogue(shape)
+            self.statistics.with_specials += self._chat.guarded > guarded
+
+    def _recognise(self, fields: Fields) -> str | Dialogue | Tokens | list[str]:
+        """Text is preferred to tokens, which may be another tokenizer's, unless only they say what is learnt."""
+        if self._task.rows == 1:
+            worded = any(fields.peek(name) is not None for name in ("text", "messages", "completion", "chosen"))
+            if "input_ids" in fields.layout and (not worded or any(map(fields.peek, MASKS))):
+                return tokens(fields, self._tokenizer.vocabulary)
+            if "segments" in fields.layout and (not worded or has_labels(fields)) and self._task.kind == "sft":
+                return segments(fields)
+        return recognise(fields, self._task)
+
+    def _add_tokens(self, record: Tokens) -> None:
+        if self._task.kind == "pretrain" and record.learnt and not all(map(all, record.learnt)):
+            raise BadRecordError("the record says which of its tokens are learnt; set objective.kind=sft")
+        self._require(text=self._task.kind == "pretrain" or record.learnt is None)
+        for at, ids in enumerate(record.ids):
+            if len(ids) < 2:
+                self.statistics.drop("empty")
+            else:
+                self._submit([], partial(self._add_document, ids, record.learnt[at] if record.learnt else []))
+
+    def _add_document(self, ids: list[int], learnt: list[bool], _: Encoded) -> None:
+        if self._holds_text:
+            self._writer.extend(ids)
+            self._writer.end_document()
+        else:
+            self.add_rows([[Marked(ids, bytes(learnt))]])
+
+    def _add_segments(self, pieces: list[str]) -> None:
+        """They hold their own special tokens."""
+        self._require(text=False)
+        if pieces:
+            self._add_texts([RenderedChat(pieces, False, not pieces[-1].rstrip().endswith(self._tokenizer.specials))])
+        else:
+            self.statistics.drop("no answer")
+
+    def add_text(self, text: Iterable[str], *, closes: bool = True) -> None:
+        """One document, which may be too long to hold."""
+        guarded, before = self._chat.guarded, ""
+        for chunk in map(self._chat.guard, in_chunks(text, self._tokenizer)):
+            if not before:
+                self._require(text=True)
+            opening = [] if before else self._tokenizer.opening(chunk)
+            self._submit([Piece(before, chunk)], partial(self._extend, opening))
+            before = chunk
+        if before:
+            self._submit([], partial(self._end, closes and not before.endswith(self._tokenizer.eos)))
+        else:
+            self.statistics.drop("empty")
+        self.statistics.with_specials += self._chat.guarded > guarded
+
+    def add_rows(self, examples: list[list[Marked]], ends: set[int] | None = None) -> None:
+        """The examples of one record, each a row or a pair of rows. `ends` has its answers' last tokens."""
+        limit = self._config.length + (not self._task.scored)
+        long = any(len(row.tokens) > limit for rows in examples for row in rows)
+        if long and self._config.too_long == "drop":
+            return self.statistics.drop("too long")
+        fitted = [truncate(rows, limit, self._tokenizer.bos_id) for rows in examples] if long else examples
+        kept = [rows for rows in fitted if all(ANSWER in row.marks[1:] for row in rows)]
+        if not kept:
+            return self.statistics.drop("no answer")
+        if self._task.rows == 2 and kept[0][0].tokens == kept[0][1].tokens:
+            return self.statistics.drop("same answers" if examples[0][0] == examples[0][1] else "same once truncated")
+        self.statistics.truncated += long
+        if ends is None:
+            ends = {token for rows in examples for row in rows for token in self._ends(row)}
+        self.statistics.end_ids += sorted((ends & self._special_ids).difference(self.statistics.end_ids))
+        self.statistics.divided += len(kept) > 1
+        for index, rows in enumerate(kept):
+            for row in rows:
+                self._writer.extend(row.tokens, bytes([SAME_RECORD]) + row.marks[1:] if index else row.marks)
+                self._writer.end_document()
+        return None
+
+    def _ends(self, row: Marked) -> list[int]:
+        """The last token of each answer. A row that was marked elsewhere may learn a line end after it."""
+        ends = [found.end() - 1 for found in _ANSWERS.finditer(row.marks)]
+        if ends and not self._task.scored and (at := ends[-1]) and row.marks[at - 1] == ANSWER:
+            ends[-1] -= row.tokens[at - 1] in self._special_ids and self._tokenizer.decode([row.tokens[at]]).isspace()
+        return [row.tokens[at] for at in ends]
+
+    def flush(self) -> None:
+        encoded = iter(encode_pieces(self._tokenizer, self._pieces))
+        for count, then in self._waiting:
+            then(list(islice(encoded, count)))
+        self._pieces, self._waiting, self._characters = [], [], 0
+        self.statistics.used_template = self._chat.used_template
+
+    def _add_dialogue(self, dialogue: Dialogue) -> None:
+        self._require(text=False)
+        answers = [each for each in dialogue.endings[0] if each["role"] == "assistant"]
+        # In a pair, saying nothing is an answer like any other.
+        if self._task.rows == 1 and not any(each["content"].strip() or each.get("tool_calls") for each in answers):
+            return self.statistics.drop("no answer")
+        sides = self._chat.drafts(dialogue)
+        if not all(sides):
+            return self.statistics.drop("no answer")
+        if self._task.rows == 2 and any(len(side) > 1 for side in sides):
+            raise BadRecordError(
+                "the two sides differ in several turns, and the chat template rewrites earlier ones or ends them with "
+                "no special token"
+            )
+        return self._add_texts([draft for side in sides for draft in side])
+
+    def _add_texts(self, drafts: list[RenderedChat]) -> None:
+        pieces = []
+        for draft in drafts:
+            if self._task.scored:  # It is scored on the tokens of the whole text, wherever those divide.
+                pieces += [Piece("", draft.pieces[0]), Piece("", "".join(draft.pieces))]
+            else:
+                before = accumulate(draft.pieces, lambda earlier, text: earlier[-CONTEXT:] + text, initial="")
+                pieces += map(Piece, before, draft.pieces)
+        self._submit(pieces, partial(self._add_drafts, drafts))
+
+    def _add_drafts(self, drafts: list[RenderedChat], encoded: Encoded) -> None:
+        remaining = iter(encoded)
+        rows = [self._marked(draft, remaining) for draft in drafts]
+        ends = None
+        if any(draft.answers for draft in drafts):  # What is learnt may break off at a token that ends no answer.
+            answers = [answer[-CONTEXT:] for draft in drafts for answer in draft.answers or draft.pieces[1::2]]
+            ends = {self._tokenizer.eos_id for draft in drafts if draft.closes}
+            ends.update(each[-1] for each in encode_pieces(self._tokenizer, [Piece("", a) for a in answers]) if each)
+        self.add_rows([rows] if self._task.rows == 2 else [[row] for row in rows], ends)
+
+    def _marked(self, draft: RenderedChat, encoded: Iterator[Sequence[int]]) -> Marked:
+        pieces = list(islice(encoded, len(draft.pieces)))
+        if self._task.scored:
+            prompt, whole = pieces
+            shared = sum(1 for _ in takewhile(bool, map(eq, prompt, whole)))
+            pieces = [whole[:shared], whole[shared:]]
+        if draft.opens:
+            pieces[0] = [*self._tokenizer.opening(draft.pieces[0]), *pieces[0]]
+        if draft.closes:
+            pieces[-1] = [*pieces[-1], self._tokenizer.eos_id]
+        return Marked.of(pieces)
+
+    def _require(self, *, text: bool) -> None:
+        if self._holds_text not in (None, text):
+            this, earlier = ("plain text", "have answers") if text else ("a prompt and answer", "are plain text")
+            raise BadRecordError(f"this is {this}, and the records before it {earlier}. One run takes one kind")
+        self._holds_text = text
+
+    def _submit(self, pieces: list[Piece], then: Callable[[Encoded], None]) -> None:
+        self._pieces += pieces
+        self._waiting.append((len(pieces), then))
+        self._characters += sum(len(piece.text) for piece in pieces)
+        if self._characters > _BATCH_CHARACTERS or len(self._pieces) > _BATCH_PIECES:
+            self.flush()
+
+    def _extend(self, opening: list[int], encoded: Encoded) -> None:
+        self._writer.extend([*opening, *encoded[0]] if opening else encoded[0])
+
+    def _end(self, closes: bool, _: Encoded) -> None:
+        if closes:
+            self._writer.extend([self._tokenizer.eos_id])
+        self._writer.end_document()
+
+
+def truncate(rows: list[Marked], limit: int, bos: int | None) -> list[Marked]:
+    """The prompt gives way to its answer from the front, down to half the row. What is still over comes off the end.
+
+    Both rows of a pair keep the same part of their prompt.
+    """
+    room = max(limit - max(len(row.first_answer) for row in rows), limit // 2)
+    fitted = []
+    for row in rows:
+        kept = int(room > 1 and row.tokens[:1] == [bos])
+        resume = kept + max(row.first_answer.start - room, 0)
+        marks = (row.marks[:kept] + row.marks[resume:])[:limit].rstrip(bytes([PROMPT]))
+        fitted.append(Marked((row.tokens[:kept] + row.tokens[resume:])[: len(marks)], marks))
+    return fitted

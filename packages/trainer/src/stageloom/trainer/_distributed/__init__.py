@@ -1,0 +1,1 @@
+"""Collectives, shards and the launcher's environment, for every layer above."""

@@ -1,0 +1,168 @@
+"""The layout for a config that gives none: every one that the trainer would accept, priced by the planner."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from stageloom.core import UsageError
+from stageloom.profiler import Layout, Profile, price
+from stageloom.schedules import KINDS
+from stageloom.schedules._internal import Budget, format_bytes
+from stageloom.trainer._train.auto.estimate import estimate_job, real_blocks, sheet_for
+from stageloom.trainer._train.auto.machine import Machine
+from stageloom.trainer._train.job import Job, in_layout
+from stageloom.trainer._train.pipeline.config import SIZES, ParallelConfig
+from stageloom.trainer._train.pipeline.layout_checks import tensor_sizes
+
+#: An estimate cannot tell apart layouts whose times are this close.
+_TIE = 1.05
+#: The share of the limit that the estimate may fill. The ranks measure, and plan within all of it.
+_ROOM = 0.92
+
+
+class _Priced(NamedTuple):
+    parallel: ParallelConfig
+    seconds: float
+    peak: float
+
+
+def choose_layout(
+    job: Job, machine: Machine, earlier: ParallelConfig | None, smaller: Sequence[Job] = ()
+) -> tuple[ParallelConfig, str]:
+    """The layout, and why. `earlier` is kept if it can be, and the `smaller` jobs have to run in it too."""
+    layouts = list(_candidates(job, machine, smaller))
+    if not layouts:
+        _refuse(job, machine)
+    if earlier in layouts:
+        return earlier, "as when the run was saved"
+    if not (set(SIZES) <= set(job.config.parallel.auto) and _may_update_buffers(job)):
+        return _best(job, machine, layouts)
+    if not (unreplicated := [each for each in layouts if each.data == 1]):
+        raise UsageError(
+            f"{sum(machine.started)} ranks would need replicas, which would each update their own copy of "
+            "model.function's buffers. If that is right for this model, set parallel.pipeline and parallel.data."
+        )
+    layout, why = _best(job, machine, unreplicated)
+    return layout, f"{why}; with no replicas unless parallel.data is set, since the model has buffers"
+
+
+def _may_update_buffers(job: Job) -> bool:
+    """Replicas would each keep their own, and train another model than one rank does. A `finish_step` joins them."""
+    if not job.config.model.function:
+        return False
+    modules = (module for block in real_blocks(job) for module in block.modules())
+    own = (module for module in modules if not hasattr(module, "finish_step"))
+    return any(name in module.state_dict() for module in own for name, _ in module.named_buffers(recurse=False))
+
+
+def _best(job: Job, machine: Machine, layouts: list[ParallelConfig]) -> tuple[ParallelConfig, str]:
+    if len(layouts) == 1:
+        return layouts[0], "the only one for this model, batch and machine"
+    # With pipeline.memory_limit=none too, since the device is no larger for that.
+    limit = _ROOM * Budget.of(machine.memory, job.config.pipeline.memory_bytes).limit
+    profile = estimate_job(job, machine, {1, *(each.tensor for each in layouts)})
+    if not (priced := _price_hopeful(job, profile, layouts, limit)):
+        return layouts[0], "no layout could be estimated"
+    if not (fitting := [each for each in priced if each.peak <= limit]):
+        leanest = min(priced, key=lambda each: each.peak)
+        return leanest.parallel, f"none is estimated to fit, and this needs the least, {format_bytes(leanest.peak)}"
+    fastest = min(each.seconds for each in fitting)
+    best = min((each.parallel for each in fitting if each.seconds <= _TIE * fastest), key=_preference)
+    sheet, is_known = sheet_for(machine.hardware)
+    device = sheet.name if is_known else "a device with no sheet, on slow links"
+    return best, f"the planner's choice of {len(layouts)}, from an estimate for {device}"
+
+
+def _preference(layout: ParallelConfig) -> tuple[int, ...]:
+    """Among equals: no device that gains nothing, and then what asks the least of the links."""
+    return layout.ranks, layout.tensor, layout.pipeline, layout.shard != "none"
+
+
+def _candidates(job: Job, machine: Machine, smaller: Sequence[Job]) -> Iterator[ParallelConfig]:
+    asked = job.config.parallel
+    started = sum(machine.started)
+    devices = started or max(*machine.accelerators, asked.ranks)
+
+    def sizes(name: str, most: int) -> Sequence[int]:
+        return range(1, most + 1) if name in asked.auto else [getattr(asked, name)]
+
+    ways = {asked.tensor}
+    # Tensor ranks stay within a host, and on devices of their own.
+    if "tensor" in asked.auto and devices > 1 and not 0 < sum(machine.accelerators) < devices:
+        allowed = set.intersection(*(set(tensor_sizes(each.config, each.model)) for each in (job, *smaller)))
+        ways = {size for size in allowed if not any(ranks % size for ranks in machine.started)}
+    for tensor in sorted(ways):
+        for pipeline in sizes("pipeline", min(job.blocks, devices // tensor)):
+            for data in sizes("data", min(job.config.train.microbatches, devices // (tensor * pipeline))):
+                if (ranks := pipeline * data * tensor) > devices or ranks < started:
+                    continue
+                # Sharded weights peak no lower than a sharded optimizer, and are slower.
+                for shard in ["none", "optimizer"] if "shard" in asked.auto and data > 1 else [asked.shard]:
+                    layout = ParallelConfig(pipeline, data, tensor, shard, asked.tensor_plan)
+                    with suppress(UsageError):
+                        for each in (job, *smaller):
+                            in_layout(each, layout)
+                        yield layout
+
+
+def _refuse(job: Job, machine: Machine) -> None:
+    if not machine.started:
+        in_layout(job, job.config.parallel)  # The smallest layout's own refusal says what is wrong.
+    sizes = ", ".join(map(str, tensor_sizes(job.config, job.model)))
+    ranks = sum(machine.started or machine.accelerators)
+    raise UsageError(
+        f"no layout suits {ranks} ranks. Their number is parallel.pipeline (up to the "
+        f"model's {job.blocks} blocks, or fewer under some schedules) x parallel.data (up to the "
+        f"{job.config.train.microbatches} microbatches) x parallel.tensor (of {sizes}, within a host). "
+        "Start another number of ranks, or lower train.micro_batch."
+    )
+
+
+def _price_hopeful(job: Job, profile: Profile, layouts: list[ParallelConfig], limit: float) -> list[_Priced]:
+    """In the order of a time that each cannot beat, until the rest cannot come near the best that fits."""
+    blocks = {each.setting.tensor: [each.kinds[kind] for kind in profile.kinds] for each in profile.measurements}
+
+    def least_seconds(layout: ParallelConfig) -> float:
+        count, times = layout.most_microbatches(job.config.train.microbatches), [b.work for b in blocks[layout.tensor]]
+        share = sum(times) / layout.pipeline
+        filling = (layout.pipeline - 1) * share * (_schedule(job) in ("1f1b", "gpipe"))
+        return max(count * share + filling, count * max(times))
+
+    def least_bytes(layout: ParallelConfig) -> float:
+        shards = 1 if layout.shard == "none" else layout.data
+        middle = blocks[layout.tensor][:-1]  # The head may be tied.
+        return sum(b.weights + b.gradients + b.optimizer_state / shards for b in middle) / layout.pipeline
+
+    known = [each for each in layouts if each.tensor in blocks]
+    roomy = [each for each in known if least_bytes(each) <= limit]
+    priced: list[_Priced] = []
+    for layout in sorted(roomy, key=least_seconds) or sorted(known, key=least_bytes)[:3]:
+        if any(least_seconds(layout) > _TIE * each.seconds and each.peak <= limit for each in priced):
+            break
+        with suppress(UsageError):  # more operations than a schedule may have
+            priced.append(_price(job, profile, layout, limit))
+    return priced
+
+
+def _schedule(job: Job) -> str:
+    """1f1b stands in for a search, which the ranks make on measured costs."""
+    return name if (name := job.config.pipeline.schedule) in KINDS else "1f1b"
+
+
+def _price(job: Job, profile: Profile, parallel: ParallelConfig, limit: float) -> _Priced:
+    """On a short step, past which each microbatch adds the busiest rank's time."""
+    section, train = job.config.pipeline, job.config.train
+    layout = Layout(
+        pipeline=parallel.pipeline,
+        data=parallel.data,
+        tensor=parallel.tensor,
+        shard=parallel.shard,
+        micro_batch=min(train.micro_batch, train.global_batch),
+        schedule=_schedule(job),
+        recompute=section.recompute or ("none" if section.schedule != "auto" and section.memory_bytes else None),
+    )
+    whole = parallel.most_microbatches(train.microbatches)
+    count = whole if layout.schedule == "gpipe" else min(whole, max(4, 2 * parallel.pipeline))
+    plan = price(profile, layout, global_batch=count * layout.data * layout.micro_batch, memory_limit=limit)
+    busy = max(sum(span.end - span.start for span in row) for row in plan.simulation.timeline)
+    return _Priced(parallel, plan.step_seconds + busy * (whole - count) / count, max(plan.peak_bytes))

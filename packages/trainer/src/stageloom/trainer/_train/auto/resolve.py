@@ -1,0 +1,86 @@
+"""From a job that leaves its dtype or its layout open to one that has both, the same on every host."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from stageloom.core import UsageError
+from stageloom.trainer._distributed import torchrun
+from stageloom.trainer._train.auto.earlier import EarlierRun, earlier_run
+from stageloom.trainer._train.auto.machine import Machine, describe_devices, of_ranks, this_host
+from stageloom.trainer._train.job import Job, Reasons, in_layout
+from stageloom.trainer._train.pipeline.config import SIZES, ParallelConfig
+
+
+def resolve(job: Job, smaller: Sequence[Job] = ()) -> Job:
+    """The `smaller` jobs have to run in its layout too."""
+    config, parallel = job.config, job.config.parallel
+    only_count = config.precision.dtype != "auto" and not parallel.auto
+
+    def look(ranks: int | None, place: int | None) -> tuple[Machine, EarlierRun]:
+        machine = this_host(ranks, place, only_count=only_count)
+        return machine, EarlierRun() if only_count or place else earlier_run(config, machine.hardware)
+
+    if not torchrun.is_rank():
+        return resolve_on(job, *look(None if parallel.auto else parallel.ranks, None), smaller)
+    place, ranks = torchrun.local_place(config.pipeline.timeout)
+    try:
+        machine, saved = look(ranks, place)
+        own: object = [place, asdict(machine), asdict(saved)]
+    except UsageError as error:  # The other hosts would wait for this one until the time limit.
+        own = f"on {socket.gethostname()}, {error}"
+    found = torchrun.exchange(own, config.pipeline.timeout)
+    if refusal := next((each for each in found if isinstance(each, str)), None):
+        raise UsageError(refusal)
+    places, machines, earlier = zip(*found, strict=True)
+    return resolve_on(job, of_ranks([Machine(**each) for each in machines], places), EarlierRun(**earlier[0]), smaller)
+
+
+def resolve_on(job: Job, machine: Machine, earlier: EarlierRun, smaller: Sequence[Job] = ()) -> Job:
+    """It reads nothing of the hardware, so every host comes to the same result."""
+    dtype, why_dtype = _dtype(job.config.precision.dtype, machine, earlier)
+    job = replace(job, config=replace(job.config, precision=replace(job.config.precision, dtype=dtype)))
+    parallel, why_layout = _layout(job, machine, earlier, smaller)
+    torchrun.check_world_size(parallel.ranks)
+    devices = describe_devices(machine, parallel.ranks)
+    if parallel.ranks < sum(machine.accelerators) and not machine.started:
+        if not set(job.config.parallel.auto) & set(SIZES):
+            devices[0] += ": leave the parallel sizes out, and the planner picks them"
+        elif parallel.data == job.config.train.microbatches:
+            devices[0] += ": each replica needs a microbatch, so raise train.global_batch or lower train.micro_batch"
+    reasons = Reasons(why_dtype, why_layout, devices)
+    return replace(in_layout(job, parallel), reasons=reasons)
+
+
+def _dtype(asked: str, machine: Machine, earlier: EarlierRun) -> tuple[str, str]:
+    if asked != "auto":
+        return asked, ""
+    if not any(machine.accelerators):
+        chosen, why = "fp32", "there is no accelerator"
+    else:
+        chosen, why = ("bf16", "the devices have it") if machine.has_bf16 else ("fp32", "a device lacks bf16")
+    if earlier.dtype == "bf16" and any(machine.accelerators) and not machine.has_bf16:
+        return chosen, f"the run was saved in bf16, but {why}"
+    return (earlier.dtype, "as when the run was saved") if earlier.dtype else (chosen, why)
+
+
+def _layout(job: Job, machine: Machine, earlier: EarlierRun, smaller: Sequence[Job]) -> tuple[ParallelConfig, str]:
+    asked, why, started = job.config.parallel, "", sum(machine.started)
+    if not any(machine.accelerators):
+        why = "there is no accelerator" if asked.auto else ""
+        if asked.cpu_pipeline > 1 and not ("pipeline" in asked.auto and started % asked.cpu_pipeline):
+            rest = tuple(name for name in asked.auto if name != "pipeline")
+            asked = replace(asked, pipeline=min(asked.cpu_pipeline, job.blocks), auto=rest)
+            why = "parallel.cpu_pipeline, as there is no accelerator"
+    whole = replace(asked, cpu_pipeline=1, auto=())
+    may_grow = set(asked.auto) & set(SIZES) and (started or sum(machine.accelerators)) > asked.ranks
+    if not may_grow and not ("shard" in asked.auto and asked.data > 1):
+        is_alone = asked.ranks == 1 and set(asked.auto) & set(SIZES)
+        return whole, why or (f"there is one {'rank' if started else 'device'}" if is_alone else "")
+
+    from stageloom.trainer._train.auto.layout import choose_layout  # It imports the model's code.
+
+    kept = None
+    if earlier.layout and earlier.planned_in == job.config.precision.dtype:
+        kept = replace(whole, **{key: value for key, value in earlier.layout.items() if key in asked.auto})
+    return choose_layout(replace(job, config=replace(job.config, parallel=asked)), machine, kept, smaller)

@@ -1,0 +1,114 @@
+"""The lines that say what is about to run."""
+
+from stageloom.core._internal import choose_backend
+from stageloom.profiler import Plan
+from stageloom.schedules._internal import format_bytes, usable_memory
+from stageloom.trainer._model.build import Model
+from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._precision.config import PrecisionConfig
+from stageloom.trainer._text import counted
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.pipeline.planned import PlannedPipeline
+from stageloom.trainer._train.pipeline.predict import asked_limit
+from stageloom.trainer._train.recovery.plan import was_replanned
+
+
+def describe_job(job: Job, model: Model, offset: int = 0) -> str:
+    """`offset` is how many more examples a resumed run has used than its steps would at this batch size."""
+    config, choice = job.config, choose_backend()
+    data = "\n             ".join(job.data.describe())
+    return (
+        f"backend      {choice.backend.name} ({choice.backend.describe()})\n             {choice.reason}\n"
+        f"model        {model.describe()}\n"
+        f"precision    {_describe_precision(config.precision)}{_because(job.reasons.dtype)}\n"
+        f"layout       {_describe_layout(job)}\n"
+        f"data         {data}\n"
+        f"objective    {_describe_objective(config.objective)}, peak learning rate {config.optimizer.peak:g}\n"
+        f"length       {_describe_length(job, offset)}"
+    )
+
+
+def describe_plan(job: Job, pipe: PlannedPipeline) -> str:
+    schedule = pipe.schedule_for(job.config.parallel.most_microbatches(job.config.train.microbatches))
+    name = job.config.pipeline.plan or job.config.pipeline.schedule
+    recomputed = sum(map(sum, schedule.recompute)) / (job.blocks * schedule.microbatches)
+    return (
+        f"schedule     {name}: {counted(len(schedule.stages), 'stage')} on "
+        f"{counted(schedule.ranks, 'rank')}, {counted(schedule.microbatches, 'microbatch', 'es')}"
+        + (f", {recomputed:.0%} of blocks recomputed" if recomputed else "")
+        + (_describe_saved(job, job.plan.saved, pipe.prediction) if job.plan.saved else "")
+        + f"\nmemory       {_describe_memory(job, pipe.prediction)}"
+    )
+
+
+def _because(reason: str) -> str:
+    return f" (auto: {reason})" if reason else ""
+
+
+def _describe_memory(job: Job, plan: Plan) -> str:
+    peak, own = f"a peak of {format_bytes(max(plan.peak_bytes))} a rank", asked_limit(job)
+    if plan.memory_limit is None:
+        return f"{peak}, with no limit"
+    within, free = f"{peak}, within {format_bytes(plan.memory_limit)}", format_bytes(plan.profile.device_memory)
+    if was_replanned(plan):
+        return f"{within} (lowered after running out of memory)"
+    if plan.memory_limit == own:
+        return f"{within} (pipeline.memory_limit)"
+    too_much = f"; pipeline.memory_limit={job.config.pipeline.memory_limit} is more than there is" if own else ""
+    is_tight = plan.memory_limit > usable_memory(plan.profile.device_memory)
+    reserve = "where no plan leaves the whole reserve" if is_tight else "less a reserve"
+    return f"{within} (auto: the {free} that is free, {reserve}{too_much})"
+
+
+def _describe_length(job: Job, offset: int) -> str:
+    train, unit = job.config.train, "pair" if job.config.objective.compares_pairs else "row"
+    epochs = (offset + train.steps * train.global_batch) / len(job.data.train)
+    figure = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
+    return (
+        f"{counted(train.steps, 'step')} of {counted(train.global_batch, unit)}: {figure} epoch{'s' * (figure != '1')}"
+    )
+
+
+def _describe_layout(job: Job) -> str:
+    parallel, microbatches = job.config.parallel, job.config.train.microbatches
+    parts = [f"pipeline {parallel.pipeline} x data {parallel.data} x tensor {parallel.tensor}"]
+    if parallel.data > 1 and parallel.shard != "none":
+        parts.append(f"sharded {parallel.shard}")
+    if microbatches % parallel.data:
+        parts.append(f"{microbatches} microbatches shared unevenly")
+    if job.plan.saved and job.plan.saved.layout.sequence_parallel:
+        parts.append("without the plan's sequence parallelism")
+    return "\n             ".join([", ".join(parts) + _because(job.reasons.layout), *job.reasons.devices])
+
+
+def _describe_saved(job: Job, saved: Plan, taken: Plan) -> str:
+    config = job.config
+    return (
+        f"\n             a batch of {config.train.global_batch} x {config.data.length} in microbatches of "
+        f"{config.train.micro_batch}, planned at {saved.step_seconds:.3g} s a step"
+        + ", and changed to fit the memory"
+        * (taken.schedule != saved.schedule)
+    )
+
+
+def _describe_objective(config: ObjectiveConfig) -> str:
+    parts = [config.kind]
+    if config.mtp_depth:
+        parts.append(f"multi-token prediction of depth {config.mtp_depth} and weight {config.mtp_weight:g}")
+    if config.kind in ("dpo", "simpo"):
+        parts.append(f"{config.loss_type} loss")
+    if config.kind == "dpo":
+        parts.append(f"{config.reference} reference")
+    if config.compares_pairs:
+        parts.append("no dropout")
+    return ", ".join(parts)
+
+
+def _describe_precision(config: PrecisionConfig) -> str:
+    exceptions = {**config.overrides, **dict.fromkeys(config.keep_fp32, "fp32")}
+    parts = [config.dtype, *(f"{pattern} in {dtype}" for pattern, dtype in exceptions.items())]
+    if {config.dtype, *config.overrides.values()} != {"fp32"}:
+        parts.append("fp32 master weights and gradients")
+    if config.scales_loss:
+        parts.append(f"loss scale {config.loss_scale:g}" if config.loss_scale else "dynamic loss scale")
+    return ", ".join(parts)

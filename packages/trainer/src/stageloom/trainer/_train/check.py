@@ -1,0 +1,167 @@
+"""`stageloom check`, on one rank."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stageloom.core import get_backend
+from stageloom.precision import Policy
+from stageloom.schedules import Pipeline
+from stageloom.trainer._data.batches import TrainingBatches
+from stageloom.trainer._data.microbatch import Microbatch
+from stageloom.trainer._distributed.shards import pieces, region, whole
+from stageloom.trainer._objectives.build import build_objective
+from stageloom.trainer._objectives.reference import score, with_reference
+from stageloom.trainer._objectives.unsplit import unsplit_step
+from stageloom.trainer._precision.build import build_policy
+from stageloom.trainer._text import printable
+from stageloom.trainer._train.banner import describe_job, describe_plan
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4}
+_NUDGE = 1e-3
+_SHOWN = 5
+
+
+class TensorCopy(NamedTuple):
+    """One rank's copy of a parameter or a buffer, on the host."""
+
+    name: str
+    rank: int
+    initial: Tensor
+    gradient: Tensor | None
+
+
+class Difference(NamedTuple):
+    #: The largest difference, over the largest magnitude in the unsplit model's tensor.
+    error: float
+    what: str
+
+
+def check_rank(job: Job) -> bool:
+    """Whether the pipeline and the unsplit model agree."""
+    dtype = torch.float64 if torch.float64 in get_backend().dtypes else torch.float32
+    policy = build_policy(job.config.precision)
+    _say(describe_job(job, build_blocks(job, policy)[0]))  # Refuses a pattern that training would refuse.
+    with build_pipeline(_with_room_for(job, policy.dtype, dtype), *build_blocks(job, Policy(dtype))) as pipe:
+        _say(describe_plan(job, pipe))
+        loss, held = _step(job, pipe.eval())
+    verdict = [dist.get_rank() == 0 and _report(_compare(job, loss, held, dtype), dtype)]
+    dist.broadcast_object_list(verdict, src=0)
+    return verdict[0]
+
+
+def _with_room_for(job: Job, trained: torch.dtype, dtype: torch.dtype) -> Job:
+    """The memory limit is meant for the run's dtype. Widen it with the check's, so that the plan stays alike."""
+    if not (limit := job.config.pipeline.memory_bytes):
+        return job
+    pipeline = replace(job.config.pipeline, memory_limit=f"{limit * dtype.itemsize // trained.itemsize}B")
+    return replace(job, config=replace(job.config, pipeline=pipeline))
+
+
+def _first_batch(job: Job, device: torch.device) -> list[Microbatch]:
+    return TrainingBatches(job.data.train, job.config, device).at(1)
+
+
+@torch.no_grad()
+def _nudge(parameters: Iterable[tuple[str, Tensor]]) -> None:
+    """At the initial weights DPO's margins are zero, as are half of LoRA's gradients, and that would hide a fault."""
+    for name, parameter in parameters:
+        if parameter.requires_grad:
+            noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            for piece in pieces(parameter):
+                piece.values.add_(region(noise, piece).to(piece.values), alpha=_NUDGE)
+
+
+def _step(job: Job, pipe: Pipeline) -> tuple[float, list[TensorCopy]]:
+    """The pipeline's loss, and on the first rank every rank's tensors."""
+    microbatches, objective, rank = _first_batch(job, get_backend().device), build_objective(job), dist.get_rank()
+    tensors = dict((*pipe.named_parameters(), *pipe.named_buffers()))
+    initial = {name: whole(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
+    if job.config.objective.kind == "dpo":
+        microbatches = with_reference(microbatches, score(pipe, microbatches))
+    _nudge(pipe.named_parameters())
+    loss = pipe.step(microbatches, objective.loss, objective.count).objective
+    own = [
+        TensorCopy(name, rank, initial[name], t.grad if t.grad is None else whole(t.grad).cpu())
+        for name, t in tensors.items()
+    ]
+    # A copy that the stage's first rank has too, to the bit, would only fill the memory.
+    checksums = {copy.name: _checksum(copy.gradient) for copy in own}
+    first = rank - rank % (job.config.parallel.data * job.config.parallel.tensor)
+    firsts = pipe.gather(checksums)[first]
+    own = [copy for copy in own if rank == first or checksums[copy.name] != firsts[copy.name]]
+    ranks: list[list[TensorCopy]] = [[] for _ in range(dist.get_world_size())]
+    dist.gather_object(own, ranks if rank == 0 else None, dst=0)
+    return loss, [copy for copies in ranks for copy in copies]
+
+
+def _checksum(gradient: Tensor | None) -> int | None:
+    return None if gradient is None else zlib.crc32(gradient.to_dense().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _compare(job: Job, loss: float, held: list[TensorCopy], dtype: torch.dtype) -> list[Difference]:
+    # On the host, which has more room for a whole model than one device does.
+    model, blocks = build_blocks(job, Policy(dtype))
+    values = {copy.name: copy.initial for copy in held}
+    if lost := [name for name, _ in model.module.named_parameters() if name not in values]:
+        return [Difference(0, "the loss"), *(Difference(math.inf, f"{name} on no rank") for name in lost)]
+    _fill(model.module.eval(), values)
+    step = unsplit_step(job.config, model, blocks, _first_batch(job, torch.device("cpu")))
+    _nudge(model.module.named_parameters())
+    expected = step()
+    gradients = {name: p.grad for name, p in model.module.named_parameters() if p.requires_grad}
+    # A gradient that cancels out, as a reward model's last bias does, is all rounding and has no size of its own.
+    largest = max((float(each.abs().max()) for each in gradients.values() if each is not None), default=0)
+    floor = largest * 10 * torch.finfo(dtype).eps / _TOLERANCES[dtype]
+    return [
+        Difference(_error(torch.tensor(loss, dtype=dtype), torch.tensor(expected, dtype=dtype), 0), "the loss"),
+        *(
+            Difference(_error(copy.gradient, gradients.get(copy.name), floor), f"{copy.name} on rank {copy.rank}")
+            for copy in held
+            if copy.name in gradients or copy.gradient is not None
+        ),
+    ]
+
+
+def _fill(model: nn.Module, values: dict[str, Tensor]) -> None:
+    """Replace each tensor under all of its names, so that ties survive."""
+    real: dict[Tensor, Tensor] = {b: values[name] for name, b in model.named_buffers() if name in values}
+    real |= {p: nn.Parameter(values[name], p.requires_grad) for name, p in model.named_parameters()}
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            setattr(module, name, real.get(tensor, tensor))
+
+
+def _error(found: Tensor | None, expected: Tensor | None, floor: float) -> float:
+    if found is None or expected is None:
+        # A weight that only padding reaches has a gradient of zeros in one and none in the other.
+        return math.inf if any(each is not None and each.any() for each in (found, expected)) else 0
+    error = float((found - expected).abs().max()) / (max(float(expected.abs().max()), floor) or 1)
+    return math.inf if math.isnan(error) else error
+
+
+def _report(differences: list[Difference], dtype: torch.dtype) -> bool:
+    tolerance, name = _TOLERANCES[dtype], str(dtype).removeprefix("torch.")
+    wrong = sum(difference.error > tolerance for difference in differences)
+    _say(f"\nThe worst relative differences from the unsplit model, in {name}:")
+    for error, what in sorted(differences, reverse=True)[:_SHOWN]:
+        _say(f"  {error:<9.1e} {what}")
+    compared = f"the loss and {len(differences) - 1} gradients"
+    if wrong:
+        _say(f"\nFAILED: of {compared}, {wrong} differ by more than {tolerance:.0e}.")
+    else:
+        _say(f"\nOK: {compared} match to within {tolerance:.0e}.")
+    return not wrong
+
+
+def _say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(printable(text), flush=True)

@@ -1,0 +1,143 @@
+"""What a resumed run must share with the one that saved: the model, the data and the order of samples."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stageloom.core import UsageError
+from stageloom.mup import Scaling
+from stageloom.trainer._checkpoint.chunks import Record
+from stageloom.trainer._model.build import Model
+from stageloom.trainer._mup.scaling import scaling_record
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.load import config_text
+from stageloom.trainer._train.schema import Config
+
+_ALWAYS_THE_SAME = ("run.seed", "objective.kind", "objective.mtp_depth", "hiddens.transform", "hiddens.enc_output_name")
+# The weights and the architecture are compared themselves, so a model's folder may move.
+_FREE_IN_A_MODEL = tuple(
+    f"model.{key}" for key in ("name", "revision", "function", "dropout", "lora_dropout", "balancing_weight")
+)
+# A run that did not record these has not changed them by recording them.
+_FILLED_IN = ("model.revision", "data.tokenizer_revision", "model.lora_tokens")
+_NOT_THE_ARCHITECTURE = ("transformers_version", "_name_or_path")
+_PART_OF_THE_SCALING = {
+    f"mup.{key}"
+    for key in ("base_heads", "base_layers", "depth_alpha", "output_mult", "scale_weight_decay", "scale_eps")
+}
+_SAMPLES, _SAMPLE_BYTES = 256, 1024
+
+
+def config_record(config: Config) -> Record:
+    record: Record = yaml.safe_load(config_text(config))
+    return record
+
+
+def identify(job: Job) -> Record:
+    """Only the user's own files, so that no later release's code can make a run look like another."""
+    settings = job.model.settings if job.config.model.name else {}
+    kept = {key: value for key, value in settings.items() if key not in _NOT_THE_ARCHITECTURE}
+    return {
+        "architecture": {key: json.dumps(value, sort_keys=True) for key, value in kept.items()},
+        "weights": _sample_weights(job),
+        "whole_weights": job.model.fingerprint(),
+        "data": job.data.train.fingerprint,
+    }
+
+
+def identify_model(job: Job, model: Model) -> Record:
+    """A user's own model has no config, so its modules' classes stand for one."""
+    modules = model.module.named_modules() if job.config.model.function else ()
+    # Sharding gives a module a class of its own, derived from the user's.
+    classes = {name: type(module).__name__.removeprefix("FSDP") for name, module in modules}
+    return {"classes": classes, "mup": scaling_record(model)}
+
+
+def changed_settings(saved: Record, now: Record) -> dict[str, str]:
+    """Each key of the config that differs, with the difference in words.
+
+    A key that the release which saved did not have counts as its default, so a default must keep what was done before.
+    """
+    changed: dict[str, str] = {}
+    for name, usual in asdict(Config()).items():
+        if isinstance(usual, dict):
+            changed |= _changed(usual | saved.get(name, {}), now[name], f"{name}.")
+    return changed
+
+
+def _changed(saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> dict[str, str]:
+    changed = {}
+    for key in (key for key in now if key in saved and saved[key] != now[key]):
+        if prefix + key in _FILLED_IN and saved[key] is None:
+            continue
+        was, is_now = ("null" if value is None else value for value in (saved[key], now[key]))
+        changed[prefix + key] = f"{prefix}{key} was {was} and is now {is_now}"
+    return changed
+
+
+def check_same_job(saved: Record, config: Record, identity: Record, folder: Path) -> None:
+    changed, was = changed_settings(saved["config"], config), saved["identity"]
+
+    def among(*prefixes: str) -> list[str]:
+        return [words for key, words in changed.items() if key.startswith(prefixes)]
+
+    model = [words for key, words in changed.items() if key.startswith("model.") and key not in _FREE_IN_A_MODEL]
+    _refuse(folder, "another model", model)
+    _refuse(folder, "other settings", among(*_ALWAYS_THE_SAME))
+    # A checkpoint of release 0.1.0 has only the samples.
+    if any(was.get(key, identity[key]) != identity[key] for key in ("weights", "whole_weights")):
+        _refuse(
+            folder, "another model", among("model.name", "model.revision") or ["the pretrained weights have changed"]
+        )
+    if was["data"] != identity["data"]:
+        contents = f"the contents of {config['data']['path']}, or its tokenizer, have changed"
+        _refuse(folder, "other data", among("data.", "evaluation.tokens") or [contents])
+    differences = _changed(was["architecture"], identity["architecture"], "its ")
+    _refuse(folder, "another model", [words for key, words in differences.items() if "drop" not in key])
+
+
+def check_same_model(saved: Record, now: Record, folder: Path) -> None:
+    """What is known only once the model is built."""
+    was, shapes = saved["shapes"], now["shapes"]
+    _refuse(folder, "another model", [f"{name} is gone" for name in was if name not in shapes])
+    _refuse(folder, "another model", [f"{name} is new" for name in shapes if name not in was])
+    _refuse(folder, "another model", _changed(was, shapes, "the shape of ").values())
+    if now["config"]["checkpoint"]["check_classes"]:
+        renamed = "If a class has only been renamed, pass checkpoint.check_classes=false. "
+        _refuse(folder, "another model", _changed(saved["classes"], now["classes"], "module ").values(), renamed)
+    changed = {key: words for key, words in changed_settings(saved["config"], now["config"]).items() if "mup." in key}
+    # A latent model's scaling leaves out what is absorbed in its weights.
+    if _scaling(saved["mup"]) != _scaling(now["mup"]) or changed.keys() & _PART_OF_THE_SCALING:
+        _refuse(folder, "another muP scaling", changed.values() or ["the multipliers differ"])
+
+
+def _scaling(record: Record | None) -> Scaling | None:
+    """As a value, since a later release may write the same scaling in another form."""
+    return None if record is None else Scaling.from_dict(record)
+
+
+def _refuse(folder: Path, what: str, differences: Iterable[str], advice: str = "") -> None:
+    if found := list(differences):
+        listed = "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")
+        raise UsageError(
+            f"{folder} holds a run with {what}: {listed}. "
+            f"{advice}Change that back to resume it, or start a new run with run.dir=..."
+        )
+
+
+def _sample_weights(job: Job) -> str:
+    """A hash of some places in each file."""
+    digest = hashlib.sha256()
+    if stored := job.model.checkpoint:
+        for name in sorted({entry.file for entry in stored.entries.values()}):
+            with (stored.folder / name).open("rb") as file:
+                size = file.seek(0, 2)
+                for sample in range(_SAMPLES):
+                    file.seek(size * sample // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,109 @@
+"""A run's plan is its schedule and its kernel choices. Both are stored, and pinning both repeats the run exactly."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from stageloom import profiler
+from stageloom.core import UsageError
+from stageloom.schedules import BlockCost, Costs, Schedule, place, read_schedule
+from stageloom.trainer._config.checks import user_path
+from stageloom.trainer._text import read_text
+from stageloom.trainer._train.pipeline.config import PipelineConfig, names_file
+
+_KERNELS_VERSION = 1
+_MAX_KERNELS_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """What the config asks for. `kernels` is None when they are to be measured."""
+
+    schedule: str | Schedule
+    kernels: dict[str, str] | None
+    #: The backend that pinned kernels were measured on.
+    backend: str | None = None
+    #: What `pipeline.plan` names.
+    saved: profiler.Plan | None = None
+
+
+def read_plan(
+    config: PipelineConfig,
+    *,
+    ranks: int | None,
+    blocks: int,
+    microbatches: int,
+    saved: profiler.Plan | None = None,
+) -> PlanRequest:
+    """`ranks` is None while the layout is open, and then only what no layout would mend is refused."""
+    schedule: str | Schedule = config.schedule
+    if saved:
+        schedule = saved.schedule
+        _check_fits(schedule, config.plan or "", ranks, blocks, microbatches, "make the plan again")
+    elif names_file(config.schedule):
+        schedule = _read_schedule(user_path(config.schedule), blocks)
+        _check_fits(schedule, config.schedule, ranks, blocks, microbatches, "use pipeline.schedule=auto")
+    elif config.schedule != "auto" and ranks:
+        _check_placeable(config.schedule, ranks, blocks)
+    if names_file(config.kernels):
+        return PlanRequest(schedule, *_read_kernels(user_path(config.kernels)), saved)
+    return PlanRequest(schedule, {} if config.kernels == "torch" else None, saved=saved)
+
+
+def kernels_record(kernels: Mapping[str, str], backend: str) -> dict[str, object]:
+    return {"version": _KERNELS_VERSION, "backend": backend, "kernels": dict(kernels)}
+
+
+def _read_schedule(path: Path, blocks: int) -> Schedule:
+    # torch's CSV does not say where to cut, so equal costs cut it evenly.
+    even = Costs(blocks=(BlockCost(forward=1, backward_input=1, backward_weight=1),) * blocks)
+    try:
+        return read_schedule(path, costs=even if path.suffix.lower() == ".csv" else None)
+    except UsageError as error:
+        try:
+            profiler.read_plan(path)
+        except UsageError:
+            raise error from None
+        raise UsageError(f"pipeline.schedule {path} is a plan; pass it with --plan") from None
+
+
+def _read_kernels(path: Path) -> tuple[dict[str, str], str]:
+    try:
+        record = json.loads(read_text(path, "pipeline.kernels", _MAX_KERNELS_CHARACTERS))
+    except (json.JSONDecodeError, RecursionError):
+        record = None
+    match record:
+        case {"version": version} if version != _KERNELS_VERSION:
+            raise UsageError(f"{path} has version {version!r}, and this stageloom reads {_KERNELS_VERSION}")
+        case {"backend": str(backend), "kernels": dict(kernels)} if all(isinstance(k, str) for k in kernels.values()):
+            return kernels, backend
+    raise UsageError(f"pipeline.kernels {path} holds no kernel choices; name the kernels.json of an earlier run")
+
+
+def _check_fits(schedule: Schedule, path: str, ranks: int | None, blocks: int, microbatches: int, fix: str) -> None:
+    for what, has, needs, keys in (
+        ("ranks", schedule.ranks, ranks, "parallel.pipeline"),
+        ("blocks", schedule.stages[-1].stop, blocks, "the layers and objective.mtp_depth, plus the embedding and head"),
+        (
+            "microbatches",
+            schedule.microbatches,
+            microbatches,
+            "train.global_batch over train.micro_batch and parallel.data",
+        ),
+    ):
+        if has != needs and (ranks or what == "blocks"):
+            raise UsageError(
+                f"the schedule in {path} is for {has} {what}, and this run has {needs} ({keys}). "
+                f"Change the config to match, or {fix}."
+            )
+
+
+def _check_placeable(kind: str, ranks: int, blocks: int) -> None:
+    try:
+        place(kind, ranks, blocks)
+    except UsageError as error:
+        raise UsageError(
+            f"pipeline.schedule={kind} cannot run with parallel.pipeline={ranks} and the model's {blocks} blocks "
+            f"(its layers, embedding and head): {error}"
+        ) from None

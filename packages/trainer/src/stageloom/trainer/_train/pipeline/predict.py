@@ -1,0 +1,63 @@
+"""From the `pipeline` section and a fresh profile to the schedule that a run takes, and its price."""
+
+from dataclasses import replace
+from functools import partial
+
+from stageloom.core import UsageError, get_backend
+from stageloom.profiler import Layout, Plan, Profile, price
+from stageloom.profiler._internal import pipeline_costs, recomputing
+from stageloom.schedules import DoesNotFit, with_recompute
+from stageloom.schedules._internal import Budget, usable_memory
+from stageloom.trainer._train.job import Job
+
+
+def predict(job: Job, profile: Profile, layout: Layout, *, below: float | None = None) -> Plan:
+    """The step, update included, fits the config's memory limit and the device. Otherwise it raises DoesNotFit.
+
+    `below` is the predicted peak of a plan that ran out of memory all the same. This one is leaner.
+    """
+    if not profile.measurements:
+        raise UsageError(
+            "a single block ran out of memory on one microbatch. Lower train.micro_batch or data.sequence_length."
+        )
+    config = job.config.pipeline
+    if config.memory_limit is not None and config.memory_bytes is None and below is None:
+        return _within(job, profile, layout, True, None)
+    sharers = 1 if get_backend().device_count() else layout.pipeline
+    budget = Budget.of(profile.device_memory, asked_limit(job), sharers=sharers)
+    budget = budget if below is None else budget.below(below)
+    within = partial(_within, job, profile, layout, budget.given)
+    # With no limit of the user's, `bubble` has a bound of its own.
+    unbounded = config.recompute == "bubble" and not budget.given
+    if unbounded and (plan := replace(within(None), memory_limit=budget.limit)).fits:
+        return plan
+    return budget.meet(within, lambda plan: plan.peak_bytes)
+
+
+def asked_limit(job: Job) -> int | None:
+    """A plan that was made for all of its device asks for all of this one."""
+    limit, saved = job.config.pipeline.memory_bytes, job.plan.saved
+    return None if saved and limit == usable_memory(saved.profile.device_memory) else limit
+
+
+def _within(job: Job, profile: Profile, layout: Layout, given: bool, limit: float | None) -> Plan:
+    schedule, saved, batch = job.plan.schedule, job.plan.saved, job.config.train.global_batch
+    mode = job.config.pipeline.recompute
+    priced = partial(price, profile, global_batch=batch, memory_limit=limit)
+    if isinstance(schedule, str):
+        # Under the user's own limit, a named schedule is taken at its word.
+        mode = "none" if mode is None and given and schedule != "auto" else mode
+        plan = priced(replace(layout, schedule=schedule, recompute=mode))
+    else:
+        if mode is not None:
+            costs = pipeline_costs(profile, layout, global_batch=batch)
+            schedule = with_recompute(schedule, mode, costs=costs, memory_limit=limit)
+        plan = priced(replace(layout, schedule=saved.layout.schedule) if saved else layout, schedule=schedule)
+        if mode is not None or saved or not given:
+            plan = recomputing(plan, mode)
+        # A saved plan rests on an estimate, or on other data. Its layout stands, though its stages do not fit.
+        if saved and not plan.fits:
+            plan = priced(layout)
+    if not plan.fits:
+        raise DoesNotFit(limit or 0, max(plan.peak_bytes), "This schedule, with no further recomputation, does not fit")
+    return plan

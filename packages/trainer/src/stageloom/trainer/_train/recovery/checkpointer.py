@@ -1,0 +1,202 @@
+"""Keeps finished steps as snapshots in host memory, and writes checkpoints from there while training goes on."""
+
+import json
+import math
+import signal
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import torch
+
+from stageloom.core import StageloomError, get_backend
+from stageloom.trainer._checkpoint.chunks import Record
+from stageloom.trainer._checkpoint.manager import CheckpointManager
+from stageloom.trainer._checkpoint.state import TrainingState
+from stageloom.trainer._distributed.collectives import all_agree, on_first_rank, wait_for_all
+from stageloom.trainer._launch.signals import DeferredStop
+from stageloom.trainer._train.pipeline.planned import PlannedPipeline
+from stageloom.trainer._train.recovery.buffer import Snapshot
+from stageloom.trainer._train.recovery.interval import SnapshotInterval
+from stageloom.trainer._train.recovery.resume import ResumePoint
+from stageloom.trainer._train.recovery.room import check_disk, claim_slots, describe_room
+from stageloom.trainer._train.recovery.saver import Saver, SaveStatus
+from stageloom.trainer._train.schema import Config
+
+#: How long a stop waits for a step to end. torchrun kills after 30 s, and the snapshot has still to reach the disk.
+_STOP_SECONDS = 15
+#: How long a rank that has failed waits for the others to notice, besides the time of a step.
+_NOTICE_SECONDS = 5
+
+
+class _Report(NamedTuple):
+    """What each rank tells the others before an update."""
+
+    stop: signal.Signals | None
+    save: SaveStatus
+    #: What the last step's snapshot has cost the loop, and what that step took without any.
+    copy_seconds: float
+    step_seconds: float
+
+
+class InMemoryCheckpointer:
+    """Every rank makes the same calls, and only its main thread touches the device.
+
+    With no room for a snapshot, checkpoints are streamed from the device.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        pipe: PlannedPipeline,
+        state: TrainingState,
+        about: Record,
+        start: ResumePoint,
+        say: Callable[[str], None],
+    ) -> None:
+        self._config, self._pipe, self._state, self._start, self._say = config, pipe, state, start, say
+        # As a slot reads it back, so that a restarted rank can keep its slots.
+        self._about = json.loads(json.dumps(about))
+        self._own, self._copier, self._checkpoints = (
+            start.own,
+            get_backend().host_copier(),
+            CheckpointManager(config.run.folder),
+        )
+        self._saver = Saver(self._checkpoints, start.watchdog)
+        self._interval = SnapshotInterval(config.recovery.snapshot_every, say)
+        self._stop, self._stopping, self._cleanup = DeferredStop(start.stop_file), False, ExitStack()
+        #: The last finished step, while the device still holds it and nothing else does.
+        self._unkept: Snapshot | None = None
+        #: A user's code may write to the weights before the update, and a live reference does.
+        self._may_write = bool(config.model.function or config.hiddens.classes or config.objective.reference == "live")
+        #: Of the unkept step's weights, if so.
+        self._fingerprint: list[torch.Tensor] = []
+        self._kept_step = start.step
+        self._copy_seconds = self._waited_seconds = self._step_seconds = 0.0
+        #: From one update to the next, evaluations included.
+        self._longest_seconds, self._updated_at = 0.0, time.perf_counter()
+
+    def __enter__(self) -> Self:
+        """Claims the room, so that a lack of it shows before the first step."""
+        config, start = self._config, self._start
+        self._name = on_first_rank(lambda: uuid.uuid4().hex)
+        self._cleanup.callback(self._saver.close)
+        # After a restart from memory, the step may be in no checkpoint.
+        restored = (
+            self._own.snapshots().get(start.step) if on_first_rank(self._checkpoints.newest) < start.step else None
+        )
+        flush = partial(self._saver.stream, restored) if restored else None
+        room = claim_slots(config, self._pipe, self._state, self._about, start, self._copier, flush)
+        self._slots = room.slots
+        if not room.slots and start.step < config.train.steps:
+            check_disk(self._checkpoints, self._state)
+        if not start.is_restart or room.slots < 2:
+            self._say(describe_room(room, config, self._interval.steps))
+        # Write the checkpoint that the failure cut short.
+        every = config.checkpoint.every
+        due = start.step if start.step == config.train.steps else every and start.step - start.step % every
+        if restored and on_first_rank(self._checkpoints.newest) < due:
+            self._saver.start(restored)
+        self._cleanup.enter_context(self._stop)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        with self._cleanup:
+            if error is None:
+                self._stop.patience = 0
+                self._saver.wait()
+                self._own.free()
+            elif isinstance(error, Exception):
+                with suppress(Exception):  # The first error is the one to report.
+                    self._keep_after(error)
+
+    def before_update(self) -> None:
+        """Once this returns, every rank's snapshot is whole, so the one before it may be overwritten."""
+        begun = time.perf_counter()
+        self._copier.wait()
+        now = time.perf_counter()
+        self._longest_seconds, self._updated_at = max(self._longest_seconds, now - self._updated_at), now
+        self._waited_seconds = now - begun
+        copied, self._copy_seconds = self._copy_seconds and self._copy_seconds + self._waited_seconds, 0.0
+        reports = self._pipe.gather(_Report(self._stop.signal, self._saver.status(), copied, self._step_seconds))
+        self._saver.agree([report.save for report in reports])
+        self._stopping = any(report.stop for report in reports)
+        if copied := max(report.copy_seconds for report in reports):
+            self._interval.add(copied, max(report.step_seconds for report in reports))
+        self._unkept, self._fingerprint = None, []
+
+    def keep(self, progress: Record) -> None:
+        """Called when a step has finished."""
+        step, every = progress["step"], self._config.checkpoint.every
+        due = step == self._config.train.steps or bool(every and step % every == 0)
+        self._step_seconds = progress["metrics"]["step_seconds"] - self._waited_seconds
+        finished = self._unkept = Snapshot(self._about, progress, self._state.capture())
+        if self._stopping or (due and not self._slots):
+            self._stop.patience = math.inf
+        if due or (self._stopping and self._slots == 1):
+            self._saver.wait()
+        if self._slots and (due or self._stopping or step - self._kept_step >= self._interval.steps):
+            self._copy(finished, wait=due or self._stopping or self._may_write)
+        elif due or self._stopping:
+            self._unkept = None
+            self._saver.stream(finished)
+        self._fingerprint = self._state.fingerprint() if self._unkept and self._may_write else []
+        if self._stopping:
+            wait_for_all()
+            self._stop.deliver()
+        elif due and self._slots:
+            self._saver.start(self._own.snapshots()[step])
+        self._stop.patience = self._patience()
+
+    def _copy(self, finished: Snapshot, *, wait: bool) -> None:
+        """A checkpoint's slot stays as it is on every rank until all have written, so a fault can go back to it."""
+        if slot := self._own.oldest_slot(but=self._saver.step):
+            begun = time.perf_counter()
+            with self._pipe.deadline():
+                slot.write(finished.about, finished.progress, finished.held())
+                if wait:
+                    self._copier.wait()
+            self._copy_seconds = time.perf_counter() - begun
+            self._unkept, self._kept_step = None, finished.step
+
+    def _patience(self) -> float:
+        """How long a stop signal may wait for the next step to end."""
+        if not self._slots:
+            return _STOP_SECONDS + 3 * self._longest_seconds
+        return _STOP_SECONDS if self._slots == 1 or self._interval.steps > 1 or self._saver.step else 0
+
+    def _keep_after(self, error: Exception) -> None:
+        """A mistake, divergence or a lack of memory leaves the weights whole until the update. A crash may not."""
+        trusted = isinstance(error, StageloomError) or get_backend().is_out_of_memory(error)
+        finished = self._unkept if trusted else None
+        if finished:
+            traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
+            # Closing the pipeline tells the other ranks, but shards cannot be placed once its groups have gone.
+            finished = replace(finished, held=partial(list, finished.held()))
+            self._pipe.__exit__(type(error), error, error.__traceback__)
+        if trusted:
+            with self._pipe.deadline():
+                self._copier.wait()
+                if finished and self._may_write:
+                    is_intact = all(map(torch.equal, self._fingerprint, self._state.fingerprint()))
+                    finished = finished if is_intact else None
+        patience = _NOTICE_SECONDS + min(self._longest_seconds, self._config.pipeline.timeout)
+        if not all_agree(self._name, finished.step if finished else None, patience) or not finished:
+            return
+        self._stop.patience = math.inf
+        try:
+            with self._pipe.deadline():
+                get_backend().synchronize()
+            if self._slots == 1:
+                self._saver.release()
+            if self._slots:
+                self._copy(finished, wait=True)
+            else:
+                self._saver.write_part(finished)
+        finally:
+            wait_for_all()  # The first rank to exit has the others killed.

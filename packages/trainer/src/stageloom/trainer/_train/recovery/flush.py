@@ -1,0 +1,71 @@
+"""Writes what dead ranks left in a host's memory to a checkpoint, and frees that memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from stageloom.trainer._checkpoint.manager import CheckpointManager, PartialCheckpoint, groups_to_write
+from stageloom.trainer._train.recovery.buffer import Snapshot
+from stageloom.trainer._train.recovery.memory import HostMemory
+
+
+@dataclass(frozen=True)
+class _Step:
+    draft: PartialCheckpoint
+    snapshots: dict[int, Snapshot]
+
+    def is_covered(self) -> bool:
+        present, about = self.draft.present(), next(iter(self.snapshots.values())).about
+        return all(present.intersection(ranks) for ranks in about["groups"])
+
+    def write(self, follow: Callable[[], None] | None) -> None:
+        present = self.draft.present() | self.snapshots.keys()
+
+        def add(rank: int, snapshot: Snapshot) -> None:
+            groups = groups_to_write(snapshot.about, rank, present)
+            self.draft.add(rank, groups, snapshot.held(), snapshot.about, snapshot.progress)
+
+        with ThreadPoolExecutor(initializer=follow) as pool:
+            list(pool.map(add, self.snapshots, self.snapshots.values()))
+        self.draft.finish()
+
+
+def flush_snapshots(
+    memory: HostMemory,
+    checkpoints: CheckpointManager,
+    meet: Callable[[], bool],
+    follow: Callable[[], None] | None = None,
+    *,
+    only: Collection[int] | None = None,
+    keep: bool = False,
+) -> None:
+    """Every host that survives calls this. If the disk refuses, the memory is kept.
+
+    `meet` waits for the others, and says whether all came. If not, nobody knows which step the absent ones have, so
+    each one here is written, newest first, until one is whole. A replica writes in an absent rank's place.
+    `follow` is called in each thread that writes. `only` has the steps that may be written. `keep` frees nothing.
+    """
+    with ExitStack() as cleanup:
+        claimed = [found for rank in memory.ranks() if (found := memory.claim(rank, wait=False))]
+        by_draft: dict[tuple[int, str], dict[int, Snapshot]] = defaultdict(dict)
+        for own in claimed:
+            cleanup.callback(own.close)
+            for step, snapshot in own.snapshots().items():
+                if step > checkpoints.newest() and (only is None or step in only):
+                    by_draft[step, snapshot.about["lineage"]][own.rank] = snapshot
+        steps = [_Step(checkpoints.draft(lineage, step), by_draft[step, lineage]) for step, lineage in sorted(by_draft)]
+        try:
+            for each in steps:
+                for rank in each.snapshots:
+                    each.draft.announce(rank)
+        finally:
+            everyone_came = meet()
+        for each in reversed(steps):
+            if each.draft.step > checkpoints.newest() and (not everyone_came or each.is_covered()):
+                each.write(follow)
+                if everyone_came:
+                    break
+        for own in [] if keep else claimed:
+            own.free()

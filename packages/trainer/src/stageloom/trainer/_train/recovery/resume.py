@@ -1,0 +1,182 @@
+"""Where a run starts: the newest step that every rank has in memory, or the newest whole checkpoint, or nothing."""
+
+import math
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+
+from stageloom.core import RankError, UsageError
+from stageloom.trainer._checkpoint.chunks import Record
+from stageloom.trainer._checkpoint.manager import CheckpointManager
+from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
+from stageloom.trainer._distributed.collectives import gather, on_all, on_first_rank, wait_for_all
+from stageloom.trainer._run.folder import make_run_id, read_run_id
+from stageloom.trainer._train.identity import changed_settings, check_same_job, config_record, identify
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.recovery.buffer import Snapshot
+from stageloom.trainer._train.recovery.flush import flush_snapshots
+from stageloom.trainer._train.recovery.leftovers import adopt_leftovers
+from stageloom.trainer._train.recovery.memory import HostMemory, RankMemory
+from stageloom.trainer._train.recovery.watchdog import Watchdog
+
+_VISIBLE_WITHIN = 60
+_PER_HOST = {"recovery.memory_dir"}
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """Where a rank starts, and what it holds for the whole run."""
+
+    own: RankMemory
+    #: For each rank, a name for the memory that it shares with others.
+    hosts: list[str]
+    watchdog: Watchdog
+    stop_file: Path
+    #: Whether the kernel has killed an earlier attempt of this command for lack of memory.
+    was_killed: bool
+    #: The config, what identifies the model and the data, and the lineage.
+    about: Record
+    saved: Snapshot | Checkpoint | None
+
+    @property
+    def step(self) -> int:
+        return int(self.saved.progress["step"]) if self.saved else 0
+
+    @property
+    def is_restart(self) -> bool:
+        return isinstance(self.saved, Snapshot)
+
+    def changes(self) -> dict[str, str]:
+        return changed_settings(self.saved.about["config"], self.about["config"]) if self.saved else {}
+
+    def describe(self) -> str:
+        source = self.saved.folder if isinstance(self.saved, Checkpoint) else "host memory"
+        return "\n             ".join([f"resumed      step {self.step}, from {source}", *self.changes().values()])
+
+
+def open_memory(job: Job) -> HostMemory:
+    """Every rank calls this."""
+    return HostMemory.of(job.config, _shared_run_id(job.config.run.folder))
+
+
+@contextmanager
+def open_start(job: Job, memory: HostMemory, say: Callable[[str], None], *, same_plan: bool) -> Iterator[ResumePoint]:
+    """Every rank enters this. Memory is used only under the same plan, since each rank holds only its own blocks."""
+    try:
+        with _start_in(memory, job, say, same_plan) as start:
+            yield start
+    except UsageError as error:
+        # After a fault the ranks restart, and their supervisor and its reaper need the folder.
+        if not isinstance(error, RankError):
+            memory.remove_if_empty()
+        raise
+    gather(None)
+    memory.remove_if_empty()
+
+
+@contextmanager
+def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_plan: bool) -> Iterator[ResumePoint]:
+    config, checkpoints = job.config, CheckpointManager(job.config.run.folder)
+    identity, lineage = on_first_rank(lambda: (identify(job), uuid.uuid4().hex[:12]), patient=True)
+    about: Record = {"config": config_record(config), "identity": identity, "lineage": lineage}
+    with ExitStack() as cleanup:
+        own = _claim(memory)
+        cleanup.callback(lambda: own.close())
+        watchdog = cleanup.enter_context(Watchdog(memory.stack_file(own.rank), config.pipeline.timeout))
+        memory.note_origin(config.run.folder)
+        hosts, was_killed = gather(memory.name()), any(gather(memory.kill_file.exists()))
+        adopt_leftovers(config, memory, hosts, watchdog.follow, say)
+        common = _common_snapshot(own, job, checkpoints) if same_plan else None
+        saved: Snapshot | Checkpoint | None = common and memory.whole(common, own.rank)
+        if saved is None and any(gather(memory.ranks())):
+            own.close()
+            gather(None)
+            on_all(
+                partial(flush_snapshots, memory, checkpoints, lambda: bool(gather(None)), watchdog.follow), patient=True
+            )
+            own = _claim(memory)
+        on_first_rank(checkpoints.tidy, patient=True)
+        saved = saved or _newest_whole(checkpoints, say)
+        if saved:
+            about["config"] = _config_from(saved, job)
+            config.train.steps = about["config"]["train"]["steps"]
+            check_same_job(saved.about, about["config"], identity, config.run.folder)
+            _check_steps(saved, job)
+        if isinstance(saved, Snapshot):
+            about["lineage"] = saved.about["lineage"]
+        own.keep_only(saved.step if isinstance(saved, Snapshot) else 0)
+        yield ResumePoint(own, hosts, watchdog, memory.stop_file, was_killed, about, saved)
+        own.free()
+
+
+def _shared_run_id(folder: Path) -> str:
+    run_id, deadline = on_first_rank(partial(make_run_id, folder)), time.monotonic() + _VISIBLE_WITHIN
+    while read_run_id(folder) != run_id:
+        if time.monotonic() > deadline:
+            raise UsageError(f"rank {dist.get_rank()} does not see rank 0's {folder}. All hosts must share run.dir.")
+        time.sleep(0.2)
+    return run_id
+
+
+def _claim(memory: HostMemory) -> RankMemory:
+    while not (own := memory.claim(dist.get_rank(), wait=True)):
+        pass  # The folder was removed while we waited.
+    return own
+
+
+def _config_from(saved: Snapshot | Checkpoint, job: Job) -> Record:
+    """The config's record. Epochs are a number of examples, and the saved steps may have had another batch size."""
+    record = config_record(job.config)
+    if job.examples:
+        left = (job.examples - saved.progress["examples"]) / job.config.train.global_batch
+        record["train"]["steps"] = max(1, saved.progress["step"] + math.ceil(round(left, 6)))
+    return record
+
+
+def _common_snapshot(own: RankMemory, job: Job, checkpoints: CheckpointManager) -> Snapshot | None:
+    usable = {
+        (step, snapshot.about["lineage"]): snapshot
+        for step, snapshot in own.snapshots().items()
+        if step >= checkpoints.newest()
+        and changed_settings(snapshot.about["config"], _config_from(snapshot, job)).keys() <= _PER_HOST
+    }
+    common = set.intersection(*gather(set(usable)))
+    return usable[max(common)] if common else None
+
+
+def _newest_whole(checkpoints: CheckpointManager, say: Callable[[str], None]) -> Checkpoint | None:
+    share, damaged = slice(dist.get_rank(), None, dist.get_world_size()), {}
+    for step in on_first_rank(checkpoints.steps):
+        problem = None
+        try:
+            checkpoint = Checkpoint.read(checkpoints.path(step))
+            checkpoint.verify(share)
+        except DamagedError as error:
+            problem = str(error)
+        wait_for_all()
+        if problem := next(filter(None, gather(problem)), None):
+            damaged[step] = f"{checkpoints.path(step)} is damaged: {problem}"
+            continue
+        for bad, message in damaged.items():
+            moved = on_first_rank(partial(checkpoints.set_aside, bad))
+            say(f"warning      {message}. It is now {moved.name}, and step {step} is used.")
+        return checkpoint
+    if damaged:
+        raise UsageError(
+            f"{'. '.join(damaged.values())}. No checkpoint is whole: restore one, or start a new run with run.dir=..."
+        )
+    return None
+
+
+def _check_steps(saved: Snapshot | Checkpoint, job: Job) -> None:
+    if (step := saved.progress["step"]) > job.config.train.steps:
+        raise UsageError(
+            f"{job.config.run.folder} holds a run at step {step}, past train.steps={job.config.train.steps}. "
+            "Raise train.steps to go on with it, or start a new run with run.dir=..."
+        )

@@ -1,0 +1,88 @@
+"""The whole config, and the checks that span its sections."""
+
+import shlex
+from dataclasses import dataclass, field
+
+from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.config import CheckpointConfig
+from stageloom.trainer._config.checks import exists, user_path
+from stageloom.trainer._data.config import DataConfig
+from stageloom.trainer._latent.config import HiddensConfig
+from stageloom.trainer._model.config import ModelConfig
+from stageloom.trainer._mup.config import MupConfig
+from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._optimizer.config import OptimizerConfig
+from stageloom.trainer._precision.config import PrecisionConfig
+from stageloom.trainer._run.config import RunConfig
+from stageloom.trainer._run.folder import CHECKPOINTS, CONFIG, WEIGHTS
+from stageloom.trainer._train.config import EvaluationConfig, SampleConfig, TrainConfig
+from stageloom.trainer._train.pipeline.config import ParallelConfig, PipelineConfig
+from stageloom.trainer._train.recovery.config import RecoveryConfig
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Config:
+    #: Always 1, so that a config that gives none keeps its meaning.
+    version: int = 1
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    mup: MupConfig = field(default_factory=MupConfig)
+    hiddens: HiddensConfig = field(default_factory=HiddensConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    sample: SampleConfig = field(default_factory=SampleConfig)
+
+    def check(self) -> None:
+        """Refuse bad values, put the names of choices in their usual spelling, and fill in the learning rate."""
+        if self.version != FORMAT_VERSION:
+            raise UsageError(f"the config has version {self.version}, and this stageloom reads {FORMAT_VERSION}")
+        for name, section in vars(self).items():
+            if name != "version":
+                section.check()
+        _refuse_a_run(self.model.name)
+        self.hiddens.check_run(self)
+        self.mup.check_model(self.model)
+        if self.objective.mtp_depth and self.model.function:
+            raise UsageError(
+                "objective.mtp_depth adds layers of the model's own kind, so it cannot be used with model.function. "
+                "Leave it out, or use stageloom.trainer.objectives.MultiTokenPrediction in a loop of your own."
+            )
+        if self.objective.mtp_depth >= self.data.length:
+            raise UsageError(
+                f"objective.mtp_depth={self.objective.mtp_depth} looks past the end of every sequence. "
+                f"Keep it below data.sequence_length={self.data.length}."
+            )
+        # For model.function it is known only once the function has been called.
+        if self.optimizer.lr is None and not self.model.function:
+            self.optimizer.lr = self.usual_rate(pretrained=bool(self.model.name) and not self.model.from_scratch)
+
+    def usual_rate(self, *, pretrained: bool) -> float:
+        """A rate that suits a model from scratch would wreck a pretrained one."""
+        if not pretrained:
+            return 1.5e-3
+        if self.hiddens.enabled:
+            return 3e-4  # T5's usual rate for fine-tuning, which the new modules need too.
+        full, lora = (2e-6, 2e-5) if self.objective.kind in ("dpo", "simpo") else (2e-5, 2e-4)
+        return lora if self.model.lora_rank else full
+
+
+def _refuse_a_run(name: str | None) -> None:
+    """The usual first try at going on from an earlier run's result."""
+    if not name or not exists(folder := user_path(name)) or exists(folder / "config.json"):
+        return
+    run = next((part.parent for part in (folder, folder.parent) if part.name in (WEIGHTS, CHECKPOINTS)), folder)
+    if exists(run / CONFIG):
+        raise UsageError(
+            f"model.name={name} is part of a run, not a model. Make one with "
+            f"`stageloom export {shlex.quote(str(run))} my-model`, and set model.name=my-model."
+        )

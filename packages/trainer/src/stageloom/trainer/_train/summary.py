@@ -1,0 +1,78 @@
+"""What the simulator predicted, beside what the run measured."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import median
+
+from stageloom.core import get_backend
+from stageloom.profiler import Plan
+from stageloom.trainer._distributed.collectives import gather
+from stageloom.trainer._train.metrics import StepMetrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    version: int = 1
+    backend: str
+    steps: int
+    loss: float
+    held_out_loss: float | None
+    predicted_step_seconds: float
+    measured_step_seconds: float
+    predicted_peak_bytes: list[int]
+    measured_peak_bytes: list[int]
+
+
+@dataclass
+class Predictions:
+    """They hold for as long as the plan does, so they are saved with each step."""
+
+    predicted_seconds: float
+    predicted_peaks: list[int]
+    measured_peaks: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, plan: Plan, seconds: float) -> "Predictions":
+        return cls(seconds, [peak for peak in plan.peak_bytes for _ in range(plan.layout.data * plan.layout.tensor)])
+
+
+class StepMeter:
+    """Counts memory on one step, names another to trace, and times the rest. Counting and tracing slow a step."""
+
+    def __init__(self, steps: range, figures: Predictions, *, trace: bool) -> None:
+        self._steps, self.figures = steps, figures
+        # The optimizer's state exists from the end of the first step.
+        self._counted_step = None if figures.measured_peaks else min(steps.start + 1, steps.stop - 1)
+        self.traced_step = min(steps.start + 2, steps.stop - 1) if trace else None
+        self._seconds = array("d")
+
+    @contextmanager
+    def watching(self, step: int) -> Iterator[None]:
+        """Entered on every rank."""
+        if step != self._counted_step:
+            yield
+            return
+        with get_backend().track_memory() as memory:
+            yield
+            peak = memory.peak
+        self.figures.measured_peaks = gather(peak)
+
+    def add(self, seconds: float) -> None:
+        self._seconds.append(seconds)
+
+    def summarize(self, last: StepMetrics) -> Summary:
+        """The first step warms up, and stands in only when a run is too short to have another."""
+        disturbed = (self._steps.start, self._counted_step, self.traced_step)
+        steady = [time for step, time in enumerate(self._seconds, self._steps.start) if step not in disturbed]
+        return Summary(
+            backend=get_backend().name,
+            steps=last.step,
+            loss=last.loss,
+            held_out_loss=last.held_out.get("loss"),
+            predicted_step_seconds=self.figures.predicted_seconds,
+            measured_step_seconds=median(steady or self._seconds[:1] or [last.step_seconds]),
+            predicted_peak_bytes=self.figures.predicted_peaks,
+            measured_peak_bytes=self.figures.measured_peaks,
+        )

@@ -1,0 +1,1 @@
+"""What the commands do besides training: measuring, planning, sweeping, exporting and reporting."""

@@ -1,0 +1,1 @@
+"""`stageloom mup`: the coordinate check, and sweeps of the learning rate."""

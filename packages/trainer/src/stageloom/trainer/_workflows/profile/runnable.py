@@ -1,0 +1,61 @@
+"""Whether `stageloom train` would take a plan, judged by the trainer's own checks and without torch."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stageloom.core import UsageError
+from stageloom.profiler import Plan, price
+from stageloom.profiler._internal import recomputing
+from stageloom.schedules._internal import format_bytes, parse_json
+from stageloom.trainer._config.trees import escaped
+from stageloom.trainer._model.families import FAMILIES, check_supported
+from stageloom.trainer._train.load import load_config
+
+#: Where an estimate keeps its model's config.json, among the facts about it.
+MODEL_CONFIG = "model_config"
+#: The fewest that transformers assumes for any of the families.
+_DEFAULT_POSITIONS = 1024
+
+
+def check_runnable(path: Path, plan: Plan) -> None:
+    """Raises a UsageError with the reason, if the plan in this file might be refused for the profiled model."""
+    load_config(Path(os.devnull), [f"pipeline.plan={escaped(str(path))}", "data.path=unread"])
+    about = plan.profile.about
+    if MODEL_CONFIG in about and isinstance(settings := parse_json(about[MODEL_CONFIG]), dict):
+        _check_model(settings, plan)
+    elif "objective" not in about:  # The trainer notes it when it measures, having accepted the model.
+        raise UsageError("the profile does not say what model it is of. Make one with `stageloom profile`.")
+    if plan.layout.tensor not in plan.profile.tensor_sizes:
+        raise UsageError(f"the model cannot be split among {plan.layout.tensor} tensor ranks.")
+    _check_memory(plan)
+
+
+def _check_model(settings: dict[str, Any], plan: Plan) -> None:
+    """An estimate covers more models than the trainer, and guesses at what a config.json leaves out."""
+    check_supported(settings, "the model")
+    kind, positions = settings["model_type"], settings.get("max_position_embeddings", settings.get("n_positions"))
+    if plan.sequence_length > (positions if isinstance(positions, int) else _DEFAULT_POSITIONS):
+        raise UsageError(f"the model's config does not allow {plan.sequence_length:,} positions.")
+    needed = ["num_key_value_heads"] * (kind not in ("llama", "gpt2"))
+    needed += ["moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"] * bool(FAMILIES[kind].experts)
+    for key in needed:
+        if plan.layout.tensor > 1 and key not in settings:
+            raise UsageError(f"the tensor size must divide {key}, which the model's config leaves out.")
+
+
+def _check_memory(plan: Plan) -> None:
+    """The trainer has no sequence parallelism, and has buffers that an estimate leaves out. It may recompute more."""
+    limit = min(filter(None, (plan.memory_limit, plan.profile.device_memory)), default=None)
+    as_run = price(
+        replace(plan.profile, source="measured"),
+        replace(plan.layout, sequence_parallel=False),
+        global_batch=plan.global_batch,
+        sequence_length=plan.sequence_length,
+        memory_limit=limit,
+        schedule=plan.schedule,
+    )
+    if limit and (not plan.fits or not recomputing(as_run, None).fits):
+        needs = max(*plan.peak_bytes, *as_run.peak_bytes)
+        raise UsageError(f"it would need {format_bytes(needs)} a device there, and has {format_bytes(limit)}.")

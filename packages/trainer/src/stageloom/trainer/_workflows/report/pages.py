@@ -1,0 +1,142 @@
+"""The page of a run, and the page of a plan."""
+
+import shlex
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stageloom.core import UsageError
+from stageloom.profiler import Plan, Ranking, megatron_flags
+from stageloom.profiler._internal import read_ranking
+from stageloom.schedules import write_svg
+from stageloom.schedules._internal import format_bytes
+from stageloom.trainer._text import counted
+from stageloom.trainer._workflows.profile import tables
+from stageloom.trainer._workflows.report import charts, html
+from stageloom.trainer._workflows.report.runs import Run, read_run
+
+_OTHER_CHARTS = {"grad_norm": "Gradient norm", "learning_rate": "Learning rate"}
+_MOST_SERIES, _MOST_REJECTIONS = 6, 500
+
+
+def run_page(folder: Path) -> str:
+    run = read_run(folder)
+    steps = round(max((step for step, _ in run.series.get("step", ())), default=0))
+    state = f"{counted(steps, 'step')}{'' if run.step_seconds else ' so far'}."
+    parts = [html.paragraph(f"{state} {_describe(run.plan)}" if run.plan else state), html.tiles(_run_figures(run))]
+    parts.append(html.grid(list(_run_charts(run))))
+    if run.plan:
+        parts += _schedule(run.plan)
+    if run.config:
+        parts.append(html.folded("Config", html.verbatim(run.config)))
+    return html.page(f"Run {folder.resolve().name}", parts)
+
+
+def plan_page(path: Path) -> str:
+    ranking = read_ranking(path)
+    [plan] = ranking.plans
+    limit = "no limit" if plan.memory_limit is None else f"of {format_bytes(plan.memory_limit)}"
+    figures = {
+        "Step": (tables.seconds(plan.step_seconds), f"a batch of {plan.global_batch:,} x {plan.sequence_length:,}"),
+        "Tokens a second": (f"{plan.tokens_per_second:,.0f}", f"on {counted(plan.layout.devices, 'device')}"),
+        "Bubble": (f"{plan.bubble_rate:.1%}", f"{plan.recomputed:.0%} of the forward is recomputed"),
+        "Peak memory": (format_bytes(max(plan.peak_bytes)), limit + ", which it exceeds" * (not plan.fits)),
+    }
+    parts = [html.paragraph(f"{_describe(plan)} All figures are simulated."), *map(html.paragraph, plan.notes)]
+    parts += [html.tiles(figures), html.grid([*_trade_off(ranking), _memory(plan, [])]), *_schedule(plan)]
+    with suppress(UsageError):  # Megatron-LM cannot run every layout.
+        parts += [html.heading("Nearest in Megatron-LM"), html.verbatim(shlex.join(megatron_flags(plan)))]
+    if ranking.rejected:
+        rejected = html.table(tables.rejections(ranking, _MOST_REJECTIONS), left=3)
+        parts.append(html.folded(counted(len(ranking.rejected), "rejected layout"), rejected))
+    return html.page(f"Plan for {plan.profile.label}", parts)
+
+
+def _describe(plan: Plan) -> str:
+    layout = f"{str(plan.layout).capitalize()}, schedule {tables.schedule_name(plan.layout)}"
+    return f"{layout}. The blocks of {plan.profile.label} were {tables.source(plan.profile)}."
+
+
+def _run_figures(run: Run) -> dict[str, tuple[str, str]]:
+    figures, plan = {}, run.plan
+    for key, label in (("loss", "Loss"), ("held_out_loss", "Held-out loss")):
+        if points := run.series.get(key):
+            figures[label] = f"{points[-1][1]:.4f}", f"from {points[0][1]:.4f} at step {points[0][0]:g}"
+    if (time := run.step_seconds) and (predicted := run.predicted_seconds):
+        figures["Step"] = tables.seconds(time), _against(tables.seconds(predicted), predicted / time)
+    if peak := max(run.peak_bytes, default=0):
+        remark = _against(format_bytes(max(plan.peak_bytes)), max(plan.peak_bytes) / peak) if plan else ""
+        figures["Peak memory"] = format_bytes(peak), remark
+    return figures
+
+
+def _against(predicted: str, ratio: float) -> str:
+    return f"predicted {predicted} ({ratio - 1:+.1%})"
+
+
+def _run_charts(run: Run) -> Iterator[str]:
+    for title, ends in (("Loss", ("loss",)), ("Accuracy", ("accuracy", "accuracies"))):
+        if names := sorted((key for key in run.series if key.endswith(ends)), key=lambda key: (key != "loss", key)):
+            yield charts.lines(title, {name.replace("_", " "): run.series[name] for name in names[:_MOST_SERIES]})
+    if times := run.series.get("step_seconds"):
+        predicted = run.predicted_seconds or (run.plan.step_seconds if run.plan else None)
+        level = ("predicted", predicted) if predicted else None
+        # The first step warms up, and the second has its memory counted.
+        yield charts.lines("Seconds a step", {"measured": times[2:] or times}, level)
+    if run.plan:
+        yield _memory(run.plan, run.peak_bytes)
+    for key, title in _OTHER_CHARTS.items():
+        if key in run.series:
+            yield charts.lines(title, {key.replace("_", " "): run.series[key]})
+
+
+def _unit(size: float) -> tuple[str, int]:
+    return next(((name, 2**bits) for name, bits in (("GiB", 30), ("MiB", 20)) if size >= 2**bits), ("KiB", 2**10))
+
+
+def _near_limit(plan: Plan) -> float | None:
+    """A limit far above the peaks would flatten a chart."""
+    limit = plan.memory_limit
+    return limit if limit and limit <= 3 * max(plan.peak_bytes) else None
+
+
+def _memory(plan: Plan, measured: Sequence[float]) -> str:
+    (name, unit), limit = _unit(max(plan.peak_bytes)), _near_limit(plan)
+    # A plan has a peak for each pipeline rank, and a run measures each of that rank's replicas and tensor ranks.
+    share = plan.layout.data * plan.layout.tensor
+    fullest = [max(measured[start : start + share]) for start in range(0, len(measured), share)]
+    given = {"predicted": plan.peak_bytes, "measured": fullest}
+    series = {label: [size / unit for size in sizes] for label, sizes in given.items() if sizes}
+    return charts.bars(f"Peak memory, {name}", series, ("limit", limit / unit) if limit else None)
+
+
+def _trade_off(ranking: Ranking) -> Iterator[str]:
+    [plan] = ranking.plans
+    if not ranking.trials:
+        return
+    (name, unit), limit = _unit(max(plan.peak_bytes)), _near_limit(plan)
+    series = {"this plan": [(max(plan.peak_bytes) / unit, plan.step_seconds, str(plan.layout))]}
+    for trial in sorted(ranking.trials, key=lambda trial: trial.peak_bytes):
+        fits = plan.memory_limit is None or trial.peak_bytes <= plan.memory_limit
+        hint = f"{trial.layout}, {tables.schedule_name(trial.layout)}: {tables.seconds(trial.step_seconds)}"
+        point = trial.peak_bytes / unit, trial.step_seconds, f"{hint}, {format_bytes(trial.peak_bytes)}"
+        series.setdefault("others tried" if fits else "over the limit", []).append(point)
+    yield charts.scatter((f"peak memory, {name}", "Seconds a step against memory"), series, limit and limit / unit)
+
+
+def _schedule(plan: Plan) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        picture = Path(folder) / "timeline.svg"
+        write_svg(picture, {tables.schedule_name(plan.layout): plan.simulation}, memory_limit=plan.memory_limit)
+        timeline = picture.read_text("utf-8")
+    return [
+        html.heading("Timeline"),
+        html.paragraph("The simulated forwards and backwards of one step, with each rank's memory."),
+        f'<div class="wide">{timeline}</div>',
+        html.heading("Where the predicted step goes"),
+        html.table(tables.parts(plan), left=1),
+        html.heading("Stages"),
+        html.paragraph("Times and activations are for one microbatch."),
+        html.table(tables.stages(plan)),
+    ]
