@@ -39,6 +39,8 @@ def instantiate(schema: type[T], settings: dict[str, Setting]) -> T:
         _assign(tree, setting, types[setting.key])
     for setting in settings.values():
         _resolve(tree, setting)
+    if missing := sorted(OmegaConf.missing_keys(tree)):
+        raise UsageError(f"{missing[0]} is not set. Pass {missing[0]}=VALUE.")
     return cast("T", OmegaConf.to_object(tree))
 
 

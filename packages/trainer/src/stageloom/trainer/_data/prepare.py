@@ -111,7 +111,8 @@ def _divided(
     notes = [*found.notes, *found.like_held_out(), *statistics.lines()]
     if statistics.never_found:
         raise UsageError(
-            f"data.columns names {listed(statistics.never_found)}, which no record of {data.path} has. Check the spelling."
+            f"data.columns names {listed(statistics.never_found)}, which no record of {data.path} has. "
+            "Check the spelling."
         )
     if task.classes and not store.entry.facts["labelled"]:
         raise UsageError(

@@ -18,7 +18,7 @@ from stageloom.core import UsageError
 from stageloom.trainer._data.tokens.files import read_tokenizer, tokenizer_folder, write_tokenizer
 from stageloom.trainer._data.tokens.tokenizer import BYTE_EOS, Arguments, ByteTokenizer, Message, Tokenizer
 
-_MIXED_TEXT = "It's 12345 degrees, isn't it?\n\n    x = f(e\u0301, 10)  # \u4e16\u754c"
+_MIXED_TEXT = "It's 12345 degrees, isn't it?\n\n    x = f(e, 10)  # \u4e16\u754c"
 _PROBE = "A probe"
 # For templates that write the date. The tokens must be the same on every host, and when a run is resumed.
 _TODAY = date(2025, 1, 1)

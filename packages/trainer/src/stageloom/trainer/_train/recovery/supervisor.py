@@ -79,8 +79,10 @@ def _advice(checkpoints: CheckpointManager, at_start: int, diverged: bool) -> st
     step, earlier = [*checkpoints.steps(), 0, 0][:2]
     if diverged and step:
         back = f"go back to step {earlier}" if earlier else "start again"
-        return f"Step {step} is saved in {checkpoints.path(step)}. "
+        return (
+            f"Step {step} is saved in {checkpoints.path(step)}. "
             f"If its weights have diverged, remove that folder to {back}."
+        )
     return (
         f"Step {step} is saved in {checkpoints.path(step)}. Run the same command to go on." if step > at_start else ""
     )
