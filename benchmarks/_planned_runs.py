@@ -11,8 +11,7 @@ from _trainer import Trainer, quickstart
 
 from stageloom.core import get_backend
 from stageloom.profiler import write_plan
-from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.measure import profile_model
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -39,7 +38,7 @@ def settings(model, dtype, scratch):
 
 def profiler(job):
     """A function of the microbatch sizes and the repeats."""
-    return partial(profile_model, [job], *build_blocks(job, build_policy(job.config.precision)))
+    return partial(profile_model, [job], *build_blocks(job))
 
 
 def start(overrides, plan, scratch):

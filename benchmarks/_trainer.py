@@ -3,34 +3,29 @@
 from pathlib import Path
 
 from stageloom.core import get_backend
-from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._objectives.build import build_objective, open_reference
-from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._train.job import prepare_job
-from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.step import TrainStep
+from stageloom.trainer._train.trainer import prepare_job
 
 QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.yaml"
 
 
 def quickstart(overrides):
-    return prepare_job(QUICKSTART, overrides)
+    return prepare_job(load_config(QUICKSTART, overrides))
 
 
 class Trainer:
     def __init__(self, job):
-        config = job.config
-        self.batches = TrainingBatches(job.data.train, config, get_backend().device)
-        model, blocks = build_blocks(job, build_policy(config.precision))
+        self.batches = job.batches(get_backend().device)
+        model, blocks = build_blocks(job)
         self.pipe = build_pipeline(job, model, blocks)
-        optimizer = build_optimizer(job, model, self.pipe)
-        with open_reference(job, self.pipe, print) as reference:
-            self._stepper = TrainStep(self.pipe, optimizer, config, build_objective(job), reference)
-        self.model, self.optimizer, self.steps = model, optimizer, []
+        self._stepper = TrainStep(job, model, self.pipe)
+        self.model, self.optimizer, self.steps = model, self._stepper.optimizer, []
 
     def __call__(self):
         step = len(self.steps) + 1
         self.steps.append(self._stepper.run(step, self.batches.at(step)))
-        if self.steps[-1].skipped_steps:
+        if self.steps[-1].get("skipped_steps"):
             raise SystemExit("a step was skipped, so its time would leave out the optimizer")

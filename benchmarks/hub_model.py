@@ -16,8 +16,8 @@ from _trainer import QUICKSTART, quickstart
 from transformers import AutoModelForCausalLM
 
 from stageloom.precision import Policy
-from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.pipeline.build import build_pipeline
 
 HOST = torch.device("cpu")
 
@@ -59,7 +59,7 @@ def main():
     sizes = ["train.global_batch=4", "train.micro_batch=1", "evaluation.tokens=1024", "sample.tokens=0"]
     common = [f"data.path={options.text}", f"train.steps={options.steps}", "optimizer.lr=1e-4", *sizes]
     job = quickstart([*common, f"model.name={options.model}"])
-    first_batch = TrainingBatches(job.data.train, job.config, HOST).at(1)
+    first_batch = job.batches(HOST).at(1)
     held_out = [batch for batches in job.data.held_out.sweep(4, 1, HOST) for batch in batches]
     base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     first, before = loss_of(base, first_batch), loss_of(base, held_out)

@@ -24,7 +24,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401 (imported once, before the forks)
 
 from stageloom.trainer._data.config import DataConfig
-from stageloom.trainer._data.prepare import load_tokenizer, prepare_data
+from stageloom.trainer._train.parts import load_tokenizer, prepare_tokens
 from stageloom.trainer._train.schema import Config
 
 PARAGRAPHS = [each for topic in topics.values() for each in topic.split("\n\n") if each.strip()]
@@ -86,7 +86,7 @@ def measure(path, tokenizer_name, kind):
         config.objective.kind = kind
         tokenizer = load_tokenizer(config)
         before, start = peak_mebibytes(), time.perf_counter()
-        prepare_data(config, tokenizer)
+        prepare_tokens(config, tokenizer=tokenizer)
         return time.perf_counter() - start, peak_mebibytes(), peak_mebibytes() - before
 
 

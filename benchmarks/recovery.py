@@ -40,14 +40,16 @@ def restart_times(folder):
 def costs(folder, rounds):
     job = quickstart([f"run.dir={folder}/costs", "checkpoint.every=0", "recovery.snapshot_every=1"])
     trainer, steps = Trainer(job), count(1)
-    with open_start(job, open_memory(job), print, same_plan=False) as start:
-        state = TrainingState(trainer.model, trainer.pipe, trainer.optimizer, start.hosts)
+    with open_start(job, open_memory(job), same_plan=False) as start:
+        state = TrainingState(trainer.model.module, trainer.pipe, trainer.optimizer, start.hosts, frozen_too=True)
         about = {**start.about, "groups": state.groups}
-        with InMemoryCheckpointer(job.config, trainer.pipe, state, about, start, say) as checkpointer:
+        with InMemoryCheckpointer(
+            job.config, trainer.pipe, state, about, start, job.config.train.steps, may_write=False
+        ) as checkpointer:
 
             def keep():
                 checkpointer.before_update()
-                checkpointer.keep({"step": next(steps), "metrics": trainer.steps[-1].record()})
+                checkpointer.keep({"step": next(steps), "metrics": trainer.steps[-1]}, is_last=False)
 
             def kept():
                 trainer()

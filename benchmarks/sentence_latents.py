@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from stageloom.trainer._data.prepare import prepare_data
 from stageloom.trainer._data.stores.store import ANSWER
 from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.parts import prepare_tokens
 from stageloom.trainer.latents import LatentModel
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -18,7 +18,7 @@ SHUFFLES = 5
 
 
 def held_out_lines(config):
-    data = prepare_data(config)
+    data = prepare_tokens(config)
     store, lines = data.held_out.store, []
     for example in range(len(data.held_out)):
         ((span,),) = data.held_out.examples.rows(example)

@@ -151,14 +151,14 @@ class Plain:
 def by_hand(folder):
     from transformers import AutoModelForCausalLM
 
-    from stageloom.trainer._data.batches import TrainingBatches
-    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.trainer import prepare_job
 
-    job, host = prepare_job(folder / "all.yaml", []), torch.device("cpu")
+    job, host = prepare_job(load_config(folder / "all.yaml", [])), torch.device("cpu")
     for name, weight in Plain(folder / "start").weights.items():
         if weight.ndim > 1:
             assert weight.std().item() == pytest.approx(0.02 / (WIDER**0.5 if "proj" in name else 1), rel=0.1), name
-    batches = TrainingBatches(job.data.train, job.config, host)
+    batches = job.batches(host)
     rates = [line["learning_rate"] for line in read_metrics(folder / "run")]
     expected, without = (Plain(folder / "start").train(batches, rates, wider) for wider in (WIDER, 1))
 

@@ -82,18 +82,23 @@ def measure_less():
 
 
 def run_cases(work, config, cases):
+    from stageloom.trainer._log import show_log
     from stageloom.trainer._train.check import check_rank
-    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.load import load_config
     from stageloom.trainer._train.loop import train_rank
+    from stageloom.trainer._train.trainer import prepare_job
 
     os.chdir(config.parent)
+    show_log()
     measure_less()
     work, outcomes = {"train": train_rank, "check": check_rank}.get(work, work), {}
     for name, overrides in cases.items():
         if isinstance(overrides[0], Path):
-            job = prepare_job(overrides[0], overrides[1:])
+            job = prepare_job(load_config(overrides[0], overrides[1:]))
         else:
-            job = prepare_job(config, [f"run.dir={name}", f"parallel.pipeline={os.environ['WORLD_SIZE']}", *overrides])
+            job = prepare_job(
+                load_config(config, [f"run.dir={name}", f"parallel.pipeline={os.environ['WORLD_SIZE']}", *overrides])
+            )
         outcome = outcomes[name] = SimpleNamespace(value=None, refusal=None)
         with redirect_stdout(io.StringIO()) as out:
             try:

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from stageloom.trainer._data.config import DataConfig
-from stageloom.trainer._data.prepare import prepare_data
+from stageloom.trainer._train.parts import prepare_tokens
 from stageloom.trainer._train.schema import Config
 
 HOST = torch.device("cpu")
@@ -44,7 +44,7 @@ def configured(path, kind="pretrain", held_out=0, length=256, **data):
 
 
 def prepared(*arguments, **data):
-    return prepare_data(configured(*arguments, **data))
+    return prepare_tokens(configured(*arguments, **data))
 
 
 def stored(data):

@@ -6,10 +6,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
-from stageloom.trainer._model.build import build_model
+from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
 from stageloom.trainer._model.config import ModelConfig
-from stageloom.trainer._model.model import describe_model
 from stageloom.trainer._precision.build import cast_model
+from stageloom.trainer._train import parts
 from stageloom.trainer._train.schema import Config
 
 VOCABULARY = 600  # Two slices of the head.
@@ -57,8 +57,11 @@ def configured(folder, kind="pretrain", **model):
 
 
 def built(folder, kind="pretrain", **model):
-    config = configured(folder, kind, **model)
-    return build_model(describe_model(config, 256), config, head="score" if kind == "orm" else "lm")
+    return described(configured(folder, kind, **model)).build()
+
+
+def described(config):
+    return parts.describe_model(config, parts.build_objective(config), ByteTokenizer())
 
 
 def pipeline(model, policy=None, schedule="zb-h1", **options):

@@ -19,16 +19,16 @@ from packages.trainer.tests.model_samples import pretrained
 from stageloom.core import BackendError, UsageError, get_backend
 from stageloom.profiler import Layout, Repeats, price, write_plan
 from stageloom.trainer._distributed import torchrun
-from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._train.auto import machine as machine_module
 from stageloom.trainer._train.auto.earlier import EarlierRun
 from stageloom.trainer._train.auto.estimate import estimate_job
 from stageloom.trainer._train.auto.machine import Machine, _probe_apart, describe_devices, of_ranks
 from stageloom.trainer._train.auto.resolve import resolve, resolve_on
-from stageloom.trainer._train.job import prepare_job, read_job
+from stageloom.trainer._train.job import read_job
 from stageloom.trainer._train.load import config_text, load_config
-from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.measure import profile_model
+from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.profile.request import ProfileRequest, measure
 
 EXAMPLES, NO_FILE, GIB = Path(__file__).parents[3] / "examples", Path(os.devnull), 2**30
@@ -50,7 +50,7 @@ def sizes(job):
 
 
 def on(machine, *settings, file=NO_FILE, earlier=None):
-    return resolve_on(read_job(file, settings, weights=False), machine, earlier or EarlierRun())
+    return resolve_on(read_job(load_config(file, settings), weights=False), machine, earlier or EarlierRun())
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_profile_shares_no_device(settings, ranks, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_hosts_of_one_device_agree_though_their_launcher_gives_no_local_rank(broken, monkeypatch):
-    job, store, own = read_job(NO_FILE, TINY), HashStore(), threading.local()
+    job, store, own = read_job(load_config(NO_FILE, TINY)), HashStore(), threading.local()
     store.set_timeout(timedelta(seconds=30))
 
     def probe(start, stop, local_ranks):
@@ -209,7 +209,7 @@ def test_an_example_shares_no_device_and_gives_each_replica_work(name, named, mo
     smol = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
     smol |= {"num_hidden_layers": 30, "intermediate_size": 1536, "vocab_size": 49152, "tie_word_embeddings": True}
     hub = [each for each in named(smol) if "model." in each or "tokenizer" in each] if name == "lora" else []
-    job = read_job(EXAMPLES / f"{name}.yaml", hub, weights=False)
+    job = read_job(load_config(EXAMPLES / f"{name}.yaml", hub), weights=False)
     assert sizes(resolve_on(job, CPU, EarlierRun())) == (1 if name == "mup" else 2, 1, 1)
     for count in (1, 2, 8):
         chosen, replicas = resolve_on(job, gpus(count), EarlierRun()), min(count, job.config.train.microbatches)
@@ -275,7 +275,7 @@ def test_the_trainer_accepts_whatever_is_chosen():
             refused += 1
             continue
         given = [f"parallel.{key}={size}" for key, size in zip(("pipeline", "data", "tensor"), sizes(job), strict=True)]
-        ranks = read_job(NO_FILE, [*settings, *given]).config.parallel.ranks
+        ranks = read_job(load_config(NO_FILE, [*settings, *given])).config.parallel.ranks
         assert ranks == sum(machine.started) if machine.started else ranks <= count
         assert not machine.started or not count % job.config.parallel.tensor
     assert 0 < refused < 10
@@ -286,8 +286,8 @@ def test_the_estimate_is_near_a_measurement(tmp_path, lora):
     shape = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "tie_word_embeddings": True}
     pretrained("llama", tmp_path, **shape)
     settings = [f"model.name={tmp_path}", f"model.lora_rank={lora}", "precision.dtype=bf16", "pipeline.kernels=torch"]
-    job = prepare_job(NO_FILE, [*DATA, *settings, "data.sequence_length=32"])
-    measured = profile_model([job], *build_blocks(job, build_policy(job.config.precision)), [4], Repeats(count=1))
+    job = prepare_job(load_config(NO_FILE, [*DATA, *settings, "data.sequence_length=32"]))
+    measured = profile_model([job], *build_blocks(job), [4], Repeats(count=1))
     estimated = estimate_job(job, gpus(2), [1])
     assert [(t.weights, t.gradients) for t in estimated.ties] == [(t.weights, t.gradients) for t in measured.ties]
 

@@ -9,9 +9,9 @@ from omegaconf import OmegaConf
 from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_text
 from stageloom.trainer._config.load import key_types
-from stageloom.trainer._train.job import prepare_job
 from stageloom.trainer._train.load import config_text, load_config
 from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.trainer import prepare_job
 
 
 def test_overrides_replace_the_file_and_are_typed(config_file):
@@ -67,10 +67,10 @@ def test_entries_keep_their_punctuation(config_file):
 def test_epochs_become_steps_and_the_command_line_wins(config_file, tmp_path):
     (tmp_path / "ten.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 10)
     data = ["objective.kind=sft", f"data.path={tmp_path / 'ten.jsonl'}", "evaluation.tokens=0"]
-    assert prepare_job(config_file, [*data, "train.epochs=2.1"]).config.train.steps == 3  # of 7 rows
+    assert prepare_job(load_config(config_file, [*data, "train.epochs=2.1"])).config.train.steps == 3  # of 7 rows
     config_file.write_text(config_file.read_text().replace("steps: 5", "epochs: 7"))
-    assert prepare_job(config_file, data).config.train.steps == 10
-    assert prepare_job(config_file, [*data, "train.steps=4"]).config.train.steps == 4
+    assert prepare_job(load_config(config_file, data)).config.train.steps == 10
+    assert prepare_job(load_config(config_file, [*data, "train.steps=4"])).config.train.steps == 4
 
 
 @pytest.mark.parametrize("part", ["", "weights", "checkpoints/step-00000002"])
@@ -144,7 +144,7 @@ def test_references(config_file, monkeypatch):
 def test_a_mistake_is_named(config_file, override, message, monkeypatch):
     monkeypatch.chdir(config_file.parent)
     with pytest.raises(UsageError, match=re.escape(message)):
-        prepare_job(config_file, [override])
+        prepare_job(load_config(config_file, [override]))
 
 
 @pytest.mark.parametrize(

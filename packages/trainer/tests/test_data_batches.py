@@ -12,7 +12,7 @@ from packages.trainer.tests.data_samples import HOST, configured, documents, jso
 from stageloom.core import UsageError
 from stageloom.trainer._data import batches
 from stageloom.trainer._data.batches import TrainingBatches, shuffle
-from stageloom.trainer._data.prepare import prepare_data
+from stageloom.trainer._train.parts import prepare_tokens
 
 END, NONE = 255, -100
 
@@ -106,11 +106,8 @@ def test_a_lone_record_is_trained_on_and_too_little_text_is_refused(tmp_path):
 def order(tmp_path):
     path = jsonl(tmp_path, [{"prompt": letter, "completion": "!"} for letter in "abcdefghijklmn"])
 
-    def first_tokens(steps, *, seed=0, micro_batch=2, ranks=1):
-        config = configured(path, "sft")
-        config.run.seed, config.parallel.pipeline = seed, ranks
-        config.train.global_batch, config.train.micro_batch = 7, micro_batch
-        source = TrainingBatches(prepared(path, "sft").train, config, HOST)
+    def first_tokens(steps, *, seed=0, micro_batch=2):
+        source = TrainingBatches(prepared(path, "sft").train, HOST, batch=7, micro_batch=micro_batch, seed=seed)
         return bytes(row[0] for step in steps for each in source.at(step) for row in each["input_ids"].tolist())
 
     return first_tokens
@@ -122,7 +119,7 @@ def test_each_epoch_has_every_example_once_in_any_layout(order, monkeypatch, tab
     first, second = order([1, 2]), order([3, 4])
     assert bytes(sorted(first)) == bytes(sorted(second)) == b"abcdefghijklmn"
     assert first != second
-    assert order([1, 2, 3, 4], micro_batch=5, ranks=3) == first + second
+    assert order([1, 2, 3, 4], micro_batch=5) == first + second
     assert order([4, 1]) == second[7:] + first[:7]
     assert order([1, 2], seed=1) != first
 
@@ -146,9 +143,8 @@ def test_a_run_of_any_release_meets_the_same_rows(tmp_path, kind, packed, expect
     """Checkpoints hold the fingerprint and a position in the order. If either changes, old runs cannot resume."""
     records = [{"text": "t" * n, "prompt": "p" * n, "chosen": f"c{n}", "rejected": "r"} for n in range(1, 30)]
     config = configured(jsonl(tmp_path, records), kind, 20, 24, packing=packed)
-    config.train.global_batch, config.train.micro_batch, config.run.seed = 4, 2, 0
-    train = prepare_data(config).train
-    steps = TrainingBatches(train, config, HOST)
+    train = prepare_tokens(config).train
+    steps = TrainingBatches(train, HOST, batch=4, micro_batch=2, seed=0)
     rows = [each[key].tolist() for step in (1, 9) for each in steps.at(step) for key in ("input_ids", "labels")]
     assert f"{train.fingerprint} {zlib.crc32(repr(rows).encode())}" == expected
     assert [shuffle(10**7, 0, 1)(index) for index in range(3)] == [3641723, 3659391, 8879842]

@@ -91,7 +91,7 @@ def test_answers_that_the_template_rewrites_are_learnt_as_they_were_said(tmp_pat
     ]
     # A record is never on both sides.
     assert (seen(data), seen(data, data.held_out)) == (rows * 9, rows)
-    assert "10 became several examples" in data.describe()[2]
+    assert "10 became several examples" in list(data.lines)[2]
 
 
 def test_a_template_without_a_system_role_gets_it_in_the_first_message(tmp_path):
@@ -156,7 +156,7 @@ def test_a_special_string_in_a_message_does_not_end_the_turn(tmp_path, style):
     data = prepared(path, "sft", tokenizer=folder)
     assert ids(data.train.store).count(end) == 2
     assert samples.stored(data) == [tokenizer.apply_chat_template(messages, tokenize=False).rstrip()]
-    assert data.describe()[2].startswith("1 with a special token's string")
+    assert list(data.lines)[2].startswith("1 with a special token's string")
     assert ids(prepared(path, "sft", tokenizer=folder, special_tokens="parse").train.store).count(end) == 4
 
 

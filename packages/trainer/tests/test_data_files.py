@@ -135,8 +135,8 @@ def test_a_bad_record_is_named_and_skipped_only_on_request(tmp_path, name, conte
     where = f"{re.escape(str(tmp_path / name))}, {message}"
     data = read(tmp_path, name, content, skip_bad_records=True)
     assert texts(data) == ["good", "good"]
-    assert data.describe()[1] == "3 records (text): 1 skipped as bad"
-    assert re.match(f"skipped {where}", data.describe()[2])
+    assert list(data.lines)[1] == "3 records (text): 1 skipped as bad"
+    assert re.match(f"skipped {where}", list(data.lines)[2])
     with pytest.raises(UsageError, match=f"{where}.*data.skip_bad_records=true"):
         read(tmp_path, name, content)
 

@@ -7,8 +7,8 @@ import pytest
 from packages.trainer.tests import model_samples
 from packages.trainer.tests.data_samples import chat, configured, jsonl, marked, prepared, saved_tokenizer, seen, stored
 from stageloom.core import UsageError
-from stageloom.trainer._data.prepare import load_tokenizer, prepare_data
 from stageloom.trainer._data.tokens.pretrained import check_loads_beside
+from stageloom.trainer._train.parts import load_tokenizer, prepare_tokens
 
 TOOLS = (
     "{{ style or '' }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}>"
@@ -244,14 +244,14 @@ def test_the_default_length_holds_the_records_up_to_the_context(tmp_path, words,
     if context:
         model_samples.pretrained("llama", tmp_path / "base", max_position_embeddings=context)
         config.model.name, config.data.tokenizer = str(tmp_path / "base"), "bytes"
-    (text,) = stored(prepare_data(config))
+    (text,) = stored(prepare_tokens(config))
     assert (config.data.sequence_length, text.endswith("<|end|>")) == (length, not context)
 
 
 @pytest.mark.parametrize(("kind", "length"), [("sft", 400), ("pretrain", 128)])
 def test_the_default_length_holds_records_of_text_unless_they_are_pretrained_on(tmp_path, kind, length):
     config = configured(jsonl(tmp_path, [{"text": "a" * 400}]), kind, length=None)
-    prepare_data(config)
+    prepare_tokens(config)
     assert config.data.sequence_length == length
 
 

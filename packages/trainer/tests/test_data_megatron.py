@@ -11,6 +11,8 @@ from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.megatron.stores import write_store
+from stageloom.trainer._objectives.build import KINDS
+from stageloom.trainer._objectives.config import ObjectiveConfig
 
 GENERATOR = random.Random(0)
 TEXTS = [sentence(GENERATOR) for _ in range(20)]
@@ -35,7 +37,7 @@ def theirs():
 
 def written(tmp_path, kind, vocabulary=256, name="set"):
     data = prepared(jsonl(tmp_path, RECORDS[kind]), kind, held_out=50)
-    write_store(data.train.store, tmp_path / name, vocabulary, Task(kind))
+    write_store(data.train.store, tmp_path / name, vocabulary, KINDS[kind](ObjectiveConfig()).task(kind))
     return data
 
 
@@ -137,7 +139,7 @@ def test_we_read_megatrons_text(tmp_path, theirs, dtype):
     build(theirs, tmp_path / "theirs", dtype, corpus)
     data = prepared(tmp_path / "theirs", length=8)
     assert contents(data) == [[token for each in document for token in each] for document in corpus if document]
-    assert data.describe()[1] == f"40 records: {corpus.count([])} dropped (empty)"
+    assert list(data.lines)[1] == f"40 records: {corpus.count([])} dropped (empty)"
 
 
 def test_we_read_megatrons_examples(tmp_path, theirs):
@@ -150,6 +152,6 @@ def test_we_read_megatrons_examples(tmp_path, theirs):
 def test_held_out_examples_are_left_out_of_a_pattern(tmp_path):
     for name in "ab":
         data = prepared(jsonl(tmp_path, [{"prompt": "Q", "completion": name}]), "sft")
-        write_store(data.train.store, tmp_path / name, 256, Task("sft"))
+        write_store(data.train.store, tmp_path / name, 256, Task("sft", "answers"))
     data = prepared(tmp_path / "*.bin", "sft", 10, held_out_path=str(tmp_path / "b"))
     assert (seen(data), seen(data, data.held_out)) == (["Q«a<|end|>»"], ["Q«b<|end|>»"])

@@ -95,7 +95,7 @@ def test_columns_can_be_mapped(tmp_path):
     path = jsonl(tmp_path, [{"My Question": "Q", "reply": "A", "prompt": "P", "output": "O"}])
     data = prepared(path, "sft", columns={"prompt": "my_question", "completion": "reply"})
     assert seen(data) == [ASKED]
-    assert data.describe()[1] == "1 record (My Question, reply): none truncated or dropped"
+    assert list(data.lines)[1] == "1 record (My Question, reply): none truncated or dropped"
     assert seen(prepared(path, columns={"text": "reply"}, length=1)) == ["A«<|end|>»"]
     swapped = {"chosen": "rejected", "rejected": "chosen"}
     path = jsonl(tmp_path, [PAIRS["prompt"][0]])
@@ -104,7 +104,7 @@ def test_columns_can_be_mapped(tmp_path):
 
 def test_a_column_that_lost_to_another_is_shown(tmp_path):
     data = prepared(jsonl(tmp_path, [{"id": 1, "prompt": "P", "instruction": "Q", "output": "A"}]), "sft")
-    assert data.describe()[2].startswith("columns not used: instruction;")
+    assert list(data.lines)[2].startswith("columns not used: instruction;")
 
 
 @pytest.mark.parametrize("write", [json.dumps, str])
@@ -162,10 +162,10 @@ def test_truncated_and_dropped_examples_are_counted(tmp_path):
     path = jsonl(tmp_path, [{"prompt": prompt, "completion": answer} for prompt, answer in sides])
     data = prepared(path, "sft", length=8)
     assert seen(data) == ["abcd«EFGH<|end|>»", "efghij«KL<|end|>»", "ab«CDEFGHI»", "ghij«KLMNO»"]
-    assert data.describe()[1] == "5 records (prompt, completion): 3 truncated, 1 dropped (no answer)"
+    assert list(data.lines)[1] == "5 records (prompt, completion): 3 truncated, 1 dropped (no answer)"
     data = prepared(path, "sft", length=8, too_long="drop")
     assert seen(data) == ["abcd«EFGH<|end|>»"]
-    assert data.describe()[1] == "5 records (prompt, completion): 1 dropped (no answer), 3 dropped (too long)"
+    assert list(data.lines)[1] == "5 records (prompt, completion): 1 dropped (no answer), 3 dropped (too long)"
     with pytest.raises(UsageError, match=r"nothing to train on.*Raise data\.sequence_length"):
         prepared(path, "sft", length=4, too_long="drop")
 
@@ -175,6 +175,6 @@ def test_a_truncated_pair_keeps_one_prompt_and_two_answers(tmp_path):
     path = jsonl(tmp_path, [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in sides])
     data = prepared(path, "dpo", length=8)
     assert seen(data) == ["fghij«K<|end|>»", "fghij«LMN<|end|>»", "a«B<|end|>»", "a«<|end|>»"]
-    assert data.describe()[1].endswith("1 truncated, 1 dropped (same answers), 1 dropped (same once truncated)")
+    assert list(data.lines)[1].endswith("1 truncated, 1 dropped (same answers), 1 dropped (same once truncated)")
     # A reward model reads the last token too, so it has room for one fewer.
     assert seen(prepared(path, "orm", length=8))[:2] == ["ghij«K<|end|>»", "ghij«LMN<|end|>»"]

@@ -15,7 +15,7 @@ def files(folder, *names):
 
 def names(path, **options):
     data = prepared(path, length=1, **options)
-    return [text.removesuffix("<|end|>") for text in stored(data)], "\n".join(data.describe())
+    return [text.removesuffix("<|end|>") for text in stored(data)], "\n".join(list(data.lines))
 
 
 @pytest.mark.parametrize("pattern", ["", "**/*.jsonl"])

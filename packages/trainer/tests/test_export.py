@@ -15,9 +15,10 @@ from packages.trainer.tests.model_samples import assert_near, token_loss
 from stageloom.core import UsageError
 from stageloom.precision import Policy
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
-from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._export.saved import digest, read_manifest
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._workflows.export import export
 
 BATCH = samples.microbatch(((9,), (9,)), vocabulary=255)
 TOKENS = BATCH["input_ids"]

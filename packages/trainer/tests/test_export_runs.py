@@ -14,11 +14,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, jsonl, saved_tokenizer
 from stageloom.core import UsageError
-from stageloom.trainer._export.export import ExportOptions, export
+from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._model import weights as checkpoint
 from stageloom.trainer._train.check import check_rank
 from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._workflows.export import export
 
 QUICK = ["pipeline.schedule=1f1b", "train.steps=4", "checkpoint.every=2", "evaluation.tokens=0"]
 BF16 = [*QUICK, "model.name=base", "data.tokenizer=bytes", "precision.dtype=bf16"]
@@ -144,9 +146,9 @@ def test_an_added_token_without_a_row_is_refused_only_if_the_data_has_it(config_
     tokenizer.save_pretrained(folder)
     path = jsonl(tmp_path, [{"messages": chat("<picture>", "a cat")}] * 2)
     job = [f"model.name={folder}", f"data.path={path}", "objective.kind=sft"]
-    assert read_job(config_file, job).data.tokenizer.vocabulary == len(tokenizer) - 1
+    assert read_job(load_config(config_file, job)).data.tokenizer.vocabulary == len(tokenizer) - 1
     with pytest.raises(UsageError, match="the data has the token <picture>"):
-        read_job(config_file, [*job, "data.special_tokens=parse"])
+        read_job(load_config(config_file, [*job, "data.special_tokens=parse"]))
 
 
 OWN = """
@@ -177,7 +179,7 @@ def test_weights_that_a_function_loads_never_get_the_rate_from_scratch(config_fi
 
     def rate(name, *others):
         return read_job(
-            config_file, [f"model.function={source}:{name}", "optimizer.lr=null", *QUICK, *others]
+            load_config(config_file, [f"model.function={source}:{name}", "optimizer.lr=null", *QUICK, *others])
         ).config.optimizer.lr
 
     assert (rate("new"), rate("loaded"), rate("partly", "optimizer.lr=0.1")) == (1.5e-3, 2e-5, 0.1)

@@ -16,13 +16,14 @@ from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared, seen
 from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
-from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.megatron.stores import write_store
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
-from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
-from stageloom.trainer._model.model import describe_model
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._objectives.build import KINDS
+from stageloom.trainer._objectives.config import ObjectiveConfig
 from stageloom.trainer._objectives.reference_file import read_tables, write_tables
+from stageloom.trainer._workflows.export import export
 
 PAIR = {"system": "S", "question": "Q", "chosen": "Yes", "rejected": "No"}
 SHAPES = {
@@ -129,7 +130,7 @@ def test_arrow_values_that_cannot_be_followed(tmp_path):
 def test_megatron_files(tmp_path, kind, name):
     records = [{**PAIR, "text": "words " * count} for count in (1, 3, 2)]
     store = prepared(jsonl(tmp_path, records), kind, length=8).train.store
-    write_store(store, tmp_path / "a", 256, Task(kind))
+    write_store(store, tmp_path / "a", 256, KINDS[kind](ObjectiveConfig()).task(kind))
 
     def read(_):
         data = use(tmp_path / "a", kind)
@@ -148,7 +149,7 @@ def test_megatron_files(tmp_path, kind, name):
 def test_the_data_cache_gives_the_same_rows_whatever_happens_to_it(tmp_path, name):
     path = jsonl(tmp_path, [PAIR] * 3)
     data = prepared(path, "sft", packing=True)
-    file, expected = data.train.store.entry.folder / name, (seen(data), data.describe())
+    file, expected = data.train.store.entry.folder / name, (seen(data), list(data.lines))
     del data
 
     def read(_):
@@ -202,4 +203,4 @@ def test_the_saved_weights_manifest(tmp_path, model):
 def test_a_pretrained_models_config(tmp_path):
     samples.pretrained("qwen3_moe", tmp_path)
     path, config = tmp_path / "config.json", samples.configured(tmp_path)
-    assert len(run(lambda _: describe_model(config, 256), [path.read_bytes()], path, mutate_json, 20)) == 2
+    assert len(run(lambda _: model_samples.described(config), [path.read_bytes()], path, mutate_json, 20)) == 2

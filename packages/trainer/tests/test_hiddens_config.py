@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from stageloom.core import UsageError
-from stageloom.trainer._data.prepare import prepare_data
-from stageloom.trainer._train.job import prepare_job
 from stageloom.trainer._train.load import config_text, load_config
+from stageloom.trainer._train.parts import prepare_tokens
+from stageloom.trainer._train.trainer import prepare_job
 
 SECTION = """\
 hiddens:
@@ -91,7 +91,7 @@ def test_the_section_may_stand_under_the_model(file):
 def test_a_mistake_is_named_before_any_rank_starts(file, override, message):
     (file.parent / "few.txt").write_text("a line\n")
     with pytest.raises(UsageError, match=re.escape(message)):
-        prepare_job(file, ["data.path=few.txt", override])
+        prepare_job(load_config(file, ["data.path=few.txt", override]))
     assert "this" not in sys.modules
 
 
@@ -101,7 +101,7 @@ def test_stray_keys_are_refused(file):
 
 
 def rows(file, *overrides):
-    data = prepare_data(load_config(file, ["evaluation.tokens=0", "data.sequence_length=6", *overrides]))
+    data = prepare_tokens(load_config(file, ["evaluation.tokens=0", "data.sequence_length=6", *overrides]))
     (batch,) = data.train.microbatches(range(len(data.train)), 99, torch.device("cpu"))
     assert torch.equal(batch["input_ids"][:, 1:], batch["labels"][:, :-1].clamp(min=0))
     parts = batch["source_ids"].where(batch["source_mask"], -100), batch["labels"]
@@ -114,7 +114,7 @@ def test_each_line_is_its_own_target(file, encoding, newline):
     (file.parent / "lines.txt").write_text("ab\n\n  \n cd \nfar too long", encoding, newline=newline)
     found, data = rows(file, "data.path=lines.txt")
     assert found == [(line, line, -1) for line in (b"ab\xff", b"cd\xff", b"far t\xff")]
-    assert data.describe()[1] == "3 records: 1 truncated"
+    assert list(data.lines)[1] == "3 records: 1 truncated"
     assert len(rows(file, "data.path=lines.txt", "data.too_long=drop")[0]) == 2
 
 

@@ -15,10 +15,11 @@ from typer.testing import CliRunner
 from packages.trainer.tests.matrix.inputs import tiny_t5
 from stageloom.core import UsageError
 from stageloom.trainer._cli import build_app
-from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.saved import SavedWeights
+from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._train import loop
 from stageloom.trainer._train.pipeline.typical import profile_typical
+from stageloom.trainer._workflows.export import export
 from stageloom.trainer.latents import LatentModel
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

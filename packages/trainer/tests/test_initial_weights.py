@@ -12,11 +12,12 @@ from stageloom.core import get_backend
 from stageloom.profiler import Layout, price
 from stageloom.schedules._internal import derive_seed
 from stageloom.trainer._model import drawing
-from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._train.auto.estimate import estimate_job
 from stageloom.trainer._train.auto.machine import Machine
-from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.pipeline import build
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.trainer import prepare_job
 
 COMMON = ["data.path=builtin:python-docs", "data.tokenizer=bytes", "data.sequence_length=8", "pipeline.kernels=torch"]
 SMALL = ["model.hidden_size=24", "model.num_hidden_layers=2", "model.tie_word_embeddings=true", "run.seed=7"]
@@ -32,7 +33,7 @@ def test_threads_draw_what_one_would(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if kind == "experts":
         pretrained("mixtral", "experts")
-    job = prepare_job(Path(os.devnull), [*COMMON, *SMALL, *MODELS[kind]])
+    job = prepare_job(load_config(Path(os.devnull), [*COMMON, *SMALL, *MODELS[kind]]))
     monkeypatch.setattr(drawing, "_FEWEST_VALUES", 1)
     monkeypatch.setattr(drawing, "_VALUES_A_COPY", 100)
     profile = estimate_job(job, Machine("", [1]), [1])  # Quicker than measuring.
@@ -45,7 +46,7 @@ def test_threads_draw_what_one_would(kind, tmp_path, monkeypatch):
 
     for threads in (1, 3):
         monkeypatch.setattr(build, "spare_threads", lambda threads=threads: threads)
-        model, blocks = build.build_blocks(job, build_policy(job.config.precision))
+        model, blocks = build_blocks(job)
         monkeypatch.setattr(torch, "randn", watched if threads > 1 else randn)
         with build.build_pipeline(job, model, blocks, plan) as pipe:
             weights.append({name: each.detach().clone() for name, each in pipe.named_parameters()})

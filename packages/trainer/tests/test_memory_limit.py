@@ -14,8 +14,9 @@ from stageloom.core._internal import cgroups
 from stageloom.profiler import Layout, estimate_profile, price, read_plan, write_plan
 from stageloom.schedules import DoesNotFit
 from stageloom.schedules._internal import usable_memory
-from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.pipeline.predict import predict
+from stageloom.trainer._train.trainer import prepare_job
 
 #: With one microbatch a step no order holds less than another, so only recomputation can save memory.
 DEEP = ["model.num_hidden_layers=16", "model.hidden_size=32", "data.sequence_length=64", "train.steps=2"]
@@ -103,7 +104,7 @@ def predicted(config_file, profile, monkeypatch):
     sizes = ["model.num_hidden_layers=8", "train.global_batch=32", "train.micro_batch=8"]
 
     def run(share, *settings, **options):
-        job = prepare_job(config_file, [*sizes, *settings])
+        job = prepare_job(load_config(config_file, [*sizes, *settings]))
         return predict(job, replace(profile, device_memory=int(share * peak)), LAYOUT, **options)
 
     run.peak = peak

@@ -14,8 +14,9 @@ from packages.trainer.tests.model_samples import assert_near, token_loss
 from stageloom.core import UsageError
 from stageloom.precision import Policy
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
-from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._workflows.export import export
 
 EXAMPLE = Path(__file__).parents[3] / "examples/own_model.py"
 BATCH = samples.microbatch(((3, 6), (5,)), vocabulary=256)

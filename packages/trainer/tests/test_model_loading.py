@@ -15,7 +15,6 @@ from stageloom.core.testing import run_ranks
 from stageloom.precision import Policy
 from stageloom.schedules import measure_costs
 from stageloom.trainer._model import hub
-from stageloom.trainer._model.model import describe_model
 from stageloom.trainer._model.weights import WeightFiles
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -75,7 +74,7 @@ def keys_read_by_a_rank(folder):
     read, keys = WeightFiles.read, []
     WeightFiles.read = lambda self, key: keys.append(key) or read(self, key)
     config = samples.configured(folder)
-    model = samples.build_model(pickle.loads(pickle.dumps(describe_model(config, 256))), config)
+    model = pickle.loads(pickle.dumps(samples.described(config))).build()
     costs = measure_costs(model.blocks, samples.microbatch(((4,),)), initialize=model.initialize_randomly)
     with samples.pipeline(model, None, "1f1b", split=[2, 2], costs=costs) as pipe:
         WeightFiles.read = read
@@ -131,7 +130,7 @@ def test_refused_before_any_rank_starts(damage, message, tmp_path):
     samples.pretrained("mistral", tmp_path)
     damage(tmp_path)
     with pytest.raises(UsageError, match=message):
-        describe_model(samples.configured(tmp_path), 256)
+        samples.described(samples.configured(tmp_path))
 
 
 def test_a_reward_model_has_no_language_head_and_a_language_model_gets_a_score(tmp_path):
@@ -163,14 +162,14 @@ def test_from_the_hub_only_what_is_needed_is_fetched_and_the_config_first(tmp_pa
         return str(snapshot)
 
     monkeypatch.setattr(hub, "snapshot_download", download)
-    assert describe_model(samples.configured("someone/model"), 256).blocks == 4
+    assert samples.described(samples.configured("someone/model")).blocks == 4
     assert calls == [None, "0123abc"]
     assert {path.name for path in (tmp_path / "hub").iterdir() if not (snapshot / path.name).exists()} == {
         "consolidated.safetensors"
     }
     configure(tmp_path / "hub", model_type="bert")
     with pytest.raises(UsageError, match="model_type bert"):
-        describe_model(samples.configured("someone/model"), 256)
+        samples.described(samples.configured("someone/model"))
     assert len(calls) == 3
 
 
@@ -201,7 +200,6 @@ def test_a_rotary_scaling_lengthens_the_context(family, scaling, tmp_path):
     samples.pretrained(family, tmp_path)
     configure(tmp_path, max_position_embeddings=8, rope_parameters=None, rope_theta=50.0, rope_scaling=scaling)
     batch, model = samples.microbatch(((32,), (5, 17), (12,))), samples.built(tmp_path)
-    assert model.spec.max_length == 32
     # A model for each document, since a dynamic scaling remembers the longest.
     expected = [
         AutoModelForCausalLM.from_pretrained(tmp_path)(each[None]).logits[0] for each in samples.documents(batch)

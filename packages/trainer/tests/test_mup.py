@@ -14,15 +14,16 @@ from stageloom.core import UsageError
 from stageloom.mup import Scaling
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
-from stageloom.trainer._export.export import ExportOptions, export
 from stageloom.trainer._export.save import save_weights
+from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._mup.scaling import scaling_record
-from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._train.check import check_rank
-from stageloom.trainer._train.job import prepare_job
 from stageloom.trainer._train.load import load_config
-from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.pipeline.build import build_pipeline
+from stageloom.trainer._train.step import optimizer_for
+from stageloom.trainer._train.trainer import prepare_job
+from stageloom.trainer._workflows.export import export
 from stageloom.trainer._workflows.mup import grid
 from stageloom.trainer._workflows.mup.sweep import final_loss
 
@@ -54,7 +55,7 @@ def built(config_file, monkeypatch):
     monkeypatch.chdir(config_file.parent)
 
     def build(*overrides):
-        job = prepare_job(config_file, ["parallel.pipeline=1", "pipeline.schedule=gpipe", *overrides])
+        job = prepare_job(load_config(config_file, ["parallel.pipeline=1", "pipeline.schedule=gpipe", *overrides]))
         model, blocks = build_blocks(job, Policy())
         return (
             job,
@@ -135,7 +136,7 @@ def test_initial_values_and_groups(built):
     sizes = ["model.hidden_size=32", "model.intermediate_size=64", "objective.mtp_depth=1"]
     job, model, pipe = built(*sizes, *MUP, "mup.scale_eps=true")
     standard = dict(built(*sizes)[2].named_parameters())
-    groups = {p: group for group in build_optimizer(job, model, pipe).param_groups for p in group["params"]}
+    groups = {p: group for group in optimizer_for(job, model, pipe).param_groups for p in group["params"]}
     for name, parameter in pipe.named_parameters():
         width, depth = 4 if "proj" in name else 1, 2 if name.startswith("model.layers") else 1
         torch.testing.assert_close(parameter, standard[name] / width**0.5)
@@ -154,7 +155,7 @@ def test_gpt2_starts_alike_at_every_depth(built, tmp_path):
 
 def trained(job, model, pipe):
     """The losses of three large steps."""
-    optimizer, losses = build_optimizer(job, model, pipe), []
+    optimizer, losses = optimizer_for(job, model, pipe), []
     for seed in range(3):
         batch = samples.microbatch(((9,),), seed, vocabulary=200)
         losses.append(pipe.step([batch], samples.token_loss, samples.count_tokens).loss)
@@ -182,7 +183,7 @@ def test_an_export_goes_on_under_mup_as_the_run_itself_would(built, tmp_path, fa
 def test_adapters_get_the_rates_of_lora_plus(built, tmp_path):
     source = [*architecture("llama", tmp_path / "source"), "model.from_scratch=false", "model.lora_rank=2"]
     job, model, pipe = built(*source, "mup.base_width=4", "mup.base_heads=1", "mup.output_mult=3")
-    rates = {p: group["lr"] for group in build_optimizer(job, model, pipe).param_groups for p in group["params"]}
+    rates = {p: group["lr"] for group in optimizer_for(job, model, pipe).param_groups for p in group["params"]}
     found = {(name.split(".")[-3], rates[p]) for name, p in pipe.named_parameters() if p.requires_grad}
     assert sorted(found) == [("lora_A", pytest.approx(0.01 / 4)), ("lora_B", 0.01)]
     with pytest.raises(UsageError, match="GPT-2 keeps its queries in one matrix"):
@@ -207,7 +208,7 @@ def test_a_latent_model_is_unchanged_at_its_base_and_follows_table_3_above_it(bu
 
     # Four times as wide in as many heads, and twice as deep. The base is as wide as its latent.
     job, model, pipe = built(*latent, "mup.base_width=8", "mup.base_heads=2", "mup.base_layers=1")
-    rates = {p: group["lr"] for group in build_optimizer(job, model, pipe).param_groups for p in group["params"]}
+    rates = {p: group["lr"] for group in optimizer_for(job, model, pipe).param_groups for p in group["params"]}
     attention = "decoder.block.1.layer.0.SelfAttention"
     # T5 draws with 1 / sqrt(fan-in), and its queries with 1 / sqrt(head size) too.
     expected = {
@@ -273,7 +274,7 @@ def test_a_depth_on_a_pretrained_gemma_has_the_gains_of_a_folded_one(built, tmp_
 def trained_or_checked(job):
     if "check" in job.config.run.dir:
         return check_rank(job)
-    model, blocks = build_blocks(job, build_policy(job.config.precision))
+    model, blocks = build_blocks(job)
     with build_pipeline(job, model, blocks) as pipe:
         return final_loss(job, model, pipe), set(pipe.gather(json.dumps(scaling_record(model))))
 

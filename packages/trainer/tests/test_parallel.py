@@ -10,7 +10,8 @@ import torch.distributed as dist
 from stageloom.core import UsageError
 from stageloom.profiler import Repeats, find_plans, read_plan, write_plan
 from stageloom.trainer._export.saved import SavedWeights
-from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.trainer import prepare_job
 
 from .model_samples import FAMILIES, pretrained
 
@@ -105,19 +106,20 @@ def test_check_passes_for_every_family_split_among_tensor_ranks(on_ranks, tmp_pa
 
 
 def profile_plan_and_train(job):
-    from stageloom.trainer._precision.build import build_policy
     from stageloom.trainer._train.loop import train_rank
-    from stageloom.trainer._train.pipeline.build import build_blocks
+    from stageloom.trainer._train.pipeline.blocks import build_blocks
     from stageloom.trainer._train.pipeline.measure import profile_model
 
-    built = build_blocks(job, build_policy(job.config.precision))
+    built = build_blocks(job)
     profile, losses = profile_model([job], *built, [2], Repeats(count=1), tensor=[1, 2]), {}
     for sizes in ({"data": [2], "shard": ["optimizer"]}, {"tensor": [2]}):
         plan = find_plans(profile, devices=2, global_batch=8, schedules=["zb-v"], **sizes).plans[0]
         assert not any("estimated" in note for note in plan.notes)
         name = next(iter(sizes))
         write_plan(path := Path(f"{name}-{dist.get_rank()}.json"), plan)
-        train_rank(prepare_job(Path("tiny.yaml"), [f"pipeline.plan={path}", f"run.dir={name}", "train.steps=1"]))
+        train_rank(
+            prepare_job(load_config(Path("tiny.yaml"), [f"pipeline.plan={path}", f"run.dir={name}", "train.steps=1"]))
+        )
         dist.barrier()
         losses[str(read_plan(f"{name}/prediction.json").layout)] = json.loads(Path(name, "summary.json").read_text())
     return {layout: summary["loss"] for layout, summary in losses.items()}
@@ -146,4 +148,4 @@ def test_the_planners_data_and_tensor_plans_run(on_ranks):
 )
 def test_a_layout_that_cannot_run_is_refused_before_any_rank_starts(config_file, overrides, says):
     with pytest.raises(UsageError, match=says):
-        prepare_job(config_file, overrides)
+        prepare_job(load_config(config_file, overrides))

@@ -16,9 +16,10 @@ from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.profiler import Layout, price, read_plan, read_profile, write_profile
 from stageloom.trainer._cli import main
-from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.pipeline.config import ParallelConfig
 from stageloom.trainer._train.pipeline.predict import predict
+from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.report.pages import run_page
 
 MODEL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 2}
@@ -93,11 +94,11 @@ def test_plan_prints_the_best_and_why_the_rest_lost(run):
 def test_a_plan_sets_the_data_and_tensor_sizes_and_the_sharding(run, config_file):
     output = run("simulate estimate --global-batch 8 --data 2 --tensor 2 --shard optimizer --out plan.json")
     assert "Run it with" in output
-    job = prepare_job(config_file, ["pipeline.plan=plan.json"])
+    job = prepare_job(load_config(config_file, ["pipeline.plan=plan.json"]))
     assert job.config.parallel == ParallelConfig(pipeline=1, data=2, tensor=2, shard="optimizer")
     assert job.plan.schedule == read_plan("plan.json").schedule
     with pytest.raises(UsageError, match=r"decides parallel\.data"):
-        prepare_job(config_file, ["pipeline.plan=plan.json", "parallel.data=1"])
+        prepare_job(load_config(config_file, ["pipeline.plan=plan.json", "parallel.data=1"]))
 
 
 def test_a_plan_for_several_nodes_says_how_to_start_it_and_what_the_trainer_lacks(run):
@@ -152,7 +153,7 @@ def test_the_trainer_takes_every_plan_that_is_said_to_run(run, config_file, monk
         said = "Run it" in run(f"{command} --memory {limit}B")
         settings = ["pipeline.plan=plan.json", "model.name=drawn", "model.from_scratch=true", "data.tokenizer=bytes"]
         try:
-            job = prepare_job(config_file, [*settings, "evaluation.tokens=0"])
+            job = prepare_job(load_config(config_file, [*settings, "evaluation.tokens=0"]))
             # What it would measure, if the estimate is right.
             measured = replace(read_profile(f"p{number}"), source="measured")
             layout = replace(job.plan.saved.layout, sequence_parallel=False, split=None, schedule="auto")
@@ -202,7 +203,7 @@ def test_a_plan_replaces_the_files_settings_and_the_command_line_only_some_of_th
     run(f"{SIMULATE} --memory 2GiB --out plan.json")
 
     def config(*overrides):
-        return prepare_job(config_file, ["pipeline.plan=plan.json", *overrides]).config
+        return prepare_job(load_config(config_file, ["pipeline.plan=plan.json", *overrides])).config
 
     planned = config()
     assert (planned.train.global_batch, planned.precision.dtype, planned.pipeline.memory_bytes) == (8, "bf16", 2**31)

@@ -6,10 +6,10 @@ import pytest
 
 from stageloom.profiler import Layout, Repeats, find_plans, price, read_plan, read_profile, write_plan
 from stageloom.schedules import read_schedule
-from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._train.job import prepare_job
-from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.measure import profile_model
+from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.report.pages import run_page
 
 MODEL = ["model.tie_word_embeddings=true", "model.num_hidden_layers=4", "data.sequence_length=64"]
@@ -65,8 +65,8 @@ def test_dense_expert_and_multi_token_layers_are_profiled_apart_without_weights(
     model = {"model_type": "qwen3_moe", "num_hidden_layers": 5, "intermediate_size": 32, **sizes, **experts}
     (tmp_path / "config.json").write_text(json.dumps(model))
     overrides = [f"model.name={tmp_path}", "data.tokenizer=bytes", "objective.mtp_depth=2", "model.balancing_weight=0"]
-    job = prepare_job(config_file, overrides, weights=False)
-    profile = profile_model([job], *build_blocks(job, build_policy(job.config.precision)), [1], Repeats(count=1))
+    job = prepare_job(load_config(config_file, overrides), weights=False)
+    profile = profile_model([job], *build_blocks(job), [1], Repeats(count=1))
     assert profile.kinds[:6] == ["embedding", "layer", "layer", *["expert layer"] * 3]
     assert [kind.rstrip(" 2") for kind in profile.kinds[6:]] == ["multi-token layer", "multi-token layer", "head"]
     kinds = profile.measurements[0].kinds

@@ -1,19 +1,28 @@
 import io
+from contextlib import redirect_stdout
 
 from rich.console import Console
 
+from stageloom.trainer._log import log, show_log
 from stageloom.trainer._train.callbacks.display import Display
-from stageloom.trainer._train.metrics import StepMetrics
 
 
 def shown(*, terminal):
-    output = io.StringIO()
-    display = Display(100, Console(file=output, force_terminal=terminal, width=100, _environ={"TERM": "xterm"}))
-    display.say("[bold]a\x1b[2J.txt")
-    for step in range(1, 101):
-        display.show(StepMetrics(step, 2.5, 1, 1e-3, 2, 12_345, held_out={"loss": 2.75} if step == 50 else {}))
-    display.end_bar()
+    show_log()
+    with redirect_stdout(io.StringIO()) as output:
+        _show(output, terminal)
     return output.getvalue()
+
+
+def _show(output, terminal):
+    display = Display(
+        100, "tokens", Console(file=output, force_terminal=terminal, width=100, _environ={"TERM": "xterm"})
+    )
+    log.info("[bold]a\x1b[2J.txt")
+    for step in range(1, 101):
+        metrics = {"step": step, "loss": 2.5, "step_seconds": 2, "tokens_per_second": 12_345}
+        display.show(metrics | ({"held_out_loss": 2.75} if step == 50 else {}))
+    display.close()
 
 
 def test_a_log_gets_a_few_plain_lines():

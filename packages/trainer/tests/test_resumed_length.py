@@ -4,24 +4,24 @@ import json
 from contextlib import suppress
 
 from stageloom.trainer._checkpoint.manifest import Checkpoint
-from stageloom.trainer._train.callbacks.logger import FolderRecorder
+from stageloom.trainer._train.callbacks.logger import RunLogger
 from stageloom.trainer._train.loop import train_rank
 
 
 def stopping(job):
     """Fails after the step that `sample.prompt` names, which leaves that step in host memory."""
-    record = FolderRecorder.step
+    record = RunLogger.on_log
 
-    def step(self, metrics):
-        record(self, metrics)
-        if str(metrics.step) == job.config.sample.prompt and not (marker := job.config.run.folder / "stopped").exists():
+    def step(self, state):
+        record(self, state)
+        if str(state.step) == job.config.sample.prompt and not (marker := job.config.run.folder / "stopped").exists():
             marker.touch()
             raise InterruptedError
 
-    FolderRecorder.step = step
+    RunLogger.on_log = step
     with suppress(InterruptedError):
         train_rank(job)
-    FolderRecorder.step = record
+    RunLogger.on_log = record
 
 
 def test_epochs_and_the_trace_count_from_the_resume(on_ranks, tmp_path):

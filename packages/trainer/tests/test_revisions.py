@@ -12,6 +12,7 @@ from stageloom.core import UsageError
 from stageloom.trainer._model import hub
 from stageloom.trainer._model.revisions import write_revisions
 from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.load import load_config
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -31,7 +32,7 @@ def test_a_later_push_changes_a_new_run_only(config_file, tmp_path, monkeypatch)
 
     def job(run, *others):
         (tmp_path / run).mkdir(exist_ok=True)
-        return read_job(config_file, ["model.name=someone/model", f"run.dir={tmp_path / run}", *others])
+        return read_job(load_config(config_file, ["model.name=someone/model", f"run.dir={tmp_path / run}", *others]))
 
     publish(cache, FIRST)
     write_revisions(tmp_path / "old", job("old").commits)
@@ -46,4 +47,4 @@ def test_a_gated_model_is_named_as_one(config_file, monkeypatch):
 
     monkeypatch.setattr(hub, "snapshot_download", gated)
     with pytest.raises(UsageError, match=r"is gated\. Accept its terms"):
-        read_job(config_file, ["model.name=someone/model"])
+        read_job(load_config(config_file, ["model.name=someone/model"]))

@@ -25,6 +25,7 @@ from stageloom.trainer._checkpoint import manager as checkpoints
 from stageloom.trainer._checkpoint.manifest import Checkpoint
 from stageloom.trainer._checkpoint.owners import choose_owners
 from stageloom.trainer._data.split import Split
+from stageloom.trainer._log import log
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.recovery import buffer as slot
 from stageloom.trainer._train.recovery import room
@@ -53,9 +54,10 @@ def test_each_host_keeps_what_it_holds_once_and_its_ranks_share_the_work(seed):
             assert abs(copied[rank] - copied[rank - 1]) <= 100
 
 
-def test_the_interval_keeps_copies_within_three_percent_and_says_what_a_fault_can_cost():
+def test_the_interval_keeps_copies_within_three_percent_and_says_what_a_fault_can_cost(monkeypatch):
     said = []
-    chosen, fixed = SnapshotInterval(None, said.append), SnapshotInterval(2, said.append)
+    monkeypatch.setattr(log, "info", said.append)
+    chosen, fixed = SnapshotInterval(None), SnapshotInterval(2)
 
     def after(*copies):
         for seconds in copies:

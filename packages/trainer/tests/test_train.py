@@ -8,17 +8,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._train.job import prepare_job
+from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.trainer import prepare_job
 
 FIGURES = ("loss", "grad_norm", "held_out_loss")
 SAVE_FIRST_WEIGHTS = """
     import os, torch
     from stageloom.trainer._train import step
     start = step.TrainStep.__init__
-    def saving(self, pipe, *rest):
+    def saving(self, job, model, pipe):
         torch.save({name: p.detach() for name, p in pipe.named_parameters()}, f"weights{os.environ['RANK']}.pt")
-        start(self, pipe, *rest)
+        start(self, job, model, pipe)
     step.TrainStep.__init__ = saving
 """
 
@@ -56,7 +56,7 @@ def test_a_run_leaves_its_results(stageloom, tmp_path):
 def test_training_matches_a_plain_loop_on_the_unsplit_model(stageloom, forked_ranks, config_file, tmp_path):
     overrides = ["model.tie_word_embeddings=true", "pipeline.schedule=1f1b", "sample.tokens=20", "sample.temperature=0"]
     run = stageloom("train", *overrides, fault=SAVE_FIRST_WEIGHTS).succeeds()
-    job = prepare_job(config_file, overrides)
+    job = prepare_job(load_config(config_file, overrides))
     model = LlamaForCausalLM(LlamaConfig.from_dict(job.model.settings))
     for rank in range(2):
         model.load_state_dict(torch.load(tmp_path / f"weights{rank}.pt"), strict=False)
@@ -64,7 +64,7 @@ def test_training_matches_a_plain_loop_on_the_unsplit_model(stageloom, forked_ra
     matrices = [parameter for name, parameter in model.named_parameters() if "norm" not in name]
     groups = [{"params": gains, "weight_decay": 0}, {"params": matrices, "weight_decay": 0.1}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    batches = TrainingBatches(job.data.train, job.config, torch.device("cpu"))
+    batches = job.batches(torch.device("cpu"))
 
     for line in run.metrics():
         inputs, labels = (

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, jsonl, saved_tokenizer
-from stageloom.trainer._export.export import ExportOptions, export
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._workflows.export import export
 
 pytestmark = pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="run `./dev transformers-4`")
 

@@ -72,9 +72,10 @@ def _elsewhere(row):
 
 
 def _job(name, row):
-    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.trainer import prepare_job
 
-    return prepare_job(Path("empty.yaml"), [*settings(row), f"run.dir={name}"])
+    return prepare_job(load_config(Path("empty.yaml"), [*settings(row), f"run.dir={name}"]))
 
 
 def _prepare(folder):
@@ -118,10 +119,12 @@ def _train(name, row, is_judged, stops):
     import torch.distributed as dist
 
     from stageloom.profiler import Repeats, read_plan
+    from stageloom.trainer._log import show_log
     from stageloom.trainer._train import check, loop
     from stageloom.trainer._train.pipeline import build
     from stageloom.trainer._train.summary import StepMeter
 
+    show_log()
     job, found = _job(name, row), {}
     with ExitStack() as changes:
         change = lambda *what: changes.enter_context(patch.object(*what))  # noqa: E731

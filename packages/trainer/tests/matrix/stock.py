@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from packages.trainer.tests.matrix import own
 from packages.trainer.tests.model_samples import documents
 from stageloom.mup import Scaling
-from stageloom.trainer._export.export import ExportOptions, export
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._workflows.export import export
 
 FIGURES = {"dpo": "held_out_logps/chosen", "simpo": "held_out_logps/chosen", "orm": "held_out_margin"}
 

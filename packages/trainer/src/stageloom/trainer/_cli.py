@@ -23,6 +23,7 @@ from stageloom.trainer._commands.simulate import simulate
 from stageloom.trainer._commands.train import train
 from stageloom.trainer._launch.failures import Failure, report
 from stageloom.trainer._launch.gc_tuning import collecting_rarely
+from stageloom.trainer._log import show_log
 
 
 def _show_version(wanted: bool) -> None:
@@ -67,6 +68,7 @@ def main() -> None:
     # A path or a sample that the terminal's encoding lacks must not end a run.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    show_log()
     try:
         with collecting_rarely():
             build_app()(prog_name="stageloom")

@@ -1,16 +1,37 @@
-"""Imports what a user has named as FILE.py:NAME or MODULE:NAME."""
+"""A user's own code: named in a config as FILE.py:NAME or MODULE:NAME, or given to the Trainer."""
 
 import importlib
 import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
+from stageloom.trainer._distributed.threads import one_thread
+
+T = TypeVar("T")
+#: Stands in a config for the module of something that was given to the Trainer. No module can be called so.
+_GIVEN = "<python>"
 
 
-def import_named(name: str, key: str) -> object:
-    """`key` is the setting that holds `name`. The result is None if the module lacks it."""
+def is_named(value: str) -> bool:
+    return all(value.rpartition(":"))
+
+
+def name_of(given: Any) -> str:
+    """What the run's config says in its place, so that no command can resume the run without it."""
+    given = getattr(given, "func", given)
+    return f"{_GIVEN}:{getattr(given, '__name__', type(given).__name__)}"
+
+
+def import_named(name: str, key: str) -> Callable[..., Any]:
+    """A function or a class. `key` is the setting that holds `name`."""
     source, _, attribute = name.rpartition(":")
+    if source == _GIVEN:
+        raise UsageError(f"{key}={name} was given to the Trainer by a script. Run that script.")
     folder, module_name, path = Path.cwd(), source, user_path(source).absolute()
     if source.endswith(".py"):
         if not path.is_file():
@@ -22,4 +43,33 @@ def import_named(name: str, key: str) -> object:
     module = importlib.import_module(module_name)
     if source.endswith(".py") and Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
         raise UsageError(f"{key} names {source}, but another module is already called {module_name}; rename it")
-    return getattr(module, attribute, None)
+    found: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(found):
+        raise UsageError(f"{key}={name}: {source} has no function or class called {attribute}")
+    return found
+
+
+def build_named(name: str, key: str, arguments: Mapping[str, Any], kind: type[T]) -> T:
+    """Call it, in the launching process."""
+    with blaming(f"{key}={name}"), one_thread():
+        built = import_named(name, key)(**arguments)
+    if not isinstance(built, kind):
+        raise UsageError(f"{key}={name} must give a stageloom.trainer.{kind.__name__}, not a {type(built).__name__}")
+    return built
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """A failure before training starts is a mistake, with the user's own line in place of a traceback."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
+        where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        raise UsageError(f"{what} failed{where}: {type(error).__name__}: {error}") from None
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith("<") or any(part in file for part in ("/src/stageloom/", "-packages/", "/lib/python"))

@@ -7,8 +7,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from stageloom.core import StageloomError, UsageError
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
 from stageloom.trainer._checkpoint.parts import checksum, index_of, read_parts
@@ -27,6 +25,8 @@ class DamagedError(StageloomError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One step on disk."""
+
     folder: Path
     #: What stays the same from step to step: the config, and what identifies the model and the data.
     about: Record
@@ -71,8 +71,9 @@ class Checkpoint:
             except OSError as error:
                 raise DamagedError(f"{part['file']} cannot be read: {error.strerror}") from None
 
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return {record["key"]: Chunk.read(record).dtype for part in self.parts for record in part["chunks"]}
+    def index(self) -> dict[str, Chunk]:
+        """One chunk of each key."""
+        return {record["key"]: Chunk.read(record) for part in self.parts for record in part["chunks"]}
 
     def fill(self, into: Held) -> None:
         read_parts(self.folder, self.parts, into)

@@ -19,9 +19,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from stageloom.core import UsageError
-from stageloom.trainer._checkpoint._torch_private import location
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
 from stageloom.trainer._files import sync
+from stageloom.trainer._torch_private import location
 
 _FILE = "__0_0.distcp"
 #: One sync at the end could block for longer than the watchdog allows, and unsynced pages count against a cgroup.

@@ -2,35 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
+from typing import Any
+from urllib.parse import quote, unquote
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from stageloom.core import UsageError
 from stageloom.precision import MasterWeights
 from stageloom.schedules import Pipeline
 from stageloom.trainer._checkpoint.chunks import Chunk, Held
 from stageloom.trainer._checkpoint.owners import choose_owners
 from stageloom.trainer._distributed.collectives import gather
 from stageloom.trainer._distributed.shards import local, pieces
-from stageloom.trainer._model.build import Model
 
 _MODEL, _MASTER, _OPTIMIZER = "model.", "master.", "optimizer."
-#: Adam's count of updates. It is one number, however its parameter is sharded.
-_STEP = "step"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+#: The kind of an optimizer's tensor that is whole on every rank, however its parameter is sharded.
+_WHOLE = "whole"
+#: How many tensors of a parameter's size the optimizer is expected to keep. A snapshot buffer grows if there are more.
+_EXPECTED_STATES = 2
 #: A kind of state, a name, and the offsets of a piece.
 _Claim = tuple[str, str, tuple[int, ...]]
 
 
 class TrainingState:
-    """Every rank builds it together. `hosts` names each rank's."""
+    """Every rank builds it together. `hosts` names each rank's.
 
-    def __init__(self, model: Model, pipe: Pipeline, optimizer: MasterWeights, hosts: Sequence[str]) -> None:
+    Without `frozen_too` the frozen weights are left out, as a pretrained model's are in its own files.
+    """
+
+    def __init__(
+        self, model: nn.Module, pipe: Pipeline, optimizer: MasterWeights, hosts: Sequence[str], *, frozen_too: bool
+    ) -> None:
         self._pipe, self._optimizer = pipe, optimizer
-        # A pretrained model's frozen weights are in its own files, and a buffer that is not persistent is derived.
-        frozen_too, persistent = model.spec.checkpoint is None, model.module.state_dict(keep_vars=True).keys()
+        self._initial_options = [_options(group) for group in optimizer.param_groups]
+        # A buffer that is not persistent is derived.
+        persistent = model.state_dict(keep_vars=True).keys()
         self._parameters = {name: p for name, p in pipe.named_parameters() if p.requires_grad or frozen_too}
         self._buffers = {name for name, _ in pipe.named_buffers() if name in persistent}
         shapes = {name: list(tensor.shape) for name, tensor in self._weights()}
@@ -66,9 +77,10 @@ class TrainingState:
         """This rank's share, with the state that the optimizer has yet to make."""
         chunks = [chunk for chunk, _ in self._held(self._live_buffers()) if not chunk.key.startswith(_OPTIMIZER)]
         for name, _, updated in self._updated():
-            chunks.append(Chunk(f"{_OPTIMIZER}{_STEP}.{name}", torch.float32, (), (), (), self._group[_STEP, name, ()]))
-            for moment in _MOMENTS:
-                chunks += (chunk for chunk, _ in self._chunks(f"{_OPTIMIZER}{moment}.{name}", updated, _MASTER, name))
+            # The keys only take room in an index.
+            chunks.append(Chunk(_key("step", name), torch.float32, (), (), (), self._group[_WHOLE, name, ()]))
+            like = self._chunks(_key("exp_avg_sq", name), updated, _MASTER, name)
+            chunks += [chunk for chunk, _ in like] * _EXPECTED_STATES
         return [chunk for chunk in chunks if chunk.group in self._own_groups]
 
     def live_bytes(self) -> int:
@@ -88,20 +100,60 @@ class TrainingState:
             if updated is not parameter:
                 held += self._chunks(_MASTER + name, updated, _MASTER, name)
             for field, value in self._optimizer.state.get(updated, {}).items():
-                held += self._chunks(f"{_OPTIMIZER}{field}.{name}", value, _STEP if field == _STEP else _MASTER, name)
+                if _is_chunked(field, value):
+                    held += self._chunks(_key(field, name), value, _kind(field, value, name, updated), name)
         return held
 
-    def restore(self, saved: Mapping[str, torch.dtype], fill: Callable[[Held], None]) -> None:
-        """`saved` has the stored keys. With another precision than theirs, weights come from the masters."""
+    def restore(self, saved: Mapping[str, Chunk], fill: Callable[[Held], None]) -> None:
+        """`saved` has a chunk of each stored key. With another precision than theirs, weights come from the masters."""
+        updated = {name: tensor for name, _, tensor in self._updated()}
+        own = {
+            key: chunk for key, chunk in saved.items() if key.startswith(_OPTIMIZER) and key.split(".", 2)[2] in updated
+        }
+        # A host's memory has nothing of a weight whose shards there are empty.
+        stored = {key: chunk for theirs in gather(own) for key, chunk in theirs.items()}
         on_device = any(group.get("fused") or group.get("capturable") for group in self._optimizer.param_groups)
-        for name, _, updated in self._updated():
-            # Only the count is sure to be there: a rank's memory has no moments of a weight whose shard is empty.
-            if f"{_OPTIMIZER}{_STEP}.{name}" in saved:
-                step = torch.zeros((), dtype=torch.float32, device=updated.device if on_device else "cpu")
-                self._optimizer.state[updated] = {_STEP: step} | {key: torch.zeros_like(updated) for key in _MOMENTS}
+        for key, chunk in sorted(stored.items()):
+            _, field, name = key.split(".", 2)
+            if (like := updated.get(name)) is None:
+                continue
+            # As torch's own load_state_dict places them.
+            device = "cpu" if field == "step" and not on_device else like.device
+            if chunk.shape == like.shape and field != "step":
+                empty = torch.zeros_like(like, dtype=chunk.dtype)
+            else:
+                empty = torch.zeros(chunk.shape, dtype=chunk.dtype, device=device)
+            self._optimizer.state[like][unquote(field)] = empty
         with torch.no_grad():
             held = self._held(self._live_buffers())
             fill([(chunk._replace(key=_source(chunk, saved)), values) for chunk, values in held])
+
+    def state_dict(self) -> dict[str, Any]:
+        """What else the optimizer keeps, by parameter: values that are no tensors, and its groups' changes."""
+        names, found = {id(tensor): name for name, _, tensor in self._updated()}, {}
+        for group, initial in zip(self._optimizer.param_groups, self._initial_options, strict=True):
+            changed = {
+                key: value
+                for key, value in _options(group).items()
+                if key not in initial or repr(initial[key]) != repr(value)
+            }
+            for tensor in group["params"]:
+                state = self._optimizer.state.get(tensor, {})
+                if (plain := {key: value for key, value in state.items() if not _is_chunked(key, value)}) or changed:
+                    found[names[id(tensor)]] = plain, changed
+        if strays := [key for key, value in self._optimizer.state.items() if id(key) not in names and value]:
+            raise UsageError(
+                f"the optimizer keeps state under {strays[0]!r:.40}, which is no parameter, so it could not be resumed"
+            )
+        return found
+
+    def load_state_dict(self, found: Mapping[str, Any]) -> None:
+        names = {id(tensor): name for name, _, tensor in self._updated()}
+        for group in self._optimizer.param_groups:
+            for tensor in (each for each in group["params"] if names[id(each)] in found):
+                plain, changed = found[names[id(tensor)]]
+                self._optimizer.state[tensor].update(plain)
+                group.update(changed)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._parameters.items()
@@ -120,20 +172,46 @@ class TrainingState:
         for name, tensor in self._weights():
             yield from (((_MODEL, name, tuple(offsets)), values.nbytes) for offsets, values in pieces(tensor))
         for name, parameter, updated in self._updated():
-            yield (_STEP, name, ()), 4
-            copies = len(_MOMENTS) + (updated is not parameter)
+            yield (_WHOLE, name, ()), 4
+            copies = _EXPECTED_STATES + (updated is not parameter)
             yield from (((_MASTER, name, tuple(at)), copies * values.nbytes) for at, values in pieces(updated))
 
     def _chunks(self, key: str, tensor: Tensor, kind: str, name: str) -> Iterator[tuple[Chunk, Tensor]]:
         for piece in pieces(tensor):
             values, offsets = piece.values, tuple(piece.offsets)
             if values.numel():
-                group = self._group[kind, name, offsets]
+                group = self._group[kind, name, () if kind == _WHOLE else offsets]
                 yield Chunk(key, tensor.dtype, tuple(tensor.shape), offsets, tuple(values.shape), group), values
 
 
-def _source(chunk: Chunk, saved: Mapping[str, torch.dtype]) -> str:
-    if chunk.key.startswith(_OPTIMIZER) or saved.get(chunk.key) == chunk.dtype:
+def _source(chunk: Chunk, saved: Mapping[str, Chunk]) -> str:
+    if chunk.key.startswith(_OPTIMIZER) or (chunk.key in saved and saved[chunk.key].dtype == chunk.dtype):
         return chunk.key
     name = chunk.key.partition(".")[2]
     return _MASTER + name if _MASTER + name in saved else _MODEL + name
+
+
+def _key(field: str, name: str) -> str:
+    return f"{_OPTIMIZER}{quote(field, safe='').replace('.', '%2E')}.{name}"
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The loop sets the rate anew on each step."""
+    return deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names", "lr")})
+
+
+def _is_chunked(field: object, value: Any) -> bool:
+    is_tensor = type(value) in (Tensor, DTensor, nn.Parameter)
+    return isinstance(field, str) and is_tensor and value.layout is torch.strided and value.numel() > 0
+
+
+def _kind(field: str, value: Tensor, name: str, parameter: Tensor) -> str:
+    placements = getattr(value, "placements", None)
+    if field != "step" and value.shape == parameter.shape and placements == getattr(parameter, "placements", None):
+        return _MASTER
+    if placements or (value.dim() and isinstance(parameter, DTensor)):
+        raise UsageError(
+            f"the optimizer's {field} for {name} is neither one number nor split as that weight is, so it could not "
+            "be resumed. Use this optimizer with parallel.tensor=1 and parallel.shard=none."
+        )
+    return _WHOLE

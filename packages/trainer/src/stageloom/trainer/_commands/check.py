@@ -15,12 +15,8 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     Example:
       stageloom check examples/quickstart.yaml parallel.pipeline=4 pipeline.schedule=1f1b
     """
-    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.trainer import CommandTrainer
 
-    job = prepare_job(*file_and_settings(config, overrides))
-
-    from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._train.check import check_rank
-
-    if not launch(check_rank, job, ranks=job.config.parallel.ranks):
+    if not CommandTrainer(load_config(*file_and_settings(config, overrides))).check():
         raise typer.Exit(1)

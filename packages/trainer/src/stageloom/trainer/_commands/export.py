@@ -44,8 +44,9 @@ def export(
         raise UsageError(f"{run} is not a folder; name a run's folder, which is its run.dir")
 
     from stageloom.precision import Policy
-    from stageloom.trainer._export import export as exporting
+    from stageloom.trainer._export.writers import ExportOptions
+    from stageloom.trainer._workflows import export as exporting
 
-    options = exporting.ExportOptions(apart, Policy(name).dtype if name else None, base, shard_bytes, step)
+    options = ExportOptions(apart, Policy(name).dtype if name else None, base, shard_bytes, step)
     notes, code = exporting.export(run, out, options)
     typer.echo(printable("\n".join([*notes, f"Wrote {out}. Load it with", f"  {code}"])))

@@ -79,13 +79,12 @@ def check(
     job = _prepare(config, overrides, plot)
 
     from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._model.sizes import at_width, resized
     from stageloom.trainer._workflows.mup.check import CoordCheckRequest, check_rank, on_one_rank
 
     jobs = {}
     for width in chosen or [(job.config.mup.base_width or 64) * times for times in (1, 2, 4, 8)]:
-        size = at_width(job, width, grow)
-        jobs[width] = on_one_rank(resized(job, size._replace(layers=min(size.layers, layers))), rate)
+        size = grid.at_width(job, width, grow)
+        jobs[width] = on_one_rank(job.resized(size._replace(layers=min(size.layers, layers))), rate)
     result = launch(check_rank, CoordCheckRequest(jobs, steps, seeds, tolerance), ranks=1)
     typer.echo(str(result))
     if job.config.mup.base_width is None:
@@ -134,24 +133,23 @@ def sweep(
         raise UsageError("this sweep needs muP: set mup.base_width and mup.base_heads to the smallest model's sizes")
 
     from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._model.sizes import at_width, resized, size_of
     from stageloom.trainer._train.auto.resolve import resolve
     from stageloom.trainer._workflows.mup import curves
     from stageloom.trainer._workflows.mup.sweep import MUP, plan_trials, sweep_folder, sweep_rank
 
-    target = size_of(job) if target_width is None else at_width(job, target_width, grow)
-    if job.config.model.name and target != size_of(job):
+    target = job.model.size() if target_width is None else grid.at_width(job, target_width, grow)
+    if job.config.model.name and target != job.model.size():
         raise UsageError("model.name fixes the model's width, so leave --target-width out and name the large model")
-    resized(job, target)  # Refuses now what could not be printed at the end.
+    job.resized(target)  # Refuses now what could not be printed at the end.
     sizes = [
-        at_width(job, width, grow)._replace(layers=depth)
+        grid.at_width(job, width, grow)._replace(layers=depth)
         for width in chosen or [(mup.base_width or 0) * times for times in (1, 2, 4)]
         for depth in depths or [mup.base_layers or target.layers]
     ]
     if mup.base_width and mup.base_layers is None and len(depths or ()) > 1:
         raise UsageError("a sweep over depths needs mup.base_layers, such as the smallest of them")
     # The layout is planned for the largest of the models that are trained.
-    *smaller, largest = (resized(job, size) for size in sorted(sizes))
+    *smaller, largest = (job.resized(size) for size in sorted(sizes))
     chosen_for = resolve(largest, smaller).config
     job = replace(job, config=replace(job.config, parallel=chosen_for.parallel, precision=chosen_for.precision))
     trials = list(plan_trials(job, sizes, rates, seeds, compare))
@@ -177,16 +175,17 @@ def show(config: ConfigFile, overrides: Overrides = None) -> None:
       stageloom mup show examples/mup.yaml model.hidden_size=1024 model.num_attention_heads=64
     """
     from stageloom.trainer._train.job import read_job
+    from stageloom.trainer._train.load import load_config
 
-    job = read_job(*file_and_settings(config, overrides), weights=False)
+    job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
     if job.config.mup.base_width is None:
         raise UsageError("the config does not use muP; set mup.base_width and mup.base_heads")
 
     from stageloom.precision import Policy
     from stageloom.trainer._mup.scaling import describe_scaling
-    from stageloom.trainer._train.pipeline.build import build_blocks
+    from stageloom.trainer._train.pipeline.blocks import build_blocks
 
-    typer.echo(describe_scaling(job, build_blocks(job, Policy())[0]))
+    typer.echo(describe_scaling(build_blocks(job, Policy())[0]))
 
 
 def _growth(grow: str | None) -> str | None:
@@ -199,8 +198,9 @@ def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> Job
 
     from stageloom.trainer._run.folder import check_writable
     from stageloom.trainer._train.job import read_job
+    from stageloom.trainer._train.load import load_config
 
-    job = read_job(*file_and_settings(config, overrides), weights=False)
+    job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:
         raise UsageError("pretrained weights have only one width; set model.from_scratch=true to use the architecture")
     check_writable(job.config.run.folder)

@@ -28,23 +28,24 @@ def prepare(
     """
     from rich.console import Console
 
-    from stageloom.trainer._data.config import Task
     from stageloom.trainer._data.megatron.stores import check_prefix, write_store
-    from stageloom.trainer._data.prepare import prepare_data
     from stageloom.trainer._data.preview import LEGEND, preview
-    from stageloom.trainer._model.revisions import pin_revisions
     from stageloom.trainer._text import printable
+    from stageloom.trainer._train import parts
     from stageloom.trainer._train.load import load_config
 
     settings = load_config(*file_and_settings(config, overrides))
     prefix = megatron and check_prefix(megatron)
-    pin_revisions(settings)
-    data = prepare_data(settings)
+    parts.pin_commits(settings)
+    objective = parts.build_objective(settings)
+    data = parts.prepare_tokens(settings, objective)
     tokenizer, store = data.tokenizer, data.train.store
-    written = write_store(store, prefix, tokenizer.vocabulary, Task(settings.objective.kind)) if prefix else []
+    written = (
+        write_store(store, prefix, tokenizer.vocabulary, objective.task(settings.objective.kind)) if prefix else []
+    )
     rows = {
         "tokenizer": [f"{tokenizer.name}, {tokenizer.vocabulary:,} tokens"],
-        "data": data.describe(),
+        "data": list(data.lines),
         "cache": [str(store.entry.folder)],
         "wrote": [str(file) for file in written],
     }

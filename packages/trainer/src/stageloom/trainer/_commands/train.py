@@ -26,15 +26,8 @@ def train(
       torchrun --standalone --nproc-per-node 2 -m stageloom.trainer train examples/dpo.yaml
     """
     from stageloom.trainer._config.trees import escaped
-    from stageloom.trainer._run.folder import check_writable
-    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.trainer import CommandTrainer
 
     file, settings = file_and_settings(config, overrides)
-    job = prepare_job(file, [*settings, f"pipeline.plan={escaped(str(plan))}"] if plan else settings)
-    check_writable(job.config.run.folder)
-
-    # Importing these takes seconds, so every mistake that can be caught without them is caught above.
-    from stageloom.trainer._train.loop import train_rank
-    from stageloom.trainer._train.recovery.supervisor import run_supervised
-
-    run_supervised(train_rank, job)
+    CommandTrainer(load_config(file, [*settings, f"pipeline.plan={escaped(str(plan))}"] if plan else settings)).fit()

@@ -4,13 +4,11 @@ import hashlib
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stageloom.trainer._data.microbatch import Microbatch
-from stageloom.trainer._data.split import Split
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._data.base import Split
 
 if TYPE_CHECKING:
     import torch
@@ -22,50 +20,55 @@ _LONGEST_TABLE = 1 << 20
 class TrainingBatches:
     """A new shuffle of all the examples for each epoch. Steps can be asked for in any order."""
 
-    def __init__(self, split: Split, config: Config, device: "torch.device", *, offset: int = 0) -> None:
+    def __init__(
+        self, split: Split, device: "torch.device", *, batch: int, micro_batch: int, seed: int, offset: int = 0
+    ) -> None:
         """`offset` moves the whole order, for a run that was resumed with another batch size."""
-        self._offset = offset
-        # A replica uses only some of a step's microbatches, and the Pipeline moves those to the device.
-        self._split, self._device = split, device if config.parallel.data == 1 else type(device)("cpu")
-        self._batch, self._micro_batch = config.train.global_batch, config.train.micro_batch
-        self._seed = config.run.seed
-        self._epoch = 0
-        self._order = shuffle(len(split), self._seed, 0)
+        self.split, self.batch, self.micro_batch = split, batch, micro_batch
+        self._device, self._seed, self._offset = device, seed, offset
+        self._epoch, self._order = 0, shuffle(len(split), seed, 0)
 
-    def at(self, step: int) -> list[Microbatch]:
+    def at(self, step: int, device: "torch.device | None" = None) -> list[Any]:
         """The microbatches of this step, counted from 1."""
-        return self._split.microbatches(self.examples(step), self._micro_batch, self._device)
+        examples, drawn = self.examples(step), self.consumed(step - 1)
+        return self.split.microbatches(examples, self.micro_batch, device or self._device, drawn)
 
-    def prefetched(self, steps: range) -> Generator[list[Microbatch], None, None]:
+    def prefetched(self, steps: range) -> Generator[list[Any], None, None]:
         """Each step's microbatches. A thread builds the next ones meanwhile, and never touches the device."""
         import torch
 
-        def on_host(step: int) -> list[Microbatch]:
-            return self._split.microbatches(self.examples(step), self._micro_batch, torch.device("cpu"))
+        if not self.split.prefetches:
+            yield from map(self.at, steps)
+            return
 
-        def moved(microbatch: Microbatch) -> Microbatch:
-            tensors = {key: each.to(self._device) for key, each in microbatch.items() if isinstance(each, torch.Tensor)}
-            return cast("Microbatch", {**microbatch, **tensors})
+        def moved(microbatch: dict[str, Any]) -> dict[str, Any]:
+            return microbatch | {key: t.to(self._device) for key, t in microbatch.items() if torch.is_tensor(t)}
 
         with ThreadPoolExecutor(1, "stageloom-data") as pool:
-            building = [pool.submit(on_host, step) for step in steps[:1]]
+            building = [pool.submit(self.at, step, torch.device("cpu")) for step in steps[:1]]
             for step in steps:
                 microbatches = [moved(each) for each in building.pop().result()]
                 if step + 1 in steps:
-                    building.append(pool.submit(on_host, step + 1))
+                    building.append(pool.submit(self.at, step + 1, torch.device("cpu")))
                 yield microbatches
+
+    def restarted(self) -> "TrainingBatches":
+        """The order from its very first example."""
+        return TrainingBatches(
+            self.split, self._device, batch=self.batch, micro_batch=self.micro_batch, seed=self._seed
+        )
 
     def examples(self, step: int) -> list[int]:
         return [self._example(position) for position in range(self.consumed(step - 1), self.consumed(step))]
 
     def consumed(self, step: int) -> int:
         """How many examples have been used when this step ends."""
-        return self._offset + step * self._batch
+        return self._offset + step * self.batch
 
     def _example(self, position: int) -> int:
-        epoch, index = divmod(position, len(self._split))
+        epoch, index = divmod(position, len(self.split))
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, shuffle(len(self._split), self._seed, epoch)
+            self._epoch, self._order = epoch, shuffle(len(self.split), self._seed, epoch)
         return int(self._order(index))
 
 

@@ -3,9 +3,12 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range, choose, user_path
+from stageloom.trainer._config.load import not_a_key
+from stageloom.trainer._user_code import is_named
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
 #: The parts of a record, each with the column names that it is known by, the likeliest first.
@@ -39,9 +42,13 @@ USUAL_LENGTH, LONGEST = 128, 1 << 22
 
 @dataclass
 class DataConfig:
+    """The `data` section."""
+
     path: str = ""
+    function: str | None = None
     sequence_length: int | None = None
     held_out_path: str | None = None
+    held_out_function: str | None = None
     format: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -55,6 +62,8 @@ class DataConfig:
     too_long: str = "truncate"
     skip_bad_records: bool = False
     cache_dir: str | None = None
+    #: The Trainer's Datasets, in place of the functions'.
+    given: Any = not_a_key()
 
     @property
     def length(self) -> int:
@@ -65,6 +74,11 @@ class DataConfig:
         for key, value in vars(self).items():
             if isinstance(value, str) and not value.strip() and (value or key != "path"):
                 raise UsageError(f"data.{key} is empty; give it a value, or leave it out")
+        for key, name in (("function", self.function), ("held_out_function", self.held_out_function)):
+            if name and not is_named(name):
+                raise UsageError(f"data.{key}={name} must be FILE.py:FUNCTION or MODULE:FUNCTION")
+        if (self.function or self.held_out_function) and (self.path or self.held_out_path or self.held_out_split):
+            raise UsageError("data.function and data.held_out_function take the place of the paths; leave those out")
         check_range("data.sequence_length", self.length, 1, LONGEST)
         self.format = self.format and choose("data.format", self.format, FORMATS)
         self.special_tokens = choose("data.special_tokens", self.special_tokens, ("text", "parse"))
@@ -79,27 +93,40 @@ def cache_folder(named: str | None) -> Path:
     return user_path(named or os.environ.get("STAGELOOM_CACHE") or f"{home}/stageloom")
 
 
+class ExampleFormat(Protocol):
+    """Stores and batches records in a way of its own, in place of rows for a decoder."""
+
+    def cache_key(self) -> object: ...
+
+    def check(self, facts: dict[str, Any], path: str) -> None:
+        """Refuse the training store with these facts, if it cannot serve."""
+
+    def writer(self, folder: Path, vocabulary: int) -> Any:
+        """A StoreWriter."""
+
+    def encoder(self, writer: Any, tokenizer: Any, config: DataConfig, task: "Task") -> Any:
+        """It has the members of a RecordEncoder."""
+
+    def split(self, *fields: Any) -> Any:
+        """A TokenSplit, from that class's fields."""
+
+
 @dataclass(frozen=True)
 class Task:
-    """What `objective.kind` asks of the data."""
+    """What an objective asks of the data."""
 
+    #: objective.kind, for messages.
     kind: str
-    #: Whether each example is a source and a target, for an encoder-decoder.
-    seq2seq: bool = False
-    #: How many classes its label may have, or 0 if labels are not read.
-    classes: int = 0
+    #: Every token of a `text` is learnt, the `answers` to prompts are, or `pairs` of answers are compared.
+    records: str
+    #: Whether a row's last token is an input, since a score is read there.
+    scored: bool = False
+    format: ExampleFormat | None = None
 
     @property
     def rows(self) -> int:
         """In an example."""
-        return 1 if self.kind in ("pretrain", "sft") else 2
+        return 2 if self.records == "pairs" else 1
 
-    @property
-    def scored(self) -> bool:
-        """Whether a row's last token is an input, since a score is read there."""
-        return self.kind == "orm"
-
-    @property
-    def packs(self) -> bool:
-        """Unless data.packing says otherwise."""
-        return self.kind == "pretrain" and not self.seq2seq
+    def packs(self, config: DataConfig) -> bool:
+        return self.records == "text" and not self.format if config.packing is None else config.packing

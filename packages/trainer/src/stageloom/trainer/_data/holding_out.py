@@ -9,10 +9,9 @@ import numpy as np
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.rows import DocumentRows, Examples, ListedRows, Row, Windows, cut, pack, write_plan
-from stageloom.trainer._data.split import Split
+from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._data.stores.cache import Cache, digest
 from stageloom.trainer._data.stores.store import SAME_RECORD, Store
-from stageloom.trainer._latent.data import Seq2seqSplit
 from stageloom.trainer._text import counted
 
 
@@ -26,7 +25,7 @@ class HeldOutSplitter:
     #: What a token is called.
     unit: str
 
-    def divide(self, store: Store, held_out_tokens: int) -> tuple[Split, Split | None]:
+    def divide(self, store: Store, held_out_tokens: int) -> tuple[TokenSplit, TokenSplit | None]:
         """Hold out the end: about as many tokens as were asked for, but no more than a tenth."""
         everything = self._everything(store)
         if not held_out_tokens:
@@ -45,7 +44,7 @@ class HeldOutSplitter:
         held_out = self._split(store, everything[at:]) if everything[at:] else None
         return train, held_out or None
 
-    def whole(self, store: Store) -> Split:
+    def whole(self, store: Store) -> TokenSplit:
         return self._split(store, self._everything(store))
 
     def _everything(self, store: Store) -> range:
@@ -61,9 +60,9 @@ class HeldOutSplitter:
         # A lone record is trained on.
         return at or store.documents
 
-    def _split(self, store: Store, part: range, *, training: bool = False) -> Split:
+    def _split(self, store: Store, part: range, *, training: bool = False) -> TokenSplit:
         length = self.config.length
-        packed = self.task.packs if self.config.packing is None else self.config.packing
+        packed = self.task.packs(self.config)
         key = [store.entry.facts["content"], part.start, part.stop, length, packed]
         plan = partial(self._plan, key, store, part)
         examples: Examples
@@ -76,9 +75,8 @@ class HeldOutSplitter:
             examples = plan(pack) if packed else DocumentRows(store, part, self.task.rows, self.task.scored)
             size = counted(len(part) // self.task.rows, "pair" if self.task.rows == 2 else "example")
             size += f" in {counted(len(examples), 'packed row')}" if packed else ""
-        return (Seq2seqSplit if self.task.seq2seq else Split)(
-            store, examples, digest([*key, training, self.task.scored]), size
-        )
+        build: Callable[..., TokenSplit] = self.task.format.split if self.task.format else TokenSplit
+        return build(store, examples, digest([*key, training, self.task.scored]), size)
 
     def _plan(
         self, key: object, store: Store, part: range, rows: Callable[[Store, range, int], Iterator[Row]]

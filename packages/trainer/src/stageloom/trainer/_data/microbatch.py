@@ -19,11 +19,6 @@ class Microbatch(TypedDict):
     labels: "Tensor"
     #: Only when some row holds several documents. It restarts at 0 with each, and with the padding.
     position_ids: NotRequired["Tensor"]
-    #: Only for an encoder-decoder: what the encoder reads, true where that is not padding, and each row's class or -1.
-    source_ids: NotRequired["Tensor"]
-    source_mask: NotRequired["Tensor"]
-    class_labels: NotRequired["Tensor"]
-
     # The rest is on the host, so that reading it never waits for the device.
     #: For each row, how many inputs each of its documents has.
     lengths: tuple[tuple[int, ...], ...]

@@ -6,7 +6,7 @@ from itertools import groupby
 from rich.text import Text
 
 from stageloom.trainer._data.rows import Span
-from stageloom.trainer._data.split import Split
+from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._data.stores.store import ANSWER
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 from stageloom.trainer._text import counted, printable
@@ -16,7 +16,7 @@ LEGEND = "Tokens between [[ and ]] are learnt."
 _LOOK_BACK = 8
 
 
-def preview(split: Split, example: int, tokenizer: Tokenizer) -> Iterator[Text]:
+def preview(split: TokenSplit, example: int, tokenizer: Tokenizer) -> Iterator[Text]:
     """A heading and a text for each document of the example."""
     rows = split.examples.rows(example)
     for side, row in zip(("",) if len(rows) == 1 else (", chosen", ", rejected"), rows, strict=True):
@@ -27,7 +27,7 @@ def preview(split: Split, example: int, tokenizer: Tokenizer) -> Iterator[Text]:
             yield _marked(tokens, learnt, tokenizer)
 
 
-def _learnt(split: Split, span: Span) -> list[bool]:
+def _learnt(split: TokenSplit, span: Span) -> list[bool]:
     marks = split.store.marks
     return [False, *(marks is None or bool(marks[at] == ANSWER) for at in range(span.start + 1, span.stop))]
 

@@ -1,12 +1,14 @@
-"""The training or the held-out examples, as microbatches."""
+"""Tokenised examples, as microbatches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stageloom.trainer._data.base import Split
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
 from stageloom.trainer._data.rows import Examples, Row
 from stageloom.trainer._data.stores.store import ANSWER, Store
@@ -14,12 +16,16 @@ from stageloom.trainer._data.stores.store import ANSWER, Store
 if TYPE_CHECKING:
     import torch
 
+_NEARLY = 0.95
+
 
 @dataclass(frozen=True)
-class Split:
+class TokenSplit(Split):
+    """Rows of a store's tokens, padded on the right."""
+
+    prefetches = True
     store: Store
     examples: Examples
-    #: Changes whenever any example, or their order, does.
     fingerprint: str
     #: Its size in words, such as `12 pairs`.
     size: str
@@ -27,20 +33,28 @@ class Split:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def microbatches(self, examples: Sequence[int], micro_batch: int, device: "torch.device") -> list[Microbatch]:
-        """The last one is short if `micro_batch` does not divide the number of examples."""
-        starts = range(0, len(examples), micro_batch)
-        return [self._microbatch(examples[start : start + micro_batch], device) for start in starts]
+    def microbatch(self, examples: Sequence[int], device: "torch.device", drawn: int = 0) -> Microbatch:
+        return self._microbatch(examples, device)
 
-    def sweep(self, batch: int, micro_batch: int, device: "torch.device") -> Iterator[list[Microbatch]]:
-        """Every example once, in order, `batch` at a time."""
-        examples = range(len(self))
-        for start in examples[::batch]:
-            yield self.microbatches(examples[start : start + batch], micro_batch, device)
+    def largest(self, rows: int, device: "torch.device") -> Microbatch:
+        """The longest example in every row, with a label on its prompt too."""
+        return self._microbatch([self.examples.widest()] * rows, device, masked=False)
 
-    def largest(self, micro_batch: int, device: "torch.device") -> Microbatch:
-        """A worst case for memory: the longest example in every row, with a label on its prompt too."""
-        return self._microbatch([self.examples.widest()] * micro_batch, device, masked=False)
+    def tokens(self, microbatch: Microbatch) -> int:
+        return sum(map(sum, microbatch["lengths"]))
+
+    def extent(self, microbatch: Microbatch) -> tuple[int, int]:
+        rows, length = microbatch["input_ids"].shape
+        return rows, length
+
+    def typical(self, examples: Sequence[int], rows: int) -> Sequence[int] | None:
+        import torch
+
+        first, largest = self.microbatches(examples, rows, host := torch.device("cpu")), self.largest(rows, host)
+        mean = fmean(each["input_ids"].numel() for each in first)
+        typical: Microbatch = min(first, key=lambda each: abs(each["input_ids"].numel() - mean))
+        is_full = mean >= _NEARLY * largest["input_ids"].numel() and typical["tokens"] >= _NEARLY * largest["tokens"]
+        return None if is_full else typical["examples"]
 
     def _microbatch(self, examples: Sequence[int], device: "torch.device", *, masked: bool = True) -> Microbatch:
         # Data is prepared, and mistakes in it are reported, without the seconds that this import takes.

@@ -17,11 +17,13 @@ from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import MANIFEST as CHECKPOINT_MANIFEST
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.parts import read_parts
-from stageloom.trainer._config.trees import escaped
-from stageloom.trainer._export.description import describe, tokenizer_folder
+from stageloom.trainer._export.description import tokenizer_folder
 from stageloom.trainer._export.saved import MANIFEST, SavedWeights, check_description, read_manifest
 from stageloom.trainer._model import weights
-from stageloom.trainer._run.folder import CHECKPOINTS, CONFIG, TOKENIZER, WEIGHTS
+from stageloom.trainer._run.folder import CHECKPOINTS, TOKENIZER, WEIGHTS
+
+#: Describes a run's model from its config. It is given the run's folder and the checkpoint's.
+Rebuild = Callable[[Path, Path], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,12 @@ class _Masters(weights.WeightFiles):
         return whole
 
 
-def open_saved(path: Path, step: int | None = None) -> SavedWeights:
+def open_saved(path: Path, step: int | None = None, rebuild: Rebuild | None = None) -> SavedWeights:
     """`path` is a run's folder, or its weights or one of its checkpoints."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder; name a run's folder, which is its run.dir")
     problems: list[str] = []
-    for attempt in _attempts(path, step):
+    for attempt in _attempts(path, step, rebuild):
         try:
             return replace(attempt(), passed_over=tuple(problems))
         except DamagedError as error:
@@ -71,9 +73,9 @@ def open_saved(path: Path, step: int | None = None) -> SavedWeights:
     )
 
 
-def _attempts(path: Path, step: int | None) -> Iterator[Callable[[], SavedWeights]]:
+def _attempts(path: Path, step: int | None, rebuild: Rebuild | None) -> Iterator[Callable[[], SavedWeights]]:
     if (path / CHECKPOINT_MANIFEST).exists() and (place := path.resolve()).parent.name == CHECKPOINTS:
-        yield partial(_from_checkpoint, place.parents[1], place)
+        yield partial(_from_checkpoint, place.parents[1], place, rebuild)
         return
     run, final = (path.resolve().parent, path) if (path / MANIFEST).exists() else (path, path / WEIGHTS)
     checkpoints = CheckpointManager(run)
@@ -81,7 +83,7 @@ def _attempts(path: Path, step: int | None) -> Iterator[Callable[[], SavedWeight
     if step is not None and not folders:
         kept = ", ".join(map(str, reversed(checkpoints.steps()))) or "none"
         raise UsageError(f"{run} has no checkpoint of step {step}; it has {kept}")
-    attempts = [partial(_from_checkpoint, run, folder) for folder in folders]
+    attempts = [partial(_from_checkpoint, run, folder, rebuild) for folder in folders]
     if step is None and (final / MANIFEST).exists():
         # Weights without checksums are also without their masters, and the last checkpoint has both.
         is_first_form = _lacks_checksums(final) and final.resolve() == (run / WEIGHTS).resolve()
@@ -96,13 +98,13 @@ def _lacks_checksums(final: Path) -> bool:
         return False
 
 
-def _from_checkpoint(run: Path, folder: Path) -> SavedWeights:
+def _from_checkpoint(run: Path, folder: Path, rebuild: Rebuild | None) -> SavedWeights:
     try:
         checkpoint = Checkpoint.read(folder)
         checkpoint.verify()
     except DamagedError as error:
         raise DamagedError(f"{folder} is damaged: {error}") from None
-    description = checkpoint.about.get("description") or _first_description(run, checkpoint)
+    description = checkpoint.about.get("description") or _first_description(run, checkpoint, rebuild)
     files = description.get("tokenizer_files")
     tokenizer = tokenizer_folder(run, files) if files else run / WEIGHTS / TOKENIZER
     check_description(description, folder / CHECKPOINT_MANIFEST)
@@ -111,25 +113,19 @@ def _from_checkpoint(run: Path, folder: Path) -> SavedWeights:
     return saved
 
 
-def _first_description(run: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+def _first_description(run: Path, checkpoint: Checkpoint, rebuild: Rebuild | None) -> dict[str, Any]:
     """Release 0.1.0 described the model only when a run finished. Otherwise it is built again from the config."""
     config = checkpoint.about["config"]
-    model, floats = config["model"], {d for key, d in checkpoint.dtypes().items() if key.startswith("model.")}
+    model, floats = (
+        config["model"],
+        {each.dtype for key, each in checkpoint.index().items() if key.startswith("model.")},
+    )
     if (run / WEIGHTS / MANIFEST).exists() and _lacks_checksums(run / WEIGHTS):
         facts = {
             "dtypes": [str(dtype).removeprefix("torch.") for dtype in floats if dtype.is_floating_point],
             "from_scratch": not model["function"] and (not model["name"] or model["from_scratch"]),
         }
         return read_manifest(run / WEIGHTS) | facts
-    if model["function"] or config["hiddens"]["classes"]:
-        raise UsageError(
-            f"{checkpoint.folder} does not describe its model, and building that would run code which the run names. "
-            "Resume the run for one more step, and export then."
-        )
-    from stageloom.trainer._precision.build import build_policy
-    from stageloom.trainer._train.job import read_job
-    from stageloom.trainer._train.pipeline.build import build_blocks
-
-    job = read_job(run / CONFIG, [f"run.dir={escaped(str(run))}"])
-    built, _ = build_blocks(job, build_policy(job.config.precision))
-    return describe(built, job.data.tokenizer, run)
+    if rebuild is None:
+        raise UsageError(f"{checkpoint.folder} does not describe its model. `stageloom export` can use it.")
+    return rebuild(run, checkpoint.folder)

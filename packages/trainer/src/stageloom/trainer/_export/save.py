@@ -22,12 +22,12 @@ from stageloom.trainer._distributed.shards import whole
 from stageloom.trainer._export.description import describe, names_of
 from stageloom.trainer._export.saved import MANIFEST, VERSION, digest
 from stageloom.trainer._files import write_whole
-from stageloom.trainer._model.build import Model
+from stageloom.trainer._model.model import Model
 from stageloom.trainer._run.folder import TOKENIZER, WEIGHTS
 
 
 def save_weights(
-    pipe: Pipeline, model: Model, tokenizer: Tokenizer, run: Path, masters: Iterable[tuple[Tensor, Tensor]] = ()
+    pipe: Pipeline, model: Model, tokenizer: Tokenizer | None, run: Path, masters: Iterable[tuple[Tensor, Tensor]] = ()
 ) -> Path:
     """Every rank calls this. A parameter's master is saved in its place, and under LoRA the frozen ones are not."""
     folder, rank = run / WEIGHTS, dist.get_rank() if dist.is_initialized() else 0

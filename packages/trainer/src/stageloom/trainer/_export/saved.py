@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.manifest import DamagedError
 from stageloom.trainer._checkpoint.parts import checksum
-from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.hub import read_json
 from stageloom.trainer._model.weights import DTYPES, WeightFiles, is_file_name, open_tensors
 from stageloom.trainer._run.folder import TOKENIZER
@@ -27,6 +27,8 @@ _WITHIN = re.compile(r"(\w+/)?\w[\w.-]*")
 
 @dataclass(frozen=True)
 class SavedWeights:
+    """A step's weights, and what describes them."""
+
     manifest: dict[str, Any]
     tensors: WeightFiles
     tokenizer: Path
@@ -57,6 +59,18 @@ class SavedWeights:
         """Those that the run computed with. The weights here may be wider."""
         stored = {DTYPES.get(entry.dtype) for entry in self.tensors.entries.values()}
         return {_FLOATS[name] for name in self.manifest.get("dtypes", ())} or {*filter(None, stored)} or {torch.float32}
+
+
+@torch.no_grad()
+def load_weights(blocks: Any, folder: Path) -> None:
+    """Copy a run's final weights into the user's blocks that it began from."""
+    saved = SavedWeights.read(folder)
+    model = blocks if isinstance(blocks, nn.Module) else nn.ModuleList(blocks)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        entry = saved.tensors.entries.get(name)
+        # A reward model's score has taken the last block's place.
+        if entry and not tensor.is_meta and entry.shape == tensor.shape:
+            tensor.copy_(saved.tensors.read(name))
 
 
 def digest(manifest: Mapping[str, Any]) -> str:
@@ -109,12 +123,10 @@ def _has_dtypes(manifest: dict[str, Any]) -> bool:
 
 def _has_model(manifest: dict[str, Any]) -> bool:
     match manifest:
-        case {"head": "lm", "hiddens": dict(), "config": {"model_type": "t5"}}:
-            return True
         case {"head": "lm" | "score", "function": str()}:
-            return "hiddens" not in manifest
-        case {"head": "lm" | "score", "config": {"model_type": str(kind)}}:
-            return kind in FAMILIES and not {"hiddens", "function"} & set(manifest)
+            return "config" not in manifest
+        case {"head": "lm" | "score", "config": {"model_type": str()}}:
+            return "function" not in manifest
     return False
 
 
@@ -122,7 +134,7 @@ def _has_tokens(manifest: dict[str, Any]) -> bool:
     match manifest:
         case {"end_token_ids": [_, *_] as ends, "pad_token_id": pad}:
             return all(type(token) is int and 0 <= token < 1 << 31 for token in (*ends, 0 if pad is None else pad))
-    return False
+    return "function" in manifest and manifest.get("tokenizer_files") == {}
 
 
 def _has_adapters(manifest: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from stageloom.hiddens import HiddensBlock, HiddensModule
 from stageloom.trainer._data.microbatch import Microbatch
+from stageloom.trainer._latent.data import PairMicrobatch
 from stageloom.trainer._model.heads import HeadBlock
 
 Encoding = tuple[Tensor, Tensor | None]
@@ -26,7 +27,7 @@ class SourceEmbedding(nn.Module):
         super().__init__()
         self.shared, self.dropout = model.shared, model.encoder.dropout
 
-    def forward(self, microbatch: Microbatch) -> Encoding:
+    def forward(self, microbatch: PairMicrobatch) -> Encoding:
         return self.dropout(self.shared(microbatch["source_ids"])), None
 
 
@@ -35,7 +36,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         self.attention, self.feed_forward = block.layer
 
-    def forward(self, state: Encoding, batch: Microbatch) -> Encoding:
+    def forward(self, state: Encoding, batch: PairMicrobatch) -> Encoding:
         hidden, bias = state
         bias = _position_bias(self.attention, hidden) if bias is None else bias
         scores = bias.where(batch["source_mask"][:, None, None], -torch.inf)
@@ -48,7 +49,7 @@ class LatentBlock(nn.Module):
         self.norm, self.dropout = model.encoder.final_layer_norm, model.encoder.dropout
         self.bottleneck, self.projection = HiddensBlock(hiddens), projection
 
-    def forward(self, state: Encoding, batch: Microbatch) -> tuple[Tensor, Tensor]:
+    def forward(self, state: Encoding, batch: PairMicrobatch) -> tuple[Tensor, Tensor]:
         latent, mask = self.bottleneck((self.dropout(self.norm(state[0])), batch["source_mask"]), batch)
         return self.projection(latent), mask > 0
 
@@ -59,7 +60,7 @@ class TargetEmbedding(nn.Module):
         self.shared, self.dropout = model.shared, model.decoder.dropout
         self._start = model.config.decoder_start_token_id
 
-    def forward(self, latent: tuple[Tensor, Tensor], batch: Microbatch) -> Decoding:
+    def forward(self, latent: tuple[Tensor, Tensor], batch: PairMicrobatch) -> Decoding:
         inputs = batch["input_ids"].clone()
         inputs[:, 0] = self._start
         return self.dropout(self.shared(inputs)), None, *latent

@@ -2,21 +2,24 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range, choose
-
-if TYPE_CHECKING:
-    from stageloom.trainer._train.schema import Config
+from stageloom.trainer._data.config import DataConfig
+from stageloom.trainer._model.config import ModelConfig
+from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._user_code import is_named
 
 _NAME = re.compile(r"[\w-]+")
 _MOST_CLASSES = 1 << 31
-_NO_MARGIN = "it compares two answers' likelihoods or scores, and a latent model has neither, only a sampled bound"
+_NO_MARGIN = "a latent model learns to reconstruct, and has no likelihood or score, only a sampled bound"
 
 
 @dataclass
 class HiddensConfig:
+    """The `hiddens` section."""
+
     transform: dict[str, Any] = field(default_factory=dict)
     loss: dict[str, Any] = field(default_factory=dict)
     enc_output_name: str = "hiddens"
@@ -49,30 +52,29 @@ class HiddensConfig:
                 if not isinstance(options.get("cls_name"), str):
                     raise UsageError(f"hiddens.{kind}.{name} has no cls_name. The entries are {', '.join(entries)}.")
         for name, source in self.classes.items():
-            if not isinstance(source, str) or not all(source.rpartition(":")):
+            if not isinstance(source, str) or not is_named(source):
                 raise UsageError(f"hiddens.classes.{name}={source} must be FILE.py:CLASS or MODULE:CLASS")
 
-    def check_run(self, config: "Config") -> None:
+    def check_run(self, model: ModelConfig, data: DataConfig, objective: ObjectiveConfig) -> None:
         """Refuse what cannot be combined with this section."""
         if not self.enabled:
             if changed := [key for key, usual in vars(HiddensConfig()).items() if getattr(self, key) != usual]:
                 raise UsageError(f"hiddens.{changed[0]} needs an entry under hiddens.transform or hiddens.loss")
-            if config.model.num_decoder_layers is not None:
+            if model.num_decoder_layers is not None:
                 raise UsageError("model.num_decoder_layers is for the T5 that a hiddens section trains; leave it out")
             return
-        model, objective = config.model, config.objective
         refusals = (
-            (f"objective.kind={objective.kind}", objective.compares_pairs, _NO_MARGIN),
+            (f"objective.kind={objective.kind}", objective.kind not in ("pretrain", "sft"), _NO_MARGIN),
             (
                 "model.function",
                 model.function,
                 "it is a T5 that the section trains. Your own blocks can use HiddensBlock",
             ),
             ("model.num_key_value_heads", model.num_key_value_heads and not model.name, "T5's heads share no keys"),
-            ("data.packing", config.data.packing, "each example has a latent, and so a row, of its own"),
+            ("data.packing", data.packing, "each example has a latent, and so a row, of its own"),
         )
         for key, is_set, reason in refusals:
             if is_set:
                 raise UsageError(f"{key} cannot be used with a hiddens section: {reason}. Leave one of them out.")
-        if config.data.length < 2:
+        if data.length < 2:
             raise UsageError("with a hiddens section, data.sequence_length must be at least 2: a token and the end")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stageloom.core import UsageError
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
 from stageloom.trainer._data.records.columns import Columns, Fields
@@ -17,7 +18,7 @@ from stageloom.trainer._data.records.messages import PARTS, is_learnt
 from stageloom.trainer._data.records.record import BadRecordError, lines_of, shown
 from stageloom.trainer._data.records.shapes import recognise
 from stageloom.trainer._data.records.values import is_missing
-from stageloom.trainer._data.split import Split
+from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import ANSWER, Marked, StoreWriter, map_array
 from stageloom.trainer._data.tokens.pieces import Piece, encode_pieces
@@ -31,6 +32,42 @@ _BATCH = 2048
 # No token is as long, so a text can be cut this early without changing the tokens that are kept.
 _CHARACTERS_A_TOKEN = 64
 Tokens = Sequence[int] | NDArray[Any]
+
+
+class PairMicrobatch(Microbatch):
+    """It adds what the encoder reads, true where that is not padding, and each row's class or -1."""
+
+    source_ids: "torch.Tensor"
+    source_mask: "torch.Tensor"
+    class_labels: "torch.Tensor"
+
+
+@dataclass(frozen=True)
+class Seq2seqFormat:
+    """A source and a target for each example."""
+
+    kind: str
+    #: How many classes its label may have, or 0 if labels are not read.
+    classes: int
+
+    def cache_key(self) -> object:
+        return {"kind": self.kind, "seq2seq": True, "classes": self.classes}
+
+    def check(self, facts: dict[str, Any], path: str) -> None:
+        if self.classes and not facts["labelled"]:
+            raise UsageError(
+                f"a loss under hiddens.loss reads classes, and no record of {path} has one. "
+                "Give the records a column called label, or name yours with data.columns=label:NAME."
+            )
+
+    def writer(self, folder: Path, vocabulary: int) -> "Seq2seqWriter":
+        return Seq2seqWriter(folder, vocabulary)
+
+    def encoder(self, writer: Any, tokenizer: Tokenizer, config: DataConfig, task: Task) -> "Seq2seqEncoder":
+        return Seq2seqEncoder(writer, tokenizer, config, task, self.classes)
+
+    def split(self, *fields: Any) -> "Seq2seqSplit":
+        return Seq2seqSplit(*fields)
 
 
 class Seq2seqWriter(StoreWriter):
@@ -55,7 +92,10 @@ class Seq2seqWriter(StoreWriter):
 class Seq2seqEncoder:
     """A line or a text is its own target. Under sft, a prompt is the source of its answer."""
 
-    def __init__(self, writer: Seq2seqWriter, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
+    def __init__(
+        self, writer: Seq2seqWriter, tokenizer: Tokenizer, config: DataConfig, task: Task, classes: int
+    ) -> None:
+        self._classes = classes
         self.statistics = DataStatistics()
         self.columns = Columns(config.columns)
         self._writer, self._tokenizer, self._config, self._task = writer, tokenizer, config, task
@@ -75,7 +115,7 @@ class Seq2seqEncoder:
         shape = recognise(fields, self._task)
         if reason := exclusion(fields, self._task, has_answers=not isinstance(shape, str)):
             return self.statistics.drop(reason)
-        label = self._label(fields.get("label")) if self._task.classes else UNLABELLED
+        label = self._label(fields.get("label")) if self._classes else UNLABELLED
         self.statistics.use(fields.used, fields.unused)
         if isinstance(shape, str):
             return self._add(shape, shape, label)
@@ -117,10 +157,8 @@ class Seq2seqEncoder:
             number = float(value)
         except (TypeError, ValueError, OverflowError):
             number = 0.5
-        if not number.is_integer() or number >= self._task.classes:
-            raise BadRecordError(
-                f"the label is {shown(value)}, and must be a number from 0 to {self._task.classes - 1}"
-            )
+        if not number.is_integer() or number >= self._classes:
+            raise BadRecordError(f"the label is {shown(value)}, and must be a number from 0 to {self._classes - 1}")
         return max(int(number), UNLABELLED)
 
 
@@ -134,18 +172,24 @@ def encode_texts(
 
 
 @dataclass(frozen=True)
-class Seq2seqSplit(Split):
+class Seq2seqSplit(TokenSplit):
+    """Gives PairMicrobatches."""
+
     @cached_property
     def _classes(self) -> NDArray[Any]:
         return map_array(self.store.entry.folder / "classes.bin", "<i4")
 
-    def largest(self, micro_batch: int, device: "torch.device") -> Microbatch:
+    def extent(self, microbatch: Any) -> tuple[int, int]:
+        rows, length = super().extent(microbatch)
+        return rows, max(length, microbatch["source_ids"].shape[1])
+
+    def largest(self, rows: int, device: "torch.device") -> Microbatch:
         """The longest source beside the longest target."""
         example = self.examples.widest()
         source, target, label = self._pair(example)
         longest = self.store.entry.facts["longest"]
         row = np.resize(source, longest[0]), np.resize(target, longest[1]), label
-        return pair_microbatch([row] * micro_batch, [example] * micro_batch, device)
+        return pair_microbatch([row] * rows, [example] * rows, device)
 
     def _microbatch(self, examples: Sequence[int], device: "torch.device", *, masked: bool = True) -> Microbatch:
         return pair_microbatch([self._pair(example) for example in examples], examples, device)
@@ -162,7 +206,7 @@ class Seq2seqSplit(Split):
 
 def pair_microbatch(
     rows: Sequence[tuple[Tokens, Tokens, int]], examples: Sequence[int], device: "torch.device"
-) -> Microbatch:
+) -> PairMicrobatch:
     """Each row is a source, a target and a class. The model puts its own start token in the first input's place."""
     import torch
 
@@ -170,7 +214,7 @@ def pair_microbatch(
     source_ids, labels = _padded(sources, IGNORED), _padded(targets, IGNORED)
     inputs = np.zeros_like(labels)
     inputs[:, 1:] = labels[:, :-1].clip(min=0)
-    return Microbatch(
+    return PairMicrobatch(
         input_ids=torch.from_numpy(inputs).to(device),
         labels=torch.from_numpy(labels).to(device),
         source_ids=torch.from_numpy(source_ids.clip(min=0)).to(device),

@@ -18,9 +18,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from stageloom.core import UsageError, get_backend
 from stageloom.hiddens import HiddensModule, get_registered_hiddens
 from stageloom.trainer._config.checks import check_range, user_path
-from stageloom.trainer._data.microbatch import IGNORED, Microbatch
+from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._data.tokens.pretrained import PretrainedTokenizer, open_pretrained
-from stageloom.trainer._latent.data import UNLABELLED, encode_texts, pair_microbatch
+from stageloom.trainer._latent.data import UNLABELLED, PairMicrobatch, encode_texts, pair_microbatch
 from stageloom.trainer._latent.module import build_hiddens
 from stageloom.trainer._latent.stored import StoredLatentModel
 from stageloom.trainer._latent.t5 import HIDDENS, PROJECTION, add_projection, empty_t5
@@ -135,13 +135,13 @@ class LatentModel:
             found += [row[keep].cpu() for row, keep in zip(losses, labels != IGNORED, strict=True)]
         return found
 
-    def _microbatch(self, texts: Sequence[str]) -> Microbatch:
+    def _microbatch(self, texts: Sequence[str]) -> PairMicrobatch:
         limit, end = self.sequence_length, self._tokenizer.eos_id
         encoded = encode_texts(self._tokenizer, texts, limit, parse_specials=self._parses)
         rows = [[*tokens[: limit - 1], end] for tokens in encoded]
         return pair_microbatch([(row, row, UNLABELLED) for row in rows], range(len(rows)), self._device)
 
-    def _transformed(self, batch: Microbatch) -> dict[str, Any]:
+    def _transformed(self, batch: PairMicrobatch) -> dict[str, Any]:
         mask = batch["source_mask"]
         hiddens = self._t5.encoder(input_ids=batch["source_ids"], attention_mask=mask).last_hidden_state
         return self._hiddens.apply_hidden_transforms({"hiddens": hiddens, "hiddens_mask": mask}, batch)

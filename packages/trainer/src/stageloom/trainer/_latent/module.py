@@ -1,6 +1,5 @@
 """From the `hiddens` section to the library's module."""
 
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -19,7 +18,7 @@ from stageloom.hiddens import (
     register_hidden_transform,
 )
 from stageloom.trainer._config.trees import escaped
-from stageloom.trainer._user_code import import_named
+from stageloom.trainer._user_code import blaming, import_named
 
 # These read the encoder's output unless they have an input_name, so their width need not be written.
 _SIZED = ("cond_gaussian", "vq", "fsq", "perceiver")
@@ -41,22 +40,14 @@ def build_hiddens(
 @contextmanager
 def blaming_the_config() -> Iterator[None]:
     """One message for the library's refusals, and for a failure in a user's class."""
-    try:
-        yield
-    except UsageError as error:
-        text = str(error)
-        joint = "." if text.startswith(("transform.", "loss.", "classes.")) else ": "
-        own = " Name a class of your own under hiddens.classes." * ("is not a registered" in text)
-        raise UsageError(f"hiddens{joint}{text}{own}") from None
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own_frames = [frame for frame in frames if not _is_library(frame.filename)]
-        where = f" at {own_frames[-1].filename}, line {own_frames[-1].lineno}" if own_frames else ""
-        raise UsageError(f"the hiddens section failed{where}: {type(error).__name__}: {error}") from None
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith("<") or any(part in file for part in ("/src/stageloom/", "-packages/", "/lib/python"))
+    with blaming("the hiddens section"):
+        try:
+            yield
+        except UsageError as error:
+            text = str(error)
+            joint = "." if text.startswith(("transform.", "loss.", "classes.")) else ": "
+            own = " Name a class of your own under hiddens.classes." * ("is not a registered" in text)
+            raise UsageError(f"hiddens{joint}{text}{own}") from None
 
 
 def _entry(kind: str, options: Mapping[str, Any], classes: Mapping[str, type | str], width: int) -> dict[str, Any]:

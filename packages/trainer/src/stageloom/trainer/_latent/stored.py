@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from stageloom.core import UsageError
 from stageloom.trainer._export.adapters import merged, open_base
 from stageloom.trainer._export.choosing import open_saved
-from stageloom.trainer._export.export import ExportOptions, cast
 from stageloom.trainer._export.rounding import choose_dtype
 from stageloom.trainer._export.saved import SavedWeights
 from stageloom.trainer._export.shards import write_shards, write_tensors
+from stageloom.trainer._export.writers import ExportOptions, cast
 from stageloom.trainer._latent.t5 import HIDDENS, PROJECTION, empty_t5, stored_keys
 from stageloom.trainer._model.hub import read_json
 from stageloom.trainer._model.weights import WeightFiles, weight_files
@@ -28,6 +28,8 @@ DESCRIPTION, WEIGHTS = "hiddens.json", "hiddens.safetensors"
 
 @dataclass(frozen=True)
 class StoredLatentModel:
+    """Its settings, and where its files are."""
+
     settings: dict[str, Any]
     hiddens: dict[str, Any]
     tensors: WeightFiles
@@ -56,6 +58,8 @@ class StoredLatentModel:
 
     @classmethod
     def of(cls, run: SavedWeights) -> "StoredLatentModel":
+        if not isinstance(run.manifest["hiddens"], dict) or run.manifest.get("config", {}).get("model_type") != "t5":
+            raise UsageError(f"{run.tensors.folder} is damaged: it does not describe its model")
         return cls(run.manifest["config"], run.manifest["hiddens"], run.tensors, run.tokenizer, run)
 
     def t5_weights(self, t5: nn.Module, base: str | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -79,14 +83,15 @@ def _is_whole(hiddens: dict[str, Any]) -> bool:
     return False
 
 
-def export_latent_model(saved: SavedWeights, folder: Path, options: ExportOptions) -> str:
-    """Returns why the T5 has its dtype. The hiddens module keeps its own, since a codebook needs fp32."""
+def write_latent_model(saved: SavedWeights, folder: Path, out: Path, options: ExportOptions) -> tuple[str, str]:
+    """The hiddens module keeps its own dtype, since a codebook needs fp32."""
     if options.adapters_apart:
         raise UsageError("peft would run a latent model's adapters without its latent, so leave --lora apart out")
-    settings, tensors = saved.manifest["config"], saved.tensors
+    stored = StoredLatentModel.of(saved)
+    settings, tensors = stored.settings, stored.tensors
     t5 = empty_t5(settings)
     dtype, why = (options.dtype, "") if options.dtype else choose_dtype(saved, None)
-    weights = StoredLatentModel.of(saved).t5_weights(t5, options.base)
+    weights = stored.t5_weights(t5, options.base)
     write_shards(folder, ((name, cast(name, tensor, dtype)) for name, tensor in weights), options.shard_bytes)
     added = (key for key in tensors.entries if key.startswith((f"{HIDDENS}.", f"{PROJECTION}.")))
     write_tensors(folder / WEIGHTS, {key: tensors.read(key) for key in added})
@@ -94,4 +99,4 @@ def export_latent_model(saved: SavedWeights, folder: Path, options: ExportOption
     config |= {"architectures": ["T5ForConditionalGeneration"], "dtype": str(dtype).removeprefix("torch.")}
     for name, record in (("config.json", config), (DESCRIPTION, {"version": VERSION, **saved.manifest["hiddens"]})):
         (folder / name).write_text(json.dumps(record, indent=2) + "\n")
-    return why
+    return why, f"stageloom.trainer.latents.LatentModel({str(out)!r})"

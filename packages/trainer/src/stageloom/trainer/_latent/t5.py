@@ -101,3 +101,11 @@ def initial_std(name: str, shape: Sequence[int], sizes: Any) -> float:
     else:
         std = shape[1] ** -0.5
     return float(std)
+
+
+def t5_targets(model: nn.Module, wanted: Sequence[str]) -> list[str]:
+    """For LoRA."""
+    from stageloom.trainer._model.lora import choose_targets  # peft takes seconds to import.
+
+    linear = [path for path, module in model.named_modules() if isinstance(module, nn.Linear) and ".block." in path]
+    return choose_targets(linear, wanted)

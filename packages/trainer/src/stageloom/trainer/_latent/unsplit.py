@@ -8,19 +8,21 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._model.build import Model
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._data.microbatch import IGNORED
+from stageloom.trainer._latent.config import HiddensConfig
+from stageloom.trainer._latent.data import PairMicrobatch
+from stageloom.trainer._objectives.config import ObjectiveConfig
 
 
 class LatentUnsplit:
-    def __init__(self, model: Model, config: Config) -> None:
-        self._t5: Any = model.module
-        self._config = config
+    """A step on it, in plain autograd."""
 
-    def backpropagate(self, microbatches: Sequence[Microbatch]) -> float:
+    def __init__(self, t5: Any, section: HiddensConfig, objective: ObjectiveConfig) -> None:
+        self._t5, self._section, self._objective = t5, section, objective
+
+    def backpropagate(self, microbatches: Sequence[PairMicrobatch]) -> float:
         """Add the step's gradients to the model's, and return its total loss."""
-        section, objective = self._config.hiddens, self._config.objective
+        section, objective = self._section, self._objective
         by_token, depths = objective.reduction == "token", objective.mtp_depth
         weights = [section.tokens_loss_weight, *(objective.mtp_weight / depths for _ in range(depths))]
         tokens = [
@@ -38,13 +40,13 @@ class LatentUnsplit:
             total += loss.item()
         return total
 
-    def _losses(self, microbatch: Microbatch) -> tuple[list[Tensor | float], Tensor]:
+    def _losses(self, microbatch: PairMicrobatch) -> tuple[list[Tensor | float], Tensor]:
         """The hiddens module gets the examples together, since a loss may compare them. Their padding is NaN."""
         t5, mask = self._t5, microbatch["source_mask"]
         sources = [row[keep] for row, keep in zip(microbatch["source_ids"], mask, strict=True)]
         encoded = [t5.encoder(input_ids=source[None]).last_hidden_state[0] for source in sources]
         outputs = t5.hiddens(pad_sequence(encoded, batch_first=True, padding_value=torch.nan), mask, microbatch)
-        sums: list[Tensor | float] = [0.0] * (self._config.objective.mtp_depth + 1)
+        sums: list[Tensor | float] = [0.0] * (self._objective.mtp_depth + 1)
         for latent, keep, row in zip(outputs["enc_output"], outputs["hiddens_mask"], microbatch["labels"], strict=True):
             for depth, loss in enumerate(self._decode(latent[keep > 0], row[row != IGNORED])):
                 sums[depth] = sums[depth] + loss
@@ -58,7 +60,7 @@ class LatentUnsplit:
             logits = t5(encoder_outputs=(t5.latent_projection(latent)[None],), labels=labels[None]).logits
         yield cross_entropy(logits[0], labels, reduction="sum")
         hidden, scale = states[0], t5.config.d_model**-0.5 if t5.config.scale_decoder_outputs else 1
-        for depth in range(1, min(self._config.objective.mtp_depth + 1, len(labels))):
+        for depth in range(1, min(self._objective.mtp_depth + 1, len(labels))):
             own = t5.mtp.depths[depth - 1]
             ahead = own.embedding_norm(t5.shared(labels[None, depth - 1 : -1]))
             hidden = own.projection(torch.cat([ahead, own.hidden_norm(hidden[:, :-1])], -1))

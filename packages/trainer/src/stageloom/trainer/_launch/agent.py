@@ -7,10 +7,11 @@ import signal
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
@@ -18,10 +19,10 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 
 from stageloom.core._internal import oom_kills
-from stageloom.trainer._launch.failures import Cause, Failure, RanksFailedError
+from stageloom.trainer._launch.failures import Cause, Failure
 from stageloom.trainer._launch.signals import StopRequest
 from stageloom.trainer._launch.supervisor_group import SupervisorGroup
-from stageloom.trainer._text import printable
+from stageloom.trainer._log import log
 
 POLL_SECONDS = 0.05
 # Counted in polls, since Ctrl-Z stops this process too. A profiler stops a rank only for moments.
@@ -73,6 +74,7 @@ class Agent(LocalElasticAgent):
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
         super().__init__(spec, DefaultLogsSpecs(str(scratch)), start_method=start_method)
         self._policy, self._scratch, self._first_rank = policy, scratch, first_rank
+        self._skips_main = skips_main
         self._ranks: dict[int, multiprocessing.process.BaseProcess | None] = {}
         self._stopped_for: Counter[int] = Counter()
         self._restarts = self._replans = self._kills = self._polls = 0
@@ -87,7 +89,8 @@ class Agent(LocalElasticAgent):
         (self._scratch / _ALL_STARTED).unlink(missing_ok=True)
         self._oom_kills.clear()
         self._oom_kills.append(oom_kills())
-        pids: dict[int, Any] = super()._start_workers(worker_group)
+        with _without_main() if self._skips_main else nullcontext():
+            pids: dict[int, Any] = super()._start_workers(worker_group)
         (self._scratch / _ALL_STARTED).touch()
         living = {process.pid: process for process in multiprocessing.active_children()}
         self._ranks = {self._first_rank + local: living.get(pid) for local, pid in pids.items()}
@@ -119,12 +122,10 @@ class Agent(LocalElasticAgent):
                 self._policy.replan(replace(failure, may_repeat=killed and self._kills <= self._policy.max_restarts))
             return RunResult(WorkerState.FAILED)
         if not failure.cause.passes or self._restarts == self._policy.max_restarts:
-            raise RanksFailedError(self._last_words(failure))
+            raise self._last_words(failure).error()
         self._restarts += 1
         if supervisors.leads:
-            notice = f"restart {self._restarts} of {self._policy.max_restarts}: {printable(failure.message)}"
-            with suppress(OSError):
-                print(notice, file=sys.stderr, flush=True)
+            log.warning(f"restart {self._restarts} of {self._policy.max_restarts}: {failure.message}")
         return RunResult(WorkerState.FAILED)
 
     def _shutdown(self, *args: Any, **kwargs: Any) -> None:
@@ -173,6 +174,16 @@ class Agent(LocalElasticAgent):
         if failure.cause.passes and self._restarts:
             failure = replace(failure, message=f"{failure.message}\nAll {self._restarts} restarts are used up.")
         return replace(failure, agreed=True)
+
+
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """A spawned rank would run the user's script again. What it needs of that script is pickled by value."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _is_stopped(pid: int | None) -> bool:

@@ -49,6 +49,8 @@ class Cause(IntEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a rank has ended."""
+
     cause: Cause
     message: str
     time: float = 0
@@ -57,6 +59,9 @@ class Failure:
     agreed: bool = False
     #: Whether the ranks may try again as they were, if they find no remedy.
     may_repeat: bool = False
+
+    def error(self) -> "RanksFailedError":
+        return (_RanksRefusedError if self.cause == Cause.MISTAKE else RanksFailedError)(self)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -80,11 +85,15 @@ class Failure:
 
 
 class RanksFailedError(StageloomError):
-    """Carries a rank's failure up to the command line."""
+    """Carries a rank's failure up to the caller."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
+
+
+class _RanksRefusedError(RanksFailedError, UsageError):
+    """A script catches a mistake as a UsageError, wherever it was found."""
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure:

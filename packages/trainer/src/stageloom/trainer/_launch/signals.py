@@ -22,7 +22,8 @@ class StopRequest:
     def __enter__(self) -> Self:
         # Under nohup a hang-up is ignored, and has to stay so.
         heeded = [stop for stop in STOP_SIGNALS if signal.getsignal(stop) != signal.SIG_IGN]
-        self._before = {stop: signal.signal(stop, self._note) for stop in heeded}
+        if threading.current_thread() is threading.main_thread():
+            self._before = {stop: signal.signal(stop, self._note) for stop in heeded}
         return self
 
     def __exit__(self, *_: object) -> None:

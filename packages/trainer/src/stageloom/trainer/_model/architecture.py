@@ -14,7 +14,7 @@ from stageloom.trainer._model.families import FAMILIES
 
 
 def empty_model(settings: Mapping[str, Any], head: str) -> Any:
-    """`head` is "lm" or "score"."""
+    """With a score head, or else a language-model head."""
     family = FAMILIES[settings["model_type"]]
     kind = getattr(transformers, family.reward_model if head == "score" else family.language_model)
     settings = copy.deepcopy(dict(settings))

@@ -1,13 +1,29 @@
 """The `model` section. The keys that size a from-scratch model are those of transformers' LlamaConfig."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range
+from stageloom.trainer._config.load import not_a_key
+from stageloom.trainer._user_code import is_named
+
+#: What a user's function is given, if its parameters name them.
+OFFERED_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+    "dropout",
+)
 
 
 @dataclass
 class ModelConfig:
+    """The `model` section."""
+
     name: str | None = None
     revision: str | None = None
     from_scratch: bool = False
@@ -26,6 +42,17 @@ class ModelConfig:
     lora_dropout: float = 0.0
     lora_targets: list[str] = field(default_factory=list)
     lora_tokens: list[int] | None = None
+    #: The Trainer's blocks or function, in place of what `function` names.
+    given: Any = not_a_key()
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.name) and not self.from_scratch
+
+    @property
+    def is_built(self) -> bool:
+        """Whether the Trainer was given modules, and not a function."""
+        return hasattr(self.given, "named_parameters") or not (self.given is None or callable(self.given))
 
     def check(self) -> None:
         self._check_source()
@@ -44,7 +71,7 @@ class ModelConfig:
                 "model.name and model.function both name a model; set one of them to null. "
                 "To use a named model's tokenizer with your own, set data.tokenizer."
             )
-        if self.function and not all(self.function.rpartition(":")):
+        if self.function and not is_named(self.function):
             raise UsageError(f"model.function={self.function} must be FILE.py:FUNCTION or MODULE:FUNCTION")
 
     def _check_sizes(self) -> None:

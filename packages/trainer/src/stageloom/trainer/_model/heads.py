@@ -26,12 +26,17 @@ class HeadBlock(nn.Module):
     def forward(self, hidden: Tensor, batch: Microbatch) -> Tensor:
         if "labels" in batch:
             return self.log_probs(self.norm(hidden), batch["labels"], batch["host_labels"])
-        logits: Tensor = self.lm_head(self.norm(last_positions(hidden, batch)).to(self.lm_head.weight.dtype))
+        return self.logits(last_positions(hidden, batch))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.lm_head(self.norm(hidden).to(self.lm_head.weight.dtype))
         logits = at_least_fp32(logits)
         if group := self._group():
             vocabulary = self.lm_head.out_features
-            shares = group.stack(nn.functional.pad(logits, (0, -(-vocabulary // group.size) - logits.shape[-1])))
-            logits = torch.cat(list(shares), -1)[..., :vocabulary]
+            own = nn.functional.pad(logits, (0, -(-vocabulary // group.size) - logits.shape[-1]))
+            # Every rank has the same loss, so each needs the gradient of its own share alone.
+            shares = [own if rank == group.rank else share for rank, share in enumerate(group.stack(own.detach()))]
+            logits = torch.cat(shares, -1)[..., :vocabulary]
         return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
     def log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64]) -> Tensor:
@@ -54,6 +59,13 @@ class HeadBlock(nn.Module):
         """The ranks that share the vocabulary, if this one has only some of it."""
         step = current_step()
         return step.tensor if step and len(self.lm_head.weight) < self.lm_head.out_features else None
+
+
+class LogitsHead(HeadBlock):
+    """Gives every position's logits, whole on every tensor rank."""
+
+    def forward(self, hidden: Tensor, batch: object) -> Tensor:
+        return self.logits(hidden)
 
 
 class ScoreBlock(nn.Module):

@@ -54,8 +54,9 @@ def adapt(model: Any, paths: list[str], config: ModelConfig) -> LoraConfig:
     return settings
 
 
-def lora_record(spec: ModelSpec, config: ModelConfig, lora: LoraConfig) -> dict[str, Any]:
+def lora_record(spec: ModelSpec, lora: LoraConfig) -> dict[str, Any]:
     """What exporting needs: the adapters' settings, and how to find and recognise their base model."""
+    config = spec.config
     folder, name = str(spec.checkpoint.folder) if spec.checkpoint else "", config.name or ""
     base = {"name": folder if user_path(name).is_dir() else name, "folder": folder, "fingerprint": spec.fingerprint()}
     base |= {"revision": config.revision} if config.revision else {}

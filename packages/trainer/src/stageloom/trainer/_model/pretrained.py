@@ -1,52 +1,54 @@
 """Fetches and checks the model that `model.name` names."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._model.architecture import empty_model
+from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.families import FAMILIES, check_supported
 from stageloom.trainer._model.hub import first_line, locate, read_json
 from stageloom.trainer._model.keys import find_parts
-from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.rotary import context_of
 from stageloom.trainer._model.weights import INDEX, SINGLE, WeightFiles, weight_files
-from stageloom.trainer._train.schema import Config
 
 _ADAPTERS = "adapter_config.json"
 
 
-def describe_pretrained(config: Config, vocabulary: int) -> ModelSpec:
-    name = config.model.name or ""
+def open_pretrained_model(
+    config: ModelConfig, head: str, vocabulary: int, length: int, cache_dir: str | None
+) -> tuple[dict[str, Any], Any, WeightFiles | None]:
+    """Its config.json, that as transformers' config, and its weights."""
+    name = config.name or ""
     # The config comes first, so that nothing large is downloaded for a model that will be refused.
-    folder = locate(name, ["config.json", "generation_config.json", _ADAPTERS, INDEX], config.model.revision)
+    folder = locate(name, ["config.json", "generation_config.json", _ADAPTERS, INDEX], config.revision)
     settings = _read_settings(name, folder)
-    head = "score" if config.objective.kind == "orm" else "lm"
     model = checked_model(settings, head, f"model.name={name}")
     family = FAMILIES[settings["model_type"]]
     sizes = model.config
-    _check_fits(name, sizes, vocabulary, config.data.sequence_length or 1)
-    if config.model.lora_rank:
-        import_module("stageloom.trainer._model.lora").lora_targets(model, family, config.model.lora_targets)
-    if (folder / _ADAPTERS).exists() and not config.model.from_scratch:
+    _check_fits(name, sizes, vocabulary, length)
+    if config.lora_rank:
+        from stageloom.trainer._model.lora import lora_targets  # peft takes seconds to import.
+
+        lora_targets(model, family, config.lora_targets)
+    if (folder / _ADAPTERS).exists() and not config.from_scratch:
         raise UsageError(
             f"model.name={name} has LoRA adapters beside its config, which transformers would apply. Merge them into "
             f"the weights first, or to train without them name a copy that has no {_ADAPTERS}."
         )
-    checkpoint = None if config.model.from_scratch else open_checkpoint(name, folder, config.data.cache_dir)
+    checkpoint = None if config.from_scratch else open_checkpoint(name, folder, cache_dir)
     if checkpoint:
-        if head == "lm" and _is_untied(model, checkpoint):
+        if head != "score" and _is_untied(model, checkpoint):
             settings["tie_word_embeddings"] = False
             model = empty_model(settings, head)
         find_parts(model, family, checkpoint)
-    return ModelSpec(sizes.num_hidden_layers + 2, sizes.vocab_size, context_of(sizes), settings, checkpoint)
+    return settings, sizes, checkpoint
 
 
-def context_length(config: Config) -> int | None:
+def context_length(config: ModelConfig) -> int | None:
     """The positions that model.name takes, from its config.json alone. None if it has none."""
-    name = config.model.name or ""
-    folder = locate(name, ["config.json"], config.model.revision)
+    name = config.name or ""
+    folder = locate(name, ["config.json"], config.revision)
     try:
         return context_of(checked_model(_read_settings(name, folder), "lm", f"model.name={name}").config)
     except UsageError:  # It is a T5, or is named only for its tokenizer. Training says what is wrong with it.

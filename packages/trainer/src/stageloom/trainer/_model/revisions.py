@@ -6,9 +6,10 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import exists, spelling, user_path
+from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._distributed import torchrun
+from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._run.folder import REVISIONS, write_json
-from stageloom.trainer._train.schema import Config
 
 VERSION = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -16,9 +17,8 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 Commits = dict[str, str]
 
 
-def pin_revisions(config: Config) -> Commits:
-    """Replace the config's revisions with commits. Under torchrun every rank calls this, and the first asks the hub."""
-    model, data = config.model, config.data
+def pin_revisions(model: ModelConfig, data: DataConfig, run: Path, timeout: float) -> Commits:
+    """Replace their revisions with commits. Under torchrun every rank calls this, and the first asks the hub."""
     tokenizer = None if spelling(data.tokenizer or "") == "bytes" else data.tokenizer
     if tokenizer == model.name:
         data.tokenizer_revision = data.tokenizer_revision or model.revision
@@ -26,8 +26,8 @@ def pin_revisions(config: Config) -> Commits:
         ("model.name", model.name, "model.revision", model.revision),
         ("data.tokenizer", tokenizer, "data.tokenizer_revision", data.tokenizer_revision),
     ]
-    resolve = partial(_resolve, named, config.run.folder)
-    commits = torchrun.from_first_rank(resolve, config.pipeline.timeout) if model.name or tokenizer else {}
+    resolve = partial(_resolve, named, run)
+    commits = torchrun.from_first_rank(resolve, timeout) if model.name or tokenizer else {}
     for _, name, key, revision in named:
         # A resolved config has commits, and may be given a copy of the model in a folder.
         if revision and _at(name, revision) not in commits and not COMMIT.fullmatch(revision):

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from stageloom.schedules import TensorSplit
-from stageloom.trainer._train.pipeline.config import ParallelConfig
+from stageloom.trainer._model.model import ADDED
 
 # The last parts of a module's name. GPT-2 has the query, key and value in one matrix.
 _COLUMNS = {"q_proj": 1, "k_proj": 1, "v_proj": 1, "gate_proj": 1, "up_proj": 1, "c_fc": 1, "c_attn": 3}
@@ -21,17 +21,13 @@ _STYLES: dict[str, str | TensorSplit] = {
     "q_norm": "between",
     "k_norm": "between",
 }
-# A T5's blocks hold only its shared embedding, and its hiddens module may be the user's own.
-_LEFT_WHOLE = ("encoder.embed_tokens", "decoder.embed_tokens", "hiddens.")
 
 
-def tensor_plan(model: nn.Module, config: ParallelConfig) -> dict[str, str | TensorSplit]:
-    """Norms, routers, positions, a latent and a reward model's score stay whole."""
-    if config.tensor_plan:
-        return dict(config.tensor_plan)
+def plan_by_names(model: nn.Module, left_whole: tuple[str, ...] = ()) -> dict[str, str | TensorSplit]:
+    """Norms, routers, positions and a reward model's score stay whole, as does what begins with `left_whole`."""
     plan: dict[str, str | TensorSplit] = {}
     for name, module in model.named_modules():
-        if name.startswith(_LEFT_WHOLE):
+        if name.startswith((f"{ADDED}.", *left_whole)):
             continue
         parent, _, last = name.rpartition(".")
         if last in _COLUMNS:

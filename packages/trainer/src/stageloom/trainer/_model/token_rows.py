@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError, current_step
+from stageloom.trainer._data.prepare import TokenData
+from stageloom.trainer._distributed.threads import one_thread
+from stageloom.trainer._model.model import ModelSpec
 
 ROWS = "lora_rows"
 #: As a share of a typical row's distance from the mean. SmolLM2's base has 0.03 for its chat tokens, and tuned 0.17.
@@ -71,3 +74,20 @@ def never_learnt(matrix: Tensor, candidates: Collection[int], spare: Collection[
     pool = torch.cat([matrix[others].float(), mean[None], torch.zeros_like(mean)[None]])
     # A row's nearest is itself.
     return {token for token in candidates if ((pool - matrix[token].float()).norm(dim=1) <= near).sum() > 1}
+
+
+def new_tokens(model: ModelSpec, data: TokenData) -> list[int]:
+    """The added tokens in the data that the base's own chat template lacks, or whose rows show no training."""
+    tokenizer, weights = data.tokenizer, model.checkpoint
+    if weights is None or not (used := set(tokenizer.added).intersection(data.used_tokens())):
+        return []
+    template, own = tokenizer.chat_template or "", tokenizer.own_templates
+    found = {token for token in used if tokenizer.added[token] in template and tokenizer.added[token] not in own}
+    found -= {tokenizer.eos_id, tokenizer.bos_id}
+    spare = [*tokenizer.added, *range(tokenizer.vocabulary, model.vocabulary)]
+    with one_thread():
+        for key in (
+            key for key in weights.entries if key.endswith(("embed_tokens.weight", "wte.weight", "lm_head.weight"))
+        ):
+            found |= never_learnt(weights.read(key), used, [token for token in spare if token < model.vocabulary])
+    return sorted(found)

@@ -1,35 +1,39 @@
 """A transformers model, cut into blocks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stageloom.schedules import TensorSplit
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.blocks import EmbeddingBlock, ExpertsBlock, LayerBlock, PositionEmbeddingBlock
-from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.experts import balancing_loss, load_of, recording
 from stageloom.trainer._model.families import FAMILIES
-from stageloom.trainer._model.heads import HeadBlock, ScoreBlock
+from stageloom.trainer._model.heads import HeadBlock, LogitsHead, ScoreBlock
 from stageloom.trainer._model.initialization import Initializer, is_pretrained, mark_pretrained
 from stageloom.trainer._model.keys import find_parts
-from stageloom.trainer._model.model import ModelSpec
+from stageloom.trainer._model.model import Model, ModelSpec, Parts
 from stageloom.trainer._model.operators import replace_forwards, use_backend_operators
 from stageloom.trainer._model.rotary import fixed_length
+from stageloom.trainer._model.tensor_plan import plan_by_names
 from stageloom.trainer._model.token_rows import add_token_rows
 from stageloom.trainer._text import counted
 
 
-class Transformer:
-    def __init__(self, spec: ModelSpec, config: ModelConfig, head: str) -> None:
+class Transformer(Model):
+    """A decoder of one of the families."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        config, head = spec.config, spec.head
         self.spec, self._config, self._head = spec, config, head
         self._family = family = FAMILIES[spec.settings["model_type"]]
         dropouts = {} if config.dropout is None else dict.fromkeys(family.dropouts, config.dropout)
         model = empty_model({**spec.settings, **dropouts, "use_cache": False, "output_router_logits": False}, head)
-        self.module: nn.Module = model
+        self.module = model
         self._sizes, self._body = model.config, getattr(model, family.body)
         self._layers = getattr(self._body, family.layers)
         self._parameters = model.num_parameters()
@@ -44,39 +48,33 @@ class Transformer:
             if config.lora_tokens:
                 add_token_rows(model, config.lora_tokens)
         self._trained = model.num_parameters(only_trainable=True)
-        self._initializer = Initializer(self._sizes, centred_norms=family.centred_norms, checkpoint=spec.checkpoint)
+        initializer = Initializer(self._sizes, centred_norms=family.centred_norms, checkpoint=spec.checkpoint)
+        self.initialize, self.initialize_randomly = initializer, initializer.randomly
         layers = [self._layer_block(layer, index) for index, layer in enumerate(self._layers)]
         self.blocks = [self._embedding_block(), *layers, self._head_block(model)]
 
-    @property
-    def embedding(self) -> nn.Module:
-        module: nn.Module = self._body.get_input_embeddings()
-        return module
+    def parts(self) -> Parts:
+        return Parts(self._body.get_input_embeddings(), self._sizes.hidden_size, self._new_layer, self._new_norm)
 
-    @property
-    def hidden_size(self) -> int:
-        return int(self._sizes.hidden_size)
+    def tensor_plan(self, given: Mapping[str, str]) -> Mapping[str, str | TensorSplit]:
+        return plan_by_names(self.module)
 
-    def initialize(self, name: str, module: nn.Module) -> None:
-        self._initializer(name, module)
-
-    def initialize_randomly(self, name: str, module: nn.Module) -> None:
-        self._initializer.randomly(name, module)
-
-    def new_layer(self) -> nn.Module:
+    def _new_layer(self) -> nn.Module:
         last = len(self._layers) - 1
         with torch.device("meta"):
             layer = type(self._layers[last])(self._sizes, last)
         replace_forwards(layer, self._sizes)
         return self._layer_block(layer, last)
 
-    def new_norm(self) -> nn.Module:
+    def _new_norm(self) -> nn.Module:
         norm = getattr(self._body, self._family.norm)
         with torch.device("meta"):
-            fresh: nn.Module = type(norm)(self.hidden_size, eps=getattr(norm, "eps", None) or norm.variance_epsilon)
+            fresh: nn.Module = type(norm)(
+                self._sizes.hidden_size, eps=getattr(norm, "eps", None) or norm.variance_epsilon
+            )
         return fresh
 
-    def run_unsplit(self, documents: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | float]:
+    def run_documents(self, documents: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | float]:
         with recording(self._body) as routings:
             outputs = [self._run_document(document[None]) for document in documents]
         if not routings or not self._balancing_weight:
@@ -86,7 +84,7 @@ class Transformer:
 
     def describe(self) -> str:
         config, layers = self._config, len(self._layers)
-        parts = [self._family.title, f"{layers} layer{'s' * (layers != 1)}", f"{self._parameters:,} parameters"]
+        parts = [self._family.title, counted(layers, "layer"), f"{self._parameters:,} parameters"]
         if config.name:
             parts[0] = f"{config.name}: {parts[0]}{' from scratch' * config.from_scratch}"
         if self._head == "score":
@@ -100,13 +98,13 @@ class Transformer:
         return ", ".join(parts)
 
     def record(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"head": self._head, "config": self.spec.settings}
+        record: dict[str, Any] = {"head": "score" if self._head == "score" else "lm", "config": self.spec.settings}
         if checkpoint := self.spec.checkpoint:
             record["generation_config"] = _generation_config(checkpoint.folder)
         if self._lora:
             from stageloom.trainer._model.lora import lora_record
 
-            record |= lora_record(self.spec, self._config, self._lora)
+            record |= lora_record(self.spec, self._lora)
         return record
 
     @property
@@ -129,7 +127,11 @@ class Transformer:
         return logits[0]
 
     def _embedding_block(self) -> nn.Module:
-        return PositionEmbeddingBlock(self._body) if hasattr(self._body, "wpe") else EmbeddingBlock(self.embedding)
+        return (
+            PositionEmbeddingBlock(self._body)
+            if hasattr(self._body, "wpe")
+            else EmbeddingBlock(self._body.get_input_embeddings())
+        )
 
     def _layer_block(self, layer: nn.Module, index: int) -> nn.Module:
         rotary = getattr(self._body, "rotary_emb", None)
@@ -145,7 +147,8 @@ class Transformer:
             return ScoreBlock(norm, model.score)
         # Only these two read the setting. Another family's config may carry it unused.
         caps = self._sizes.model_type in ("gemma2", "gemma3_text")
-        return HeadBlock(norm, model.lm_head, self._sizes.final_logit_softcapping if caps else None)
+        kind = LogitsHead if self._head == "output" else HeadBlock
+        return kind(norm, model.lm_head, self._sizes.final_logit_softcapping if caps else None)
 
 
 def _generation_config(folder: Path) -> object:

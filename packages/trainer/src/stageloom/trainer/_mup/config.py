@@ -12,6 +12,8 @@ ROLES = ("fixed", "vector", "input", "hidden", "readout", "router")
 
 @dataclass
 class MupConfig:
+    """The `mup` section."""
+
     #: The sizes of the model that the hyperparameters were tuned on. The width turns muP on.
     base_width: int | None = None
     base_heads: int | None = None

@@ -1,41 +1,47 @@
-"""From the `objective` section to its loss, its extra blocks and its reference model."""
+"""From the `objective` section to its Objective."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
-from stageloom.schedules import Pipeline
-from stageloom.trainer._latent.objective import Reconstruction
-from stageloom.trainer._objectives.initial_weights import keep_initial_weights
-from stageloom.trainer._objectives.objective import Objective
-from stageloom.trainer._objectives.pairs import Preference, Reward
-from stageloom.trainer._objectives.reference import LiveReference, Reference
-from stageloom.trainer._objectives.reference_cache import CachedReference
-from stageloom.trainer._objectives.tokens import NextToken
-from stageloom.trainer._train.job import Job
+from stageloom.core import UsageError
+from stageloom.trainer._config.checks import choose
+from stageloom.trainer._config.load import values_of
+from stageloom.trainer._model.model import HEADS
+from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._objectives.objective import RECORDS, Objective
+from stageloom.trainer._objectives.pairs import Dpo, Reward, Simpo
+from stageloom.trainer._objectives.tokens import NextToken, Supervised
+from stageloom.trainer._user_code import build_named, is_named
 
-if TYPE_CHECKING:
-    from stageloom.trainer._latent.spec import LatentSpec
+#: Each is built from the section, and lists in `keys` those that it reads.
+KINDS: dict[str, Any] = {"pretrain": NextToken, "sft": Supervised, "dpo": Dpo, "simpo": Simpo, "orm": Reward}
 
 
-def build_objective(job: Job) -> Objective:
-    config = job.config.objective
-    if job.config.hiddens.enabled:
-        figures = cast("LatentSpec", job.model).figures
-        return Reconstruction(job.config.hiddens.tokens_loss_weight, figures, config.mtp_depth)
-    if config.kind == "orm":
-        return Reward()
-    return Preference(config) if config.compares_pairs else NextToken(config.mtp_depth)
+def check_kind(config: ObjectiveConfig) -> None:
+    """A setting that would be ignored is more likely a wrong `kind`."""
+    if not is_named(config.kind):
+        config.kind = choose("objective.kind", config.kind, KINDS, otherwise=", or name a class as FILE.py:CLASS")
+    used, usual = KINDS[config.kind].keys if config.kind in KINDS else ("args",), values_of(ObjectiveConfig())
+    for key, value in values_of(config).items():
+        if key not in ("kind", *used) and value != usual[key]:
+            kinds = " or ".join(name for name, kind in KINDS.items() if key in kind.keys) or "a class of your own"
+            raise UsageError(
+                f"objective.{key}={value} is for {kinds}, and objective.kind is {config.kind}. Change the "
+                f"kind, or use objective.{key}={'null' if usual[key] in (None, {}) else usual[key]}."
+            )
 
 
-@contextmanager
-def open_reference(job: Job, pipe: Pipeline, say: Callable[[str], None]) -> Iterator[Reference]:
-    """Every rank enters this while the pipeline still holds the initial weights."""
-    config = job.config.objective
-    if config.kind != "dpo":
-        yield Reference()
-    elif config.reference == "cached":
-        yield CachedReference(job, pipe, say)
+def build_objective(config: ObjectiveConfig) -> Objective:
+    objective: Objective
+    if config.kind in KINDS:
+        objective = KINDS[config.kind](config)
     else:
-        with keep_initial_weights(pipe) as weights:
-            yield LiveReference(pipe, weights)
+        objective = (
+            build_named(config.kind, "objective.kind", config.args, Objective) if config.given is None else config.given
+        )
+    name = type(objective).__name__
+    if type(objective).loss is Objective.loss:
+        raise UsageError(f"{name} needs a method `loss(self, output, microbatch)` that returns a sum and its count")
+    for member, choices in (("records", RECORDS), ("head", HEADS), ("reduction", ("token", "microbatch"))):
+        if getattr(objective, member) not in choices:
+            raise UsageError(f"{name}.{member} must be one of {', '.join(choices)}, not {getattr(objective, member)!r}")
+    return objective

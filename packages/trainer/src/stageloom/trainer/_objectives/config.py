@@ -1,29 +1,24 @@
 """The `objective` section."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
+from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range, choose
+from stageloom.trainer._config.load import not_a_key
 
-KINDS = ("pretrain", "sft", "dpo", "simpo", "orm")
 LOSS_TYPES = ("sigmoid", "hinge", "ipo")
 DPO_BETA, SIMPO_BETA, SIMPO_GAMMA = 0.1, 2.5, 1.4
 MTP_WEIGHT = 0.1
 
-_TOKEN_KEYS = ("reduction", "mtp_depth", "mtp_weight")
-_MARGIN_KEYS = ("beta", "loss_type", "label_smoothing", "sft_weight")
-_KEYS = {
-    "pretrain": _TOKEN_KEYS,
-    "sft": _TOKEN_KEYS,
-    "dpo": (*_MARGIN_KEYS, "reference", "reference_cache"),
-    "simpo": (*_MARGIN_KEYS, "gamma"),
-    "orm": (),
-}
-
 
 @dataclass
 class ObjectiveConfig:
+    """The `objective` section."""
+
     kind: str = "pretrain"
+    #: For a class of the user's.
+    args: dict[str, Any] = field(default_factory=dict)
     reduction: str = "token"
     mtp_depth: int = 0
     mtp_weight: float = MTP_WEIGHT
@@ -34,17 +29,13 @@ class ObjectiveConfig:
     sft_weight: float = 0.0
     reference: str = "cached"
     reference_cache: str | None = None
-
-    @property
-    def compares_pairs(self) -> bool:
-        return self.kind in ("dpo", "simpo", "orm")
+    #: The Trainer's, in place of what `kind` names.
+    given: Any = not_a_key()
 
     def check(self) -> None:
-        self.kind = choose("objective.kind", self.kind, KINDS)
         self.reduction = choose("objective.reduction", self.reduction, ["token", "microbatch"])
         self.loss_type = choose("objective.loss_type", self.loss_type, LOSS_TYPES)
         self.reference = choose("objective.reference", self.reference, ["cached", "live"])
-        self._check_used()
         check_range("objective.mtp_depth", self.mtp_depth, 0, 1024)
         check_range("objective.mtp_weight", self.mtp_weight, 0)
         check_range("objective.gamma", self.gamma or 0, 0)
@@ -54,16 +45,6 @@ class ObjectiveConfig:
             raise UsageError("objective.reference_cache is empty; name a file, or leave it out")
         if self.reference_cache and self.reference == "live":
             raise UsageError("objective.reference=live uses no cache; leave out objective.reference_cache")
-
-    def _check_used(self) -> None:
-        """A setting that would be ignored is more likely a wrong `kind`."""
-        for key in fields(self):
-            if key.name not in ("kind", *_KEYS[self.kind]) and (value := getattr(self, key.name)) != key.default:
-                kinds = " or ".join(kind for kind, keys in _KEYS.items() if key.name in keys)
-                raise UsageError(
-                    f"objective.{key.name}={value} is for {kinds}, and objective.kind is {self.kind}. Change the "
-                    f"kind, or use objective.{key.name}={'null' if key.default is None else key.default}."
-                )
 
 
 def check_margin_options(beta: float, loss_type: str, smoothing: float, sft_weight: float, prefix: str = "") -> None:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 from stageloom.core import UsageError, add_loss
 from stageloom.trainer._config.checks import check_range
 from stageloom.trainer._data.microbatch import IGNORED
+from stageloom.trainer._model.model import Model
 from stageloom.trainer._objectives.config import MTP_WEIGHT
 
 Batch = Mapping[str, Any]
@@ -152,3 +153,34 @@ def _advance(
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
     return cross_entropy(wide, labels.flatten(), ignore_index=IGNORED, reduction="sum"), (labels != IGNORED).sum()
+
+
+class SharedHeadBlock(MultiTokenBlock):
+    """Scores through the model's own last block, which works in chunks and applies its soft cap or scale."""
+
+    head: Any
+    profile_label = "multi-token layer"
+
+    def summed_loss(self, hidden: Tensor, labels: Tensor, batch: Batch) -> tuple[Tensor, int]:
+        host_labels = labels_ahead(*on_host(batch), self._depth).numpy()
+        return -self.head.log_probs(hidden, labels, host_labels).sum(), int((host_labels != IGNORED).sum())
+
+
+def on_host(microbatch: Batch) -> tuple[Tensor, Tensor | None]:
+    """The labels and the positions, without waiting for the device."""
+    labels = torch.tensor(microbatch["host_labels"])
+    if "position_ids" not in microbatch:
+        return labels, None
+    positions = torch.zeros_like(labels)
+    for row, lengths in zip(positions, microbatch["lengths"], strict=True):
+        row[: sum(lengths)] = torch.cat([torch.arange(length) for length in lengths])
+    return labels, positions
+
+
+def add_depths(model: Model, depths: int, weight: float) -> list[nn.Module]:
+    """A block for each depth, so that the planner can spread them over the ranks like any layer."""
+    parts = model.parts()
+    with torch.device("meta"):
+        layers = [parts.new_layer() for _ in range(depths)]
+        model.add("mtp", mtp := MultiTokenPrediction(layers, parts.width, norm=parts.new_norm, weight=weight))
+    return [SharedHeadBlock(mtp, depth + 1, parts.embedding, model.blocks[-1]) for depth in range(depths)]

@@ -1,47 +1,81 @@
 """The objectives that compare a chosen answer with a rejected one. Their metrics have TRL's names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, cast
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from stageloom.core import add_loss, add_metric
+from stageloom.core import UsageError, add_loss, add_metric
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
+from stageloom.trainer._model.model import Model, ModelSpec
 from stageloom.trainer._objectives.config import DPO_BETA, SIMPO_BETA, SIMPO_GAMMA, ObjectiveConfig
-from stageloom.trainer._objectives.pair_losses import PairLoss, dpo_loss, reward_loss, simpo_loss
+from stageloom.trainer._objectives.objective import Objective, RunContext, SplitName
 
-#: The microbatch's key for the reference model's `answer_log_probs`.
-REFERENCE = "reference"
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from stageloom.trainer._objectives.pair_losses import PairLoss
+    from stageloom.trainer._objectives.unsplit import Document
+
+_MARGIN_KEYS = ("beta", "loss_type", "label_smoothing", "sft_weight")
 _SFT = "nll_loss"
 
 
-def answer_log_probs(output: Tensor) -> Tensor:
-    """The policy and the reference both sum here, so that equal weights give equal bits."""
-    return output.sum(1)
+class _Pairs(Objective):
+    """A margin is a small difference of large sums, and dropout's noise would drown it."""
+
+    records, dropout = "pairs", False
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        self.config = config
+
+    def count(self, microbatch: Microbatch) -> dict[str, int]:
+        pairs = len(microbatch["examples"])
+        if not self.config.sft_weight:
+            return {"loss": pairs}
+        return {"loss": pairs, _SFT: int((microbatch["host_labels"][:pairs] != IGNORED).sum())}
 
 
-def preference_loss(config: ObjectiveConfig, sums: Tensor, lengths: Tensor, reference: Tensor | None) -> PairLoss:
-    """Without the SFT term. A microbatch that is only measured has no reference, and is run as on the first step."""
-    options: dict[str, Any] = {"loss_type": config.loss_type, "label_smoothing": config.label_smoothing}
-    if config.kind == "dpo":
-        return dpo_loss(
-            sums, sums if reference is None else reference, lengths, beta=config.beta or DPO_BETA, **options
-        )
-    gamma = SIMPO_GAMMA if config.gamma is None else config.gamma
-    return simpo_loss(sums, lengths, beta=config.beta or SIMPO_BETA, gamma=gamma, **options)
+class Reward(_Pairs):
+    """The outcome reward model."""
 
-
-@dataclass(frozen=True)
-class Preference:
-    """DPO and SimPO."""
-
-    config: ObjectiveConfig
+    head, keys = "score", ()
 
     def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
-        sums, lengths = answer_log_probs(output), (microbatch["labels"] != IGNORED).sum(1)
-        pairs = preference_loss(self.config, sums, lengths, cast("Tensor | None", microbatch.get(REFERENCE)))
-        logged = sums if self.config.kind == "dpo" else sums / lengths.clamp(min=1)
+        from stageloom.trainer._objectives.pair_losses import reward_loss
+
+        losses, chosen, rejected = reward_loss(output)
+        _add_means({"accuracy": chosen > rejected, "margin": chosen - rejected, "mean_reward": (chosen + rejected) / 2})
+        return losses.sum(), len(losses)
+
+    def describe(self) -> str:
+        return "orm, no dropout"
+
+    def unsplit(
+        self, model: Model, blocks: Sequence[nn.Module], microbatches: Sequence[Microbatch]
+    ) -> Callable[[], float]:
+        import torch
+
+        from stageloom.trainer._objectives.pair_losses import reward_loss
+        from stageloom.trainer._objectives.unsplit import by_document
+
+        def sums(documents: list[Document], _: int) -> tuple[list[Tensor], Tensor | float]:
+            scores, balancing = model.run_documents([each.inputs for each in documents])
+            return [reward_loss(torch.stack(scores)).losses.sum()], balancing
+
+        return partial(by_document, blocks, microbatches, {"loss": 1}, lambda each: [len(each) // 2], sums)
+
+
+class _Preference(_Pairs):
+    """It compares the answers' log-probabilities."""
+
+    head, tuning_rates = "log_probs", (2e-6, 2e-5)
+
+    def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
+        sums, lengths = output.sum(1), (microbatch["labels"] != IGNORED).sum(1)
+        pairs, logged = self._compare(sums, lengths, microbatch.get("reference"))
         chosen, rejected = logged.chunk(2)
         _add_means(
             {
@@ -58,23 +92,95 @@ class Preference:
             add_loss(_SFT, -sums[: len(chosen)].sum(), self.count(microbatch)[_SFT], weight=self.config.sft_weight)
         return pairs.losses.sum(), len(chosen)
 
-    def count(self, microbatch: Microbatch) -> dict[str, int]:
-        pairs = len(microbatch["examples"])
-        if not self.config.sft_weight:
-            return {"loss": pairs}
-        return {"loss": pairs, _SFT: int((microbatch["host_labels"][:pairs] != IGNORED).sum())}
+    def unsplit(
+        self, model: Model, blocks: Sequence[nn.Module], microbatches: Sequence[Microbatch]
+    ) -> Callable[[], float]:
+        """The reference is the model as it is now."""
+        import torch
+
+        from stageloom.trainer._objectives.unsplit import by_document, documents_of, labelled, log_probs_of
+
+        with torch.no_grad():
+            references = [log_probs_of(model, documents_of(each))[0] for each in microbatches]
+
+        def counts(documents: list[Document]) -> list[int]:
+            return [len(documents) // 2, labelled(documents[: len(documents) // 2])]
+
+        def sums(documents: list[Document], at: int) -> tuple[list[Tensor], Tensor | float]:
+            log_probs, balancing = log_probs_of(model, documents)
+            lengths = torch.tensor([labelled([each]) for each in documents])
+            losses = self._compare(log_probs, lengths, references[at])[0].losses
+            return [losses.sum(), -log_probs[: len(losses)].sum()], balancing
+
+        return partial(by_document, blocks, microbatches, {"loss": 1, _SFT: self.config.sft_weight}, counts, sums)
+
+    def _compare(self, sums: Tensor, lengths: Tensor, reference: Any) -> tuple[PairLoss, Tensor]:
+        """Without the SFT term, and the log-probabilities to log."""
+        raise NotImplementedError
+
+    def _options(self, beta: float) -> dict[str, Any]:
+        config = self.config
+        return {"beta": config.beta or beta, "loss_type": config.loss_type, "label_smoothing": config.label_smoothing}
 
 
-class Reward:
-    """The outcome reward model."""
+class Simpo(_Preference):
+    """SimPO, which compares their means."""
 
-    def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
-        losses, chosen, rejected = reward_loss(output)
-        _add_means({"accuracy": chosen > rejected, "margin": chosen - rejected, "mean_reward": (chosen + rejected) / 2})
-        return losses.sum(), len(losses)
+    keys = (*_MARGIN_KEYS, "gamma")
 
-    def count(self, microbatch: Microbatch) -> dict[str, int]:
-        return {"loss": len(microbatch["examples"])}
+    def describe(self) -> str:
+        return f"simpo, {self.config.loss_type} loss, no dropout"
+
+    def _compare(self, sums: Tensor, lengths: Tensor, reference: Any) -> tuple[PairLoss, Tensor]:
+        from stageloom.trainer._objectives.pair_losses import simpo_loss
+
+        gamma = SIMPO_GAMMA if self.config.gamma is None else self.config.gamma
+        return simpo_loss(sums, lengths, gamma=gamma, **self._options(SIMPO_BETA)), sums / lengths.clamp(min=1)
+
+
+class Dpo(_Preference):
+    """DPO, which compares how far they have moved from the initial weights'."""
+
+    keys = (*_MARGIN_KEYS, "reference", "reference_cache")
+    _reference: Any = None
+
+    @property
+    def writes_weights(self) -> bool:
+        return self.config.reference == "live"
+
+    def describe(self) -> str:
+        return f"dpo, {self.config.loss_type} loss, {self.config.reference} reference, no dropout"
+
+    def for_model(self, model: ModelSpec) -> Objective:
+        if model.config.is_built:
+            raise UsageError(
+                "dpo's reference is the initial weights, which a resumed run has to make again. "
+                "Give model= a function that builds and loads the blocks."
+            )
+        return self
+
+    @contextmanager
+    def running(self, context: RunContext) -> Iterator[None]:
+        from stageloom.trainer._objectives.reference import live_reference
+        from stageloom.trainer._objectives.reference_cache import CachedReference
+
+        with ExitStack() as cleanup:
+            if context.folder and self.config.reference == "cached":
+                self._reference = CachedReference(context, context.folder, self.config.reference_cache).attach
+            else:
+                self._reference = cleanup.enter_context(live_reference(context.pipeline))
+            cleanup.callback(delattr, self, "_reference")
+            yield
+
+    def prepare(self, microbatches: list[Any], split: SplitName) -> list[Any]:
+        attached: list[Any] = self._reference(microbatches, split)
+        return attached
+
+    def _compare(self, sums: Tensor, lengths: Tensor, reference: Any) -> tuple[PairLoss, Tensor]:
+        from stageloom.trainer._objectives.pair_losses import dpo_loss
+
+        # A microbatch that is only measured has no reference, and is run as on the first step.
+        return dpo_loss(sums, sums if reference is None else reference, lengths, **self._options(DPO_BETA)), sums
 
 
 def _add_means(figures: Mapping[str, Tensor]) -> None:

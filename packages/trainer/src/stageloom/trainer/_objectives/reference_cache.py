@@ -1,25 +1,25 @@
 """The reference's log-probabilities, worked out once, while the pipeline still holds the initial weights."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from stageloom.core import StageloomError, get_backend
-from stageloom.schedules import Pipeline
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._data.stores.cache import digest
 from stageloom.trainer._distributed.collectives import on_first_rank
+from stageloom.trainer._log import log
 from stageloom.trainer._objectives.initial_weights import fingerprint_weights
-from stageloom.trainer._objectives.reference import Reference, SplitName, score, with_reference
+from stageloom.trainer._objectives.objective import RunContext, SplitName
+from stageloom.trainer._objectives.reference import score, with_reference
 from stageloom.trainer._objectives.reference_file import StaleCacheError, Tables, read_tables, write_tables
 from stageloom.trainer._run.folder import REFERENCE_CACHE
-from stageloom.trainer._train.job import Job
 
 _SECONDS_BETWEEN_SAVES = 30
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path")
@@ -27,16 +27,13 @@ _NOT_THE_MODEL = ("transformers_version", "_name_or_path")
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 
 
-class CachedReference(Reference):
+class CachedReference:
     """Every rank holds the tables, at 8 bytes a pair. Only the first touches the file."""
 
-    def __init__(self, job: Job, pipe: Pipeline, say: Callable[[str], None]) -> None:
-        config = job.config
-        self._job, self._pipe, self._say = job, pipe, say
-        self._named = config.objective.reference_cache
-        self._path = user_path(self._named) if self._named else config.run.folder / REFERENCE_CACHE
-        self._batches = TrainingBatches(job.data.train, config, get_backend().device)
-        self._origin = _origin(job, pipe)
+    def __init__(self, context: RunContext, folder: Path, named: str | None) -> None:
+        self._context, self._pipe, self._named = context, context.pipeline, named
+        self._path = user_path(named) if named else folder / REFERENCE_CACHE
+        self._batches, self._origin = context.batches.restarted(), _origin(context)
         self._tables = self._load() or self._empty()
         found = self._known()
         self._fill()
@@ -44,14 +41,14 @@ class CachedReference(Reference):
             # Another run padded them otherwise, or had other kernels, and the first margins must be exactly zero.
             first = self._batches.at(1)
             self._tables["train"][_pairs(*first)] = self._score(first)
-        say(f"reference    {self._path}: {found:,} pairs found, {self._known() - found:,} scored now")
+        log.info(f"reference    {self._path}: {found:,} pairs found, {self._known() - found:,} scored now")
 
     def attach(self, microbatches: list[Microbatch], split: SplitName) -> list[Microbatch]:
         sums = [torch.from_numpy(self._tables[split][_pairs(each)].T.flatten()) for each in microbatches]
         return with_reference(microbatches, sums)
 
     def _empty(self) -> Tables:
-        sizes = {"train": len(self._job.data.train), "held_out": len(self._job.data.held_out or ())}
+        sizes = {"train": len(self._batches.split), "held_out": len(self._context.held_out or ())}
         return {split: np.full((size, 2), np.nan, np.float32) for split, size in sizes.items()}
 
     def _known(self) -> int:
@@ -65,7 +62,7 @@ class CachedReference(Reference):
         except StaleCacheError as error:
             if self._named:
                 raise
-            self._say(f"reference    starting afresh, since {error.reason}")
+            log.info(f"reference    starting afresh, since {error.reason}")
             return None
         return tables
 
@@ -73,11 +70,11 @@ class CachedReference(Reference):
         """Score some known pairs again, to notice what no fingerprint covers, such as a change to a model's code."""
         if {name: table.shape for name, table in tables.items()} != {n: t.shape for n, t in self._empty().items()}:
             raise StaleCacheError(self._path, "is damaged")
-        train, precision = self._job.config.train, self._job.config.precision
-        pairs = np.flatnonzero(np.isfinite(tables["train"][:, 0]))[: train.global_batch].tolist()
+        train, precision = self._batches, self._context.precision
+        pairs = np.flatnonzero(np.isfinite(tables["train"][:, 0]))[: train.batch].tolist()
         if not pairs:
             return
-        microbatches = self._job.data.train.microbatches(pairs, train.micro_batch, get_backend().device)
+        microbatches = self._batches.split.microbatches(pairs, train.micro_batch, get_backend().device)
         tokens = max(sum(each["tokens"] for each in microbatches), 1)
         difference = np.abs(self._score(microbatches) - tables["train"][pairs]).sum() / tokens
         is_fp32 = {precision.dtype, *precision.overrides.values()} == {"fp32"}
@@ -99,16 +96,16 @@ class CachedReference(Reference):
                 saved = self._save()  # A file that cannot be written is refused before the work, not after it.
             elif on_first_rank(partial(_is_due, saved)):  # One clock decides, so that the ranks stay in step.
                 saved = self._save()
-                self._say(f"reference    {self._known():,} pairs scored so far")
+                log.info(f"reference    {self._known():,} pairs scored so far")
         if saved is not None:
             self._save()
 
     def _wanted(self) -> Iterator[tuple[SplitName, list[Microbatch]]]:
-        """Only the pairs that the run will meet, padded and grouped as it will first meet them."""
-        train, held_out = self._job.config.train, self._job.data.held_out
-        unseen = np.ones(len(self._job.data.train), bool)
+        """Only the pairs that the run will meet, padded and grouped as it first would."""
+        train, held_out = self._batches, self._context.held_out
+        unseen = np.ones(len(self._batches.split), bool)
         remaining = len(unseen)
-        for step in range(1, train.steps + 1):
+        for step in range(1, 1 + -(-self._context.batches.consumed(self._context.steps) // train.batch)):
             yield "train", (microbatches := self._batches.at(step))
             pairs = np.unique(_pairs(*microbatches))
             remaining -= int(unseen[pairs].sum())
@@ -116,7 +113,7 @@ class CachedReference(Reference):
             if not remaining:
                 break
         if held_out is not None:
-            for microbatches in held_out.sweep(train.global_batch, train.micro_batch, get_backend().device):
+            for microbatches in held_out.sweep(train.batch, train.micro_batch, get_backend().device):
                 yield "held_out", microbatches
 
     def _score(self, microbatches: list[Microbatch]) -> NDArray[np.float32]:
@@ -134,13 +131,13 @@ class CachedReference(Reference):
         return time.monotonic()
 
 
-def _origin(job: Job, pipe: Pipeline) -> dict[str, str]:
-    precision, held_out = job.config.precision, job.data.held_out
+def _origin(context: RunContext) -> dict[str, str]:
+    precision, held_out = context.precision, context.held_out
     return {
-        "data": f"{job.data.train.fingerprint} {'' if held_out is None else held_out.fingerprint}",
+        "data": f"{context.batches.split.fingerprint} {'' if held_out is None else held_out.fingerprint}",
         "precision": repr((precision.dtype, precision.keep_fp32, precision.overrides)),
-        "weights": fingerprint_weights(pipe),
-        "model settings": digest({k: v for k, v in job.model.settings.items() if k not in _NOT_THE_MODEL}),
+        "weights": fingerprint_weights(context.pipeline),
+        "model settings": digest({k: v for k, v in context.model.settings.items() if k not in _NOT_THE_MODEL}),
     }
 
 

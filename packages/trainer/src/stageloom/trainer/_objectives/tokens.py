@@ -1,44 +1,82 @@
 """Next-token prediction, for pretraining and SFT. They differ only in which labels the data gives."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
-from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._objectives.multi_token import Batch, MultiTokenBlock, count_targets, labels_ahead
+from stageloom.core import UsageError
+from stageloom.trainer._data.microbatch import Microbatch
+from stageloom.trainer._model.model import Model, ModelSpec
+from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._objectives.objective import Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from stageloom.trainer._objectives.unsplit import Document
 
 
-@dataclass(frozen=True)
-class NextToken:
-    mtp_depth: int = 0
+class NextToken(Objective):
+    """The cross-entropy of every token, and with multi-token prediction that of the tokens further ahead."""
+
+    head, keys = "log_probs", ("reduction", "mtp_depth", "mtp_weight")
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        self.config, self.reduction, self.extra_blocks = config, config.reduction, config.mtp_depth
 
     def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
         return -output.sum(), microbatch["tokens"]
 
     def count(self, microbatch: Microbatch) -> dict[str, int]:
-        if not self.mtp_depth:
+        if not self.extra_blocks:
             return {"loss": microbatch["tokens"]}
-        return {name: int(count) for name, count in count_targets(*_on_host(microbatch), self.mtp_depth).items()}
+        from stageloom.trainer._objectives.multi_token import count_targets, on_host
+
+        return {name: int(count) for name, count in count_targets(*on_host(microbatch), self.extra_blocks).items()}
+
+    def for_model(self, model: ModelSpec) -> Objective:
+        if self.extra_blocks and model.is_custom:
+            raise UsageError(
+                "objective.mtp_depth adds layers of the model's own kind, so it cannot be used with model.function. "
+                "Leave it out, or use stageloom.trainer.objectives.MultiTokenPrediction in a loop of your own."
+            )
+        return self
+
+    def add_blocks(self, model: Model) -> Sequence[nn.Module]:
+        from stageloom.trainer._objectives.multi_token import add_depths
+
+        return add_depths(model, self.extra_blocks, self.config.mtp_weight) if self.extra_blocks else ()
+
+    def describe(self) -> str:
+        ahead = f", multi-token prediction of depth {self.extra_blocks} and weight {self.config.mtp_weight:g}"
+        return self.config.kind + (ahead if self.extra_blocks else "")
+
+    def unsplit(
+        self, model: Model, blocks: Sequence[nn.Module], microbatches: Sequence[Microbatch]
+    ) -> Callable[[], float]:
+        from stageloom.trainer._objectives.multi_token import loss_name
+        from stageloom.trainer._objectives.unsplit import by_document, labelled, losses_ahead
+
+        depths = range(self.extra_blocks + 1)
+
+        def sums(documents: list[Document], _: int) -> tuple[list[Tensor], Tensor | float]:
+            return losses_ahead(model, documents, self.extra_blocks)
+
+        weights = {loss_name(depth): self.config.mtp_weight / self.extra_blocks if depth else 1 for depth in depths}
+        return partial(
+            by_document,
+            blocks,
+            microbatches,
+            weights,
+            lambda each: [labelled(each, d) for d in depths],
+            sums,
+            self.reduction,
+        )
 
 
-class SharedHeadBlock(MultiTokenBlock):
-    """Scores through the model's own last block, which works in chunks and applies its soft cap or scale."""
+class Supervised(NextToken):
+    """The same, on the answers alone."""
 
-    head: Any
-
-    def summed_loss(self, hidden: Tensor, labels: Tensor, batch: Batch) -> tuple[Tensor, int]:
-        host_labels = labels_ahead(*_on_host(batch), self._depth).numpy()
-        return -self.head.log_probs(hidden, labels, host_labels).sum(), int((host_labels != IGNORED).sum())
-
-
-def _on_host(microbatch: Batch) -> tuple[Tensor, Tensor | None]:
-    """The labels and the positions, without waiting for the device."""
-    labels = torch.tensor(microbatch["host_labels"])
-    if "position_ids" not in microbatch:
-        return labels, None
-    positions = torch.zeros_like(labels)
-    for row, lengths in zip(positions, microbatch["lengths"], strict=True):
-        row[: sum(lengths)] = torch.cat([torch.arange(length) for length in lengths])
-    return labels, positions
+    records = "answers"

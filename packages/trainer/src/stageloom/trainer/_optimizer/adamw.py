@@ -1,7 +1,6 @@
 """AdamW, with a linear warm-up and a cosine decay."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +12,8 @@ from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._optimizer.shards import ShardAdamW
 
 
-def decay_groups(parameters: Iterable[Tensor], config: OptimizerConfig) -> list[dict[str, Any]]:
+def decay_groups(trained: list[Tensor], config: OptimizerConfig) -> list[dict[str, Any]]:
     """Matrices decay, and the norms' gains do not."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
     return [
         {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": config.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},

@@ -3,8 +3,7 @@
 from stageloom.core._internal import choose_backend
 from stageloom.profiler import Plan
 from stageloom.schedules._internal import format_bytes, usable_memory
-from stageloom.trainer._model.build import Model
-from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._model.model import Model
 from stageloom.trainer._precision.config import PrecisionConfig
 from stageloom.trainer._text import counted
 from stageloom.trainer._train.job import Job
@@ -16,14 +15,16 @@ from stageloom.trainer._train.recovery.plan import was_replanned
 def describe_job(job: Job, model: Model, offset: int = 0) -> str:
     """`offset` is how many more examples a resumed run has used than its steps would at this batch size."""
     config, choice = job.config, choose_backend()
-    data = "\n             ".join(job.data.describe())
+    optimizer = "" if config.optimizer.name == "adamw" else f", with {config.optimizer.name}"
+    rate = "" if config.optimizer.lr is None else f", peak learning rate {config.optimizer.lr:g}"
+    data = "\n             ".join(job.data.lines)
     return (
         f"backend      {choice.backend.name} ({choice.backend.describe()})\n             {choice.reason}\n"
         f"model        {model.describe()}\n"
         f"precision    {_describe_precision(config.precision)}{_because(job.reasons.dtype)}\n"
         f"layout       {_describe_layout(job)}\n"
         f"data         {data}\n"
-        f"objective    {_describe_objective(config.objective)}, peak learning rate {config.optimizer.peak:g}\n"
+        f"objective    {job.objective.describe()}{optimizer}{rate}\n"
         f"length       {_describe_length(job, offset)}"
     )
 
@@ -61,7 +62,7 @@ def _describe_memory(job: Job, plan: Plan) -> str:
 
 
 def _describe_length(job: Job, offset: int) -> str:
-    train, unit = job.config.train, "pair" if job.config.objective.compares_pairs else "row"
+    train, unit = job.config.train, job.data.unit
     epochs = (offset + train.steps * train.global_batch) / len(job.data.train)
     figure = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
     return (
@@ -89,19 +90,6 @@ def _describe_saved(job: Job, saved: Plan, taken: Plan) -> str:
         + ", and changed to fit the memory"
         * (taken.schedule != saved.schedule)
     )
-
-
-def _describe_objective(config: ObjectiveConfig) -> str:
-    parts = [config.kind]
-    if config.mtp_depth:
-        parts.append(f"multi-token prediction of depth {config.mtp_depth} and weight {config.mtp_weight:g}")
-    if config.kind in ("dpo", "simpo"):
-        parts.append(f"{config.loss_type} loss")
-    if config.kind == "dpo":
-        parts.append(f"{config.reference} reference")
-    if config.compares_pairs:
-        parts.append("no dropout")
-    return ", ".join(parts)
 
 
 def _describe_precision(config: PrecisionConfig) -> str:

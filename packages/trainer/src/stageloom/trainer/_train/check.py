@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
-from dataclasses import replace
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -13,17 +13,14 @@ from torch import Tensor, nn
 from stageloom.core import get_backend
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
-from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._distributed.shards import pieces, region, whole
-from stageloom.trainer._objectives.build import build_objective
-from stageloom.trainer._objectives.reference import score, with_reference
+from stageloom.trainer._log import log
 from stageloom.trainer._objectives.unsplit import unsplit_step
 from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._text import printable
 from stageloom.trainer._train.banner import describe_job, describe_plan
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.pipeline.build import build_pipeline
 
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4}
 _NUDGE = 1e-3
@@ -40,6 +37,8 @@ class TensorCopy(NamedTuple):
 
 
 class Difference(NamedTuple):
+    """How far one tensor is from the unsplit model's."""
+
     #: The largest difference, over the largest magnitude in the unsplit model's tensor.
     error: float
     what: str
@@ -49,10 +48,12 @@ def check_rank(job: Job) -> bool:
     """Whether the pipeline and the unsplit model agree."""
     dtype = torch.float64 if torch.float64 in get_backend().dtypes else torch.float32
     policy = build_policy(job.config.precision)
-    _say(describe_job(job, build_blocks(job, policy)[0]))  # Refuses a pattern that training would refuse.
+    log.info(describe_job(job, build_blocks(job, policy)[0]))  # Refuses a pattern that training would refuse.
     with build_pipeline(_with_room_for(job, policy.dtype, dtype), *build_blocks(job, Policy(dtype))) as pipe:
-        _say(describe_plan(job, pipe))
+        log.info(describe_plan(job, pipe))
+        state = deepcopy(job.objective.state_dict())
         loss, held = _step(job, pipe.eval())
+        job.objective.load_state_dict(state)
     verdict = [dist.get_rank() == 0 and _report(_compare(job, loss, held, dtype), dtype)]
     dist.broadcast_object_list(verdict, src=0)
     return verdict[0]
@@ -62,12 +63,7 @@ def _with_room_for(job: Job, trained: torch.dtype, dtype: torch.dtype) -> Job:
     """The memory limit is meant for the run's dtype. Widen it with the check's, so that the plan stays alike."""
     if not (limit := job.config.pipeline.memory_bytes):
         return job
-    pipeline = replace(job.config.pipeline, memory_limit=f"{limit * dtype.itemsize // trained.itemsize}B")
-    return replace(job, config=replace(job.config, pipeline=pipeline))
-
-
-def _first_batch(job: Job, device: torch.device) -> list[Microbatch]:
-    return TrainingBatches(job.data.train, job.config, device).at(1)
+    return job.with_settings("pipeline", memory_limit=f"{limit * dtype.itemsize // trained.itemsize}B")
 
 
 @torch.no_grad()
@@ -82,13 +78,15 @@ def _nudge(parameters: Iterable[tuple[str, Tensor]]) -> None:
 
 def _step(job: Job, pipe: Pipeline) -> tuple[float, list[TensorCopy]]:
     """The pipeline's loss, and on the first rank every rank's tensors."""
-    microbatches, objective, rank = _first_batch(job, get_backend().device), build_objective(job), dist.get_rank()
+    batches, objective, rank = job.batches(get_backend().device), job.objective, dist.get_rank()
     tensors = dict((*pipe.named_parameters(), *pipe.named_buffers()))
     initial = {name: whole(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
-    if job.config.objective.kind == "dpo":
-        microbatches = with_reference(microbatches, score(pipe, microbatches))
-    _nudge(pipe.named_parameters())
-    loss = pipe.step(microbatches, objective.loss, objective.count).objective
+    with objective.running(job.context(pipe, batches)):
+        _nudge(pipe.named_parameters())
+        microbatches = objective.prepare(batches.at(1), "train")
+        loss = pipe.step(
+            microbatches, objective.loss, objective.counts if objective.counts(microbatches[0]) else None
+        ).objective
     own = [
         TensorCopy(name, rank, initial[name], t.grad if t.grad is None else whole(t.grad).cpu())
         for name, t in tensors.items()
@@ -114,7 +112,7 @@ def _compare(job: Job, loss: float, held: list[TensorCopy], dtype: torch.dtype) 
     if lost := [name for name, _ in model.module.named_parameters() if name not in values]:
         return [Difference(0, "the loss"), *(Difference(math.inf, f"{name} on no rank") for name in lost)]
     _fill(model.module.eval(), values)
-    step = unsplit_step(job.config, model, blocks, _first_batch(job, torch.device("cpu")))
+    step = unsplit_step(job.objective, model, blocks, job.batches(torch.device("cpu")).at(1))
     _nudge(model.module.named_parameters())
     expected = step()
     gradients = {name: p.grad for name, p in model.module.named_parameters() if p.requires_grad}
@@ -151,17 +149,12 @@ def _error(found: Tensor | None, expected: Tensor | None, floor: float) -> float
 def _report(differences: list[Difference], dtype: torch.dtype) -> bool:
     tolerance, name = _TOLERANCES[dtype], str(dtype).removeprefix("torch.")
     wrong = sum(difference.error > tolerance for difference in differences)
-    _say(f"\nThe worst relative differences from the unsplit model, in {name}:")
+    log.info(f"\nThe worst relative differences from the unsplit model, in {name}:")
     for error, what in sorted(differences, reverse=True)[:_SHOWN]:
-        _say(f"  {error:<9.1e} {what}")
+        log.info(f"  {error:<9.1e} {what}")
     compared = f"the loss and {len(differences) - 1} gradients"
     if wrong:
-        _say(f"\nFAILED: of {compared}, {wrong} differ by more than {tolerance:.0e}.")
+        log.info(f"\nFAILED: of {compared}, {wrong} differ by more than {tolerance:.0e}.")
     else:
-        _say(f"\nOK: {compared} match to within {tolerance:.0e}.")
+        log.info(f"\nOK: {compared} match to within {tolerance:.0e}.")
     return not wrong
-
-
-def _say(text: str) -> None:
-    if dist.get_rank() == 0:
-        print(printable(text), flush=True)

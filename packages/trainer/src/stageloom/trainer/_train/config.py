@@ -1,21 +1,27 @@
 """The `train`, `evaluation` and `sample` sections."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range
+from stageloom.trainer._user_code import is_named
 
 _MAX_MICROBATCHES = 4096
 
 
 @dataclass
 class TrainConfig:
+    """The `train` section."""
+
     steps: int = 1000
     #: In place of `steps`. `count_steps` turns it into them.
     epochs: float | None = None
     global_batch: int = 16
     micro_batch: int = 4
+    #: By name, each with its `class` and that class's arguments.
+    callbacks: dict[str, Any] = field(default_factory=dict)
 
     @property
     def microbatches(self) -> int:
@@ -32,6 +38,11 @@ class TrainConfig:
             check_range("train.epochs", self.epochs, 1e-6, 1e6)
         check_range("train.global_batch", self.global_batch, 1, 1 << 20)
         check_range("train.micro_batch", self.micro_batch, 1, 1 << 20)
+        for name, entry in self.callbacks.items():
+            if not (isinstance(entry, dict) and is_named(str(entry.get("class")))):
+                raise UsageError(
+                    f"train.callbacks.{name} must name its class, as in `{name}: {{class: FILE.py:CLASS}}`"
+                )
         if self.microbatches > _MAX_MICROBATCHES:
             raise UsageError(
                 f"a step would have {self.microbatches:,} microbatches, and the limit is {_MAX_MICROBATCHES:,}. "
@@ -41,6 +52,8 @@ class TrainConfig:
 
 @dataclass
 class EvaluationConfig:
+    """The `evaluation` section."""
+
     every: int = 100
     tokens: int = 65_536
 
@@ -51,6 +64,8 @@ class EvaluationConfig:
 
 @dataclass
 class SampleConfig:
+    """The `sample` section."""
+
     tokens: int = 0
     prompt: str = "The "
     temperature: float = 0.7

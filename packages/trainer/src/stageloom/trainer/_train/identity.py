@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ import yaml
 from stageloom.core import UsageError
 from stageloom.mup import Scaling
 from stageloom.trainer._checkpoint.chunks import Record
-from stageloom.trainer._model.build import Model
+from stageloom.trainer._config.load import values_of
+from stageloom.trainer._model.model import Model
 from stageloom.trainer._mup.scaling import scaling_record
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.load import config_text
@@ -30,6 +30,14 @@ _PART_OF_THE_SCALING = {
     f"mup.{key}"
     for key in ("base_heads", "base_layers", "depth_alpha", "output_mult", "scale_weight_decay", "scale_eps")
 }
+_BEARS_ON_THE_RESULT = (
+    *("optimizer.", "precision.", "hiddens.", "mup.", "train.global_batch"),
+    *("model.function", "model.dropout", "model.lora_dropout", "model.balancing_weight"),
+    *(
+        f"objective.{key}"
+        for key in ("args", "reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")
+    ),
+)
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
@@ -50,9 +58,9 @@ def identify(job: Job) -> Record:
     }
 
 
-def identify_model(job: Job, model: Model) -> Record:
+def identify_model(model: Model) -> Record:
     """A user's own model has no config, so its modules' classes stand for one."""
-    modules = model.module.named_modules() if job.config.model.function else ()
+    modules = model.module.named_modules() if model.spec.is_custom else ()
     # Sharding gives a module a class of its own, derived from the user's.
     classes = {name: type(module).__name__.removeprefix("FSDP") for name, module in modules}
     return {"classes": classes, "mup": scaling_record(model)}
@@ -64,7 +72,7 @@ def changed_settings(saved: Record, now: Record) -> dict[str, str]:
     A key that the release which saved did not have counts as its default, so a default must keep what was done before.
     """
     changed: dict[str, str] = {}
-    for name, usual in asdict(Config()).items():
+    for name, usual in values_of(Config()).items():
         if isinstance(usual, dict):
             changed |= _changed(usual | saved.get(name, {}), now[name], f"{name}.")
     return changed
@@ -78,6 +86,11 @@ def _changed(saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> d
         was, is_now = ("null" if value is None else value for value in (saved[key], now[key]))
         changed[prefix + key] = f"{prefix}{key} was {was} and is now {is_now}"
     return changed
+
+
+def result_changes(changes: Iterable[str], *, by_token: bool) -> bool:
+    """Whether the run would have trained other weights under these changed keys."""
+    return any(key.startswith(_BEARS_ON_THE_RESULT) or (key == "train.micro_batch" and not by_token) for key in changes)
 
 
 def check_same_job(saved: Record, config: Record, identity: Record, folder: Path) -> None:
@@ -95,7 +108,9 @@ def check_same_job(saved: Record, config: Record, identity: Record, folder: Path
             folder, "another model", among("model.name", "model.revision") or ["the pretrained weights have changed"]
         )
     if was["data"] != identity["data"]:
-        contents = f"the contents of {config['data']['path']}, or its tokenizer, have changed"
+        contents = (
+            f"the contents of {config['data']['path'] or config['data']['function']}, or its tokenizer, have changed"
+        )
         _refuse(folder, "other data", among("data.", "evaluation.tokens") or [contents])
     differences = _changed(was["architecture"], identity["architecture"], "its ")
     _refuse(folder, "another model", [words for key, words in differences.items() if "drop" not in key])
@@ -107,6 +122,8 @@ def check_same_model(saved: Record, now: Record, folder: Path) -> None:
     _refuse(folder, "another model", [f"{name} is gone" for name in was if name not in shapes])
     _refuse(folder, "another model", [f"{name} is new" for name in shapes if name not in was])
     _refuse(folder, "another model", _changed(was, shapes, "the shape of ").values())
+    if (optimizer := saved.get("optimizer", "AdamW")) != now["optimizer"]:
+        _refuse(folder, "another optimizer", [f"it was {optimizer} and is now {now['optimizer']}"])
     if now["config"]["checkpoint"]["check_classes"]:
         renamed = "If a class has only been renamed, pass checkpoint.check_classes=false. "
         _refuse(folder, "another model", _changed(saved["classes"], now["classes"], "module ").values(), renamed)

@@ -1,22 +1,37 @@
 """Everything that a run reads from the user, read and checked before a rank starts."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
 from stageloom import profiler
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._data.prepare import Data, load_tokenizer, prepare_data
+from stageloom.trainer._data.base import Data
+from stageloom.trainer._data.batches import TrainingBatches
+from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._distributed.torchrun import check_world_size
-from stageloom.trainer._model.defaults import check_tokens, fill_defaults
-from stageloom.trainer._model.model import ModelSpec, describe_model
-from stageloom.trainer._model.revisions import Commits, pin_revisions
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._model.model import ModelSpec, Size
+from stageloom.trainer._model.revisions import Commits
+from stageloom.trainer._objectives.objective import Objective, RunContext
+from stageloom.trainer._run.saved import saved_value
+from stageloom.trainer._train import parts
+from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.pipeline.config import ParallelConfig
 from stageloom.trainer._train.pipeline.layout_checks import check_layout
 from stageloom.trainer._train.pipeline.plan import PlanRequest, read_plan
 from stageloom.trainer._train.schema import Config
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import torch
+
+    from stageloom.schedules import Pipeline
+
+_SCRATCH_RATE = 1.5e-3
 
 
 @dataclass(frozen=True)
@@ -29,77 +44,129 @@ class Reasons:
     devices: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    """A config, with the data, model and plan that it names."""
+    """A run's parts, with its own copy of the config in which every default is filled in."""
 
     config: Config
     data: Data
     model: ModelSpec
-    #: The model's, and one for each depth of multi-token prediction.
-    blocks: int
+    objective: Objective
+    #: The user's.
+    callbacks: Sequence[Callback] = ()
     plan: PlanRequest
     #: How many train.epochs asks for, if it is set.
     examples: float | None = None
     reasons: Reasons = field(default_factory=Reasons)
     commits: Commits = field(default_factory=dict)
 
+    @property
+    def blocks(self) -> int:
+        return self.model.blocks + self.objective.extra_blocks
 
-def prepare_job(path: Path, overrides: Sequence[str], *, weights: bool = True) -> Job:
-    """With a real dtype and a whole layout. Under torchrun every rank calls this.
+    def with_settings(self, section: str, **values: Any) -> Job:
+        return replace(self, config=replace(self.config, **{section: replace(getattr(self.config, section), **values)}))
 
-    Without `weights`, a pretrained model's are neither downloaded nor read.
+    def with_seed(self, seed: int) -> Job:
+        return replace(self.with_settings("run", seed=seed), model=replace(self.model, seed=seed))
+
+    def resized(self, size: Size) -> Job:
+        model = self.model.resized(size)
+        return replace(self, config=replace(self.config, **model.sections()), model=model)
+
+    def in_layout(self, parallel: ParallelConfig) -> Job:
+        """Refuses a layout in which the job's model or schedule cannot run."""
+        config = replace(self.config, parallel=parallel)
+        return replace(self, config=config, plan=_plan_request(config, self.model, self.blocks, self.plan.saved))
+
+    def batches(self, device: torch.device, *, offset: int = 0) -> TrainingBatches:
+        train, seed = self.config.train, self.config.run.seed
+        # A replica uses only some of a step's microbatches, and the Pipeline moves those to the device.
+        device = device if self.config.parallel.data == 1 else type(device)("cpu")
+        return TrainingBatches(
+            self.data.train, device, batch=train.global_batch, micro_batch=train.micro_batch, seed=seed, offset=offset
+        )
+
+    def context(self, pipeline: Pipeline, batches: TrainingBatches, folder: Path | None = None) -> RunContext:
+        config, held_out = self.config, self.data.held_out
+        return RunContext(
+            pipeline=pipeline,
+            model=self.model,
+            precision=config.precision,
+            batches=batches,
+            steps=config.train.steps,
+            held_out=held_out,
+            folder=folder,
+        )
+
+
+def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: bool = True) -> Job:
+    """With `auto` still open. Without `weights`, a pretrained model's are neither downloaded nor read.
+
+    Tokenising can take long, so it comes after everything else that can be refused.
     """
-    job = read_job(path, overrides, weights=weights)
-
-    from stageloom.trainer._train.auto.resolve import (
-        resolve,
-    )  # It needs torch, and a mistake above should not wait for that.
-
-    return resolve(job)
-
-
-def read_job(path: Path, overrides: Sequence[str], *, weights: bool = True) -> Job:
-    """With `auto` still open. Tokenising can take long, so it comes after everything else that can be refused."""
-    config = load_config(path, overrides)
+    config = replace(config, **{each.name: replace(getattr(config, each.name)) for each in fields(config)[1:]})
+    config.check()
     saved = profiler.read_plan(user_path(config.pipeline.plan)) if config.pipeline.plan else None
-    parallel = config.parallel
-    is_open = bool(parallel.auto) or parallel.cpu_pipeline > 1
-    if not is_open:
-        check_world_size(parallel.ranks)
-    commits = pin_revisions(config)
-    tokenizer = load_tokenizer(config)
+    if not config.parallel.is_open:
+        check_world_size(config.parallel.ranks)
+    commits, objective = parts.pin_commits(config), parts.build_objective(config)
+    tokenizer = parts.load_tokenizer(config) if parts.reads_tokens(config, objective) else None
     described = config if weights else replace(config, model=replace(config.model, from_scratch=True))
-    vocabulary, length = tokenizer.needed_rows if config.model.name else tokenizer.vocabulary, config.data.length
-    model = describe_model(described, vocabulary)
-    blocks = model.blocks + config.objective.mtp_depth
-    _check_blocks(parallel, blocks)
-    check_layout(config, model)
-    ranks, microbatches = None if is_open else parallel.pipeline, parallel.most_microbatches(config.train.microbatches)
-    plan = read_plan(config.pipeline, ranks=ranks, blocks=blocks, microbatches=microbatches, saved=saved)
-    data = prepare_data(config, tokenizer)
-    if config.data.length != length and not config.model.name:
-        model = describe_model(described, vocabulary)
-    check_tokens(config, model, data)
-    fill_defaults(config, model, data)
+    model = replace(parts.describe_model(described, objective, tokenizer), config=config.model)
+    objective, callbacks = objective.for_model(model), [*parts.build_callbacks(config), *callbacks]
+    plan = _plan_request(config, model, model.blocks + objective.extra_blocks, saved)
+
+    data = parts.prepare_tokens(config, objective, tokenizer) if tokenizer else parts.open_examples(config)
+    if isinstance(data, TokenData):
+        config.data.sequence_length = data.length
+        _check_tokens(config, model, data)
+    model = model.fitted_to(data, config.run.folder)
+    config.model = model.config
+    if config.optimizer.lr is None and config.optimizer.name == "adamw":
+        config.optimizer.lr = _default_rate(model, objective, config.run.folder)
     examples = config.train.epochs and config.train.epochs * len(data.train)
     config.train.count_steps(len(data.train))
-    return Job(config, data, model, blocks, plan, examples, commits=commits)
-
-
-def in_layout(job: Job, parallel: ParallelConfig) -> Job:
-    """Refuses a layout in which the job's schedule cannot run."""
-    _check_blocks(parallel, job.blocks)
-    config, microbatches = job.config, parallel.most_microbatches(job.config.train.microbatches)
-    plan = read_plan(
-        config.pipeline, ranks=parallel.pipeline, blocks=job.blocks, microbatches=microbatches, saved=job.plan.saved
+    return Job(
+        config=config,
+        data=data,
+        model=model,
+        objective=objective,
+        callbacks=callbacks,
+        plan=plan,
+        examples=examples,
+        commits=commits,
     )
-    return replace(job, config=replace(config, parallel=parallel), plan=plan)
 
 
-def _check_blocks(parallel: ParallelConfig, blocks: int) -> None:
-    if parallel.pipeline > blocks:
-        raise UsageError(
-            f"parallel.pipeline={parallel.pipeline} is more than the model's {blocks} blocks "
-            "(its layers, embedding and head). Lower it, or use a model with more layers."
-        )
+def _plan_request(config: Config, model: ModelSpec, blocks: int, saved: profiler.Plan | None) -> PlanRequest:
+    parallel = config.parallel
+    check_layout(parallel, config.train, model, blocks)
+    ranks, microbatches = (
+        None if parallel.is_open else parallel.pipeline,
+        parallel.most_microbatches(config.train.microbatches),
+    )
+    return read_plan(config.pipeline, ranks=ranks, blocks=blocks, microbatches=microbatches, saved=saved)
+
+
+def _default_rate(model: ModelSpec, objective: Objective, run: Path) -> float:
+    """Telling whether a user's weights are pretrained takes building them twice, so a resumed run keeps its rate."""
+    if model.is_custom and isinstance(saved := saved_value(run, "config", "optimizer", "lr"), float):
+        return saved
+    return model.default_rate(_SCRATCH_RATE, objective.tuning_rates[bool(model.config.lora_rank)])
+
+
+def _check_tokens(config: Config, model: ModelSpec, data: TokenData) -> None:
+    """A tokenizer may have added tokens for which its own model has no row. They must then not be used."""
+    tokenizer, name = data.tokenizer, config.model.name
+    if name and config.data.tokenizer not in (None, name) and saved_value(config.run.folder, "identity") is None:
+        from stageloom.trainer._data.tokens.pretrained import check_loads_beside
+
+        check_loads_beside(tokenizer, model.settings["model_type"])
+    if tokenizer.vocabulary > model.vocabulary:
+        if beyond := [token for token in data.used_tokens() if token >= model.vocabulary]:
+            raise UsageError(
+                f"the data has the token {tokenizer.decode(beyond[:1])}, and model.name={name} has no "
+                "embedding for it. Take it out, or resize the embeddings with transformers' resize_token_embeddings."
+            )
+        tokenizer.vocabulary = model.vocabulary

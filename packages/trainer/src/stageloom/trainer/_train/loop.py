@@ -1,177 +1,174 @@
-"""`stageloom train`, on one rank."""
+"""A run, on one rank."""
 
-from contextlib import closing
-from dataclasses import dataclass, replace
+import json
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
-from stageloom.precision import MasterWeights
 from stageloom.profiler import Plan
-from stageloom.trainer._checkpoint.chunks import Record
-from stageloom.trainer._checkpoint.extra import ExtraState
-from stageloom.trainer._checkpoint.state import TrainingState
-from stageloom.trainer._data.batches import TrainingBatches
+from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._distributed.collectives import on_first_rank
-from stageloom.trainer._export.description import describe
 from stageloom.trainer._export.save import save_weights
-from stageloom.trainer._model.build import Model
-from stageloom.trainer._model.revisions import write_revisions
-from stageloom.trainer._objectives.build import build_objective, open_reference
-from stageloom.trainer._objectives.reference import Reference
-from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._precision.build import build_policy
+from stageloom.trainer._log import log
+from stageloom.trainer._model.model import Model
 from stageloom.trainer._run.folder import SUMMARY, TRACE
 from stageloom.trainer._train.banner import describe_job, describe_plan
-from stageloom.trainer._train.callbacks.evaluation import evaluate, write_sample
-from stageloom.trainer._train.callbacks.logger import Recorder, open_recorder
-from stageloom.trainer._train.identity import check_same_model, identify_model
+from stageloom.trainer._train.callback import Callback, TrainerState
+from stageloom.trainer._train.callbacks.checkpointing import Checkpointing
+from stageloom.trainer._train.callbacks.display import Display
+from stageloom.trainer._train.callbacks.evaluation import Evaluation, write_sample
+from stageloom.trainer._train.callbacks.logger import RunLogger, store_plan, store_summary
+from stageloom.trainer._train.identity import result_changes
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
+from stageloom.trainer._train.load import config_text
+from stageloom.trainer._train.metrics import json_figures
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.pipeline.typical import profile_typical, typical_seconds
 from stageloom.trainer._train.progress import Progress
-from stageloom.trainer._train.recovery.checkpointer import InMemoryCheckpointer
 from stageloom.trainer._train.recovery.plan import earlier_plan, noting_pinned, was_replanned, with_kernels_of
 from stageloom.trainer._train.recovery.resume import ResumePoint, open_memory, open_start
-from stageloom.trainer._train.schema import Config
-from stageloom.trainer._train.step import TrainStep, require_finite
-from stageloom.trainer._train.summary import Predictions, StepMeter, Summary
-
-_BEARS_ON_THE_RESULT = (
-    *("optimizer.", "precision.", "hiddens.", "mup.", "train.global_batch"),
-    *("model.function", "model.dropout", "model.lora_dropout", "model.balancing_weight"),
-    *(f"objective.{key}" for key in ("reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")),
-)
+from stageloom.trainer._train.step import TrainStep
+from stageloom.trainer._train.summary import Predictions, StepMeter
 
 
-def train_rank(job: Job) -> None:
-    config = job.config
-    if config.run.deterministic:
+class Outcome(NamedTuple):
+    """What the ranks hand back to the process that started them."""
+
+    summary: dict[str, Any]
+    #: Of the last step.
+    extra_state: dict[str, str]
+
+
+def train_rank(job: Job) -> Outcome:
+    folder = job.config.run.folder
+    if job.config.run.deterministic:
         get_backend().make_deterministic()
-    with open_recorder(config) as recorder:
-        memory = open_memory(job)
-        earlier = earlier_plan(job, memory, recorder.say)
-        with open_start(job, memory, recorder.say, same_plan=earlier.has_same_stages) as start:
-            plan = earlier.usable
-            if plan and earlier.is_new:
-                recorder.replan(plan)  # Only now, when no snapshot of other stages is left.
-            if start.step == config.train.steps and on_first_rank((config.run.folder / SUMMARY).exists):
-                _leave_finished(config, start, recorder)
-            elif plan and (start.saved or was_replanned(plan)):
-                _train(job, start, plan, recorder)
-            else:
-                _train(with_kernels_of(earlier.stored, job) if start.saved else job, start, None, recorder)
+    memory = open_memory(job)
+    earlier = earlier_plan(job, memory)
+    with open_start(job, memory, same_plan=earlier.has_same_stages) as start:
+        job, plan = job.with_settings("train", steps=start.steps), earlier.usable
+        before = Progress.read(start.saved.progress) if start.saved else None
+        if plan and earlier.is_new and not dist.get_rank():
+            store_plan(folder, plan)  # Only now, when no snapshot of other stages is left.
+        is_finished = on_first_rank((folder / SUMMARY).exists)
+        # A run that a callback has stopped goes on only when the user starts it again.
+        stays_stopped = bool(before and before.stopped and (not is_finished or _is_restart()))
+        if before and is_finished and (stays_stopped or start.step == start.steps):
+            _leave_finished(job, start)
+            last = before
+        elif plan and (start.saved or was_replanned(plan)):
+            last = _train(job, start, before, plan, stays_stopped)
+        else:
+            last = _train(with_kernels_of(earlier.stored, job) if before else job, start, before, None, stays_stopped)
+        return Outcome(on_first_rank(lambda: json.loads((folder / SUMMARY).read_bytes())), last.extra_state)
 
 
-def _leave_finished(config: Config, start: ResumePoint, recorder: Recorder) -> None:
+def _is_restart() -> bool:
+    return on_first_rank(lambda: os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")
+
+
+def _leave_finished(job: Job, start: ResumePoint) -> None:
     """With other settings it is a mistake, or a loop over learning rates would pass for a success."""
     changes = start.changes()
     message = (
-        f"{config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
+        f"{job.config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
         f"{''.join(f'; {change}' for change in changes.values())}. "
         "Raise train.steps to go on with it, or start a new run with run.dir=..."
     )
-    regrouped = "train.micro_batch" in changes and config.objective.reduction != "token"
-    if regrouped or any(key.startswith(_BEARS_ON_THE_RESULT) for key in changes):
+    if result_changes(changes, by_token=job.objective.reduction == "token"):
         raise UsageError(message)
-    recorder.say(message)
+    log.info(message)
 
 
-def _train(job: Job, start: ResumePoint, plan: Plan | None, recorder: Recorder) -> None:
-    config, before = job.config, Progress.read(start.saved.progress) if start.saved else None
-    model, blocks = build_blocks(job, build_policy(config.precision))
+def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | None, stopped: bool) -> Progress:
+    config, folder = job.config, job.config.run.folder
+    model, blocks = build_blocks(job)
     offset = before.examples - start.step * config.train.global_batch if before else 0
     if not start.is_restart:
-        recorder.say(describe_job(job, model, offset))
+        log.info(describe_job(job, model, offset))
     typical = None if plan else profile_typical(job, model, blocks)
-    batches = TrainingBatches(job.data.train, config, get_backend().device, offset=offset)
-    with build_pipeline(job, model, blocks, plan) as pipe:
+    batches = job.batches(get_backend().device, offset=offset)
+    with build_pipeline(job, model, blocks, plan) as pipe, ExitStack() as cleanup:
         pipe.prediction = noting_pinned(pipe.prediction, job)
         pipe.deadline = partial(start.watchdog.deadline, pipe.prediction.step_seconds)
         replanned = was_replanned(pipe.prediction)
         if replanned or not start.is_restart:
-            recorder.say(describe_plan(job, pipe))
-        if before and ((plan and not replanned) or start.step == config.train.steps):
+            log.info(describe_plan(job, pipe))
+        steps = range(start.step + 1, 1 + (start.step if stopped else start.steps))
+        if before and ((plan and not replanned) or not steps):
             figures = before.figures
         else:
             figures = Predictions.of(pipe.prediction, typical_seconds(job, pipe.prediction, typical))
-        # The reference is the initial weights, so it is opened before any are restored.
-        with open_reference(_covering(job, batches), pipe, recorder.say) as reference:
-            steps = _Steps(job, model, pipe, reference, batches, recorder)
-            optimizer = build_optimizer(job, model, pipe)
-            summary = steps.run(start, optimizer, before, figures, new_plan=not (plan and before))
-        save_weights(pipe, model, job.data.tokenizer, config.run.folder, optimizer.pairs())
-        del optimizer
-        writes = config.sample.tokens and config.objective.kind != "orm"
-        recorder.finish(summary, write_sample(pipe, job) if writes else None)
+        cleanup.enter_context(job.objective.running(job.context(pipe, batches, folder)))
+        train_step, meter = TrainStep(job, model, pipe), StepMeter(steps, figures, trace=config.run.trace)
+        checkpointing = Checkpointing(job, model, pipe, train_step, batches, start, before, figures)
+        state = TrainerState(
+            step=start.step,
+            steps=start.steps,
+            rank=dist.get_rank(),
+            folder=folder,
+            pipeline=pipe,
+            optimizer=train_step.optimizer,
+            stopping=stopped,
+        )
+        state.metrics = dict(before.metrics) if before else {}
+
+        callbacks: list[Callback] = [*job.callbacks, checkpointing]
+        if job.data.held_out is not None:
+            callbacks.insert(0, Evaluation(job.data.held_out, job.objective, config.train, config.evaluation.every))
+        if not state.rank:
+            logger = RunLogger(config_text(config), None if plan and before else pipe.prediction)
+            callbacks.append(cleanup.enter_context(closing(logger)))
+            callbacks.append(cleanup.enter_context(closing(Display(start.steps, job.data.speed_unit))))
+        # The logger clears the folder of an earlier run's files before any other callback writes to it.
+        _call(sorted(callbacks, key=lambda each: not isinstance(each, RunLogger)), "on_train_begin", state)
+        with checkpointing.protecting(state), closing(batches.prefetched(steps)) as microbatches:
+            for state.step in steps:
+                _call(callbacks, "on_step_begin", state)
+                trace = folder / TRACE if state.step == meter.traced_step else None
+                before_update = partial(_call, callbacks, "on_before_update", state)
+                with pipe.deadline(), meter.watching(state.step):
+                    own = train_step.run(state.step, partial(next, microbatches), trace, before_update)
+                meter.add(own["step_seconds"])
+                state.metrics = dict(own)
+                _call(callbacks, "on_step_end", state)
+                if job.callbacks:
+                    _agree(pipe, state, own)
+                _call(callbacks, "on_log", state)
+                if state.stopping:
+                    break
+
+        save_weights(pipe, model, job.data.tokenizer, folder, train_step.optimizer.pairs())
+        sample = _sample(job, model, pipe)
+        summary = meter.summarize(state.metrics)
+        _call(callbacks, "on_train_end", state)
+        pipe.gather(None)  # The summary marks the run as finished, so no rank may have anything left to fail at.
+        if not state.rank:
+            store_summary(folder, summary, sample)
+    assert checkpointing.progress
+    return checkpointing.progress
 
 
-def _describe(job: Job, model: Model) -> Record:
-    """What an export needs beside a checkpoint's weights."""
-    write_revisions(job.config.run.folder, job.commits)
-    return describe(model, job.data.tokenizer, job.config.run.folder)
+def _call(callbacks: Sequence[Callback], hook: str, state: TrainerState) -> None:
+    for callback in callbacks:
+        getattr(callback, hook)(state)
 
 
-def _covering(job: Job, batches: TrainingBatches) -> Job:
-    """The job with enough steps to meet every example that this run will, though its batch size has changed."""
-    train = job.config.train
-    steps = -(-batches.consumed(train.steps) // train.global_batch)
-    return replace(job, config=replace(job.config, train=replace(train, steps=steps)))
+def _agree(pipe: PlannedPipeline, state: TrainerState, own: dict[str, Any]) -> None:
+    """Any rank may stop the run or add a metric. Where several add one, the first's holds."""
+    everyones = pipe.gather((state.stop_requested, json_figures(state.metrics, but=own)))
+    state.stopping = any(stop for stop, _ in everyones)
+    state.metrics = own | {name: value for _, added in reversed(everyones) for name, value in added.items()}
 
 
-@dataclass(frozen=True)
-class _Steps:
-    job: Job
-    model: Model
-    pipe: PlannedPipeline
-    reference: Reference
-    batches: TrainingBatches
-    recorder: Recorder
-
-    def run(
-        self,
-        start: ResumePoint,
-        optimizer: MasterWeights,
-        progress: Progress | None,
-        figures: Predictions,
-        *,
-        new_plan: bool,
-    ) -> Summary:
-        job, pipe, config = self.job, self.pipe, self.job.config
-        objective = build_objective(job)
-        stepper = TrainStep(pipe, optimizer, config, objective, self.reference)
-        state, extra = TrainingState(self.model, pipe, optimizer, start.hosts), ExtraState(self.model.module, pipe)
-        about = {**start.about, **identify_model(job, self.model), "groups": state.groups, "shapes": state.shapes}
-        if start.saved and progress:
-            check_same_model(start.saved.about, about, config.run.folder)
-            state.restore(start.saved.dtypes(), start.saved.fill)
-            extra.restore(progress.extra_state)
-            stepper.resume(start.step, progress.loss_scale)
-            self.recorder.say(start.describe())
-        self.recorder.begin(pipe, progress.metrics if progress else None, new_plan=new_plan)
-        about["description"] = on_first_rank(partial(_describe, job, self.model))
-        steps = range(start.step + 1, config.train.steps + 1)
-        meter = StepMeter(steps, figures, trace=config.run.trace)
-        with (
-            InMemoryCheckpointer(config, pipe, state, about, start, self.recorder.say) as checkpointer,
-            closing(self.batches.prefetched(steps)) as batches,
-        ):
-            for step in steps:
-                trace = config.run.folder / TRACE if step == meter.traced_step else None
-                with pipe.deadline(), meter.watching(step):
-                    metrics = stepper.run(step, partial(next, batches), trace, checkpointer.before_update)
-                meter.add(metrics.step_seconds)
-                if job.data.held_out is not None and _evaluates_at(step, config):
-                    held_out = evaluate(pipe, job.data.held_out, config, objective, self.reference)
-                    require_finite("held-out loss", held_out["loss"], step)
-                    metrics = replace(metrics, held_out=held_out)
-                previous = progress.metrics.step_seconds if progress and step > steps.start else None
-                examples, scale = self.batches.consumed(step), stepper.loss_scale()
-                progress = Progress(metrics, examples, scale, figures, extra.record(), previous)
-                checkpointer.keep(progress.record())
-                self.recorder.step(metrics)
-        return meter.summarize(metrics if steps or not progress else progress.metrics)
-
-
-def _evaluates_at(step: int, config: Config) -> bool:
-    return step % (config.evaluation.every or config.train.steps) == 0 or step == config.train.steps
+def _sample(job: Job, model: Model, pipe: PlannedPipeline) -> str | None:
+    if not (job.config.sample.tokens and isinstance(job.data, TokenData)) or job.objective.head == "score":
+        return None
+    return write_sample(pipe, model, job.data, job.config.sample, is_chat=job.objective.records != "text")

@@ -4,9 +4,8 @@ import json
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from stageloom.core import UsageError
 from stageloom.trainer._files import write_whole
 from stageloom.trainer._run.folder import METRICS, TENSORBOARD
 
@@ -21,52 +21,44 @@ _FLUSH_SECONDS = 5
 _REPLAYED = 500
 
 
-@dataclass(frozen=True)
-class StepMetrics:
-    step: int
-    loss: float
-    #: Before clipping. None if the gradients overflowed and the step was skipped.
-    grad_norm: float | None
-    learning_rate: float
-    step_seconds: float
-    tokens_per_second: float
-    loss_scale: float | None = None
-    skipped_steps: int | None = None
-    #: The objective's other losses and metrics.
-    others: Mapping[str, float] = field(default_factory=dict)
-    #: The loss and those, on the held-out examples. Empty on a step with no evaluation.
-    held_out: Mapping[str, float] = field(default_factory=dict)
+#: A line of metrics.jsonl. `grad_norm` is from before clipping, and None if the step overflowed and was skipped.
+Metrics = dict[str, Any]
+HELD_OUT = "held_out_"
 
-    def record(self) -> dict[str, float | None]:
-        record = {key: value for key, value in vars(self).items() if value is not None or key == "grad_norm"}
-        named = {**record.pop("others"), **{f"held_out_{key}": value for key, value in record.pop("held_out").items()}}
-        # JSON has no NaN, and a model's own metric must not replace the trainer's.
-        return record | {
-            key: value if math.isfinite(value) else None for key, value in named.items() if key not in record
-        }
+
+def json_figures(figures: Mapping[str, Any], but: Container[str] = ()) -> Metrics:
+    """JSON has no NaN, and a model's own metric must not replace one of the trainer's, which are in `but`."""
+
+    def plain(name: object, value: Any) -> object:
+        try:
+            number = value if value is None or isinstance(value, int | str) else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"the metric {name} must be one number, not a {type(value).__name__}") from None
+        return None if isinstance(number, float) and not math.isfinite(number) else number
+
+    return {str(name): plain(name, value) for name, value in figures.items() if name not in but}
 
 
 class MetricsLog:
     """A resumed log ends at `last`, the step that the run goes on from."""
 
-    def __init__(self, folder: Path, last: StepMetrics | None = None) -> None:
+    def __init__(self, folder: Path, last: Metrics | None = None) -> None:
         path = folder / METRICS
         if path.exists() and path.stat().st_nlink > 1:  # A copy made of hard links shares it with the original.
             write_whole(path, path.read_bytes())
         # Unbuffered, so that a line is one write and a kill never leaves half of it.
         self._file = path.open("ab", buffering=0)
-        length, recent = _lines_until(path, last.step if last else 0)
+        length, recent = _lines_until(path, last["step"] if last else 0)
         self._file.truncate(length)
         threading.excepthook = partial(_unless_disk_error, threading.excepthook)
-        purge = recent[0]["step"] if recent else last and last.step
+        purge = recent[0]["step"] if recent else last["step"] if last else None
         self._board = SummaryWriter(folder / TENSORBOARD, flush_secs=_FLUSH_SECONDS, purge_step=purge)
         for record in recent:
             self._plot(record)
-        if last and not (recent and recent[-1]["step"] == last.step):
+        if last and not (recent and recent[-1]["step"] == last["step"]):
             self.write(last)
 
-    def write(self, metrics: StepMetrics) -> None:
-        record = metrics.record()
+    def write(self, record: Metrics) -> None:
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
         while line:  # A disk that fills up takes part of a write, and refuses the next.
             line = line[self._file.write(line) :]

@@ -3,22 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stageloom.trainer._train.metrics import StepMetrics
+from stageloom.trainer._train.metrics import HELD_OUT, Metrics, json_figures
 from stageloom.trainer._train.summary import Predictions
 
-# From each stored name, which is part of a checkpoint's format, to its field. A new one needs a default there.
-_METRICS = {
-    "step": "step",
-    "loss": "loss",
-    "grad_norm": "grad_norm",
-    "learning_rate": "learning_rate",
-    "step_seconds": "step_seconds",
-    "tokens_per_second": "tokens_per_second",
-    "loss_scale": "loss_scale",
-    "skipped_steps": "skipped_steps",
-    "others": "others",
-    "held_out": "held_out",
-}
+# These names are part of a checkpoint's format.
+_OWN_METRICS = ("step", "loss", "grad_norm", "learning_rate", "step_seconds", "tokens_per_second")
+_SCALE_METRICS = ("loss_scale", "skipped_steps")
 _FIGURES = {
     "predicted_step_seconds": "predicted_seconds",
     "predicted_peak_bytes": "predicted_peaks",
@@ -28,33 +18,40 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class Progress:
-    #: The reduced losses, so that a step which was kept but not yet logged gets its line.
-    metrics: StepMetrics
+    """It is saved with each step."""
+
+    #: So that a step which was kept but not yet logged gets its line.
+    metrics: Metrics
     #: Examples used so far. Step times batch would be wrong after a change of batch.
     examples: int
     loss_scale: dict[str, Any] | None
     figures: Predictions
-    #: What modules keep besides tensors.
     extra_state: dict[str, str]
     #: The time of the step before, if these ranks made it. It ties a step that has no line yet to its log.
     previous_seconds: float | None
+    #: Whether a callback made this step the last.
+    stopped: bool = False
 
     def record(self) -> dict[str, Any]:
-        return {
-            "step": self.metrics.step,
-            "metrics": {name: getattr(self.metrics, field) for name, field in _METRICS.items()},
-            "examples": self.examples,
-            "loss_scale": self.loss_scale,
+        others = dict(self.metrics)
+        own = {name: others.pop(name, None) for name in (*_OWN_METRICS, *_SCALE_METRICS)}
+        held_out = {name.removeprefix(HELD_OUT): others.pop(name) for name in list(others) if name.startswith(HELD_OUT)}
+        return vars(self) | {
+            "step": own["step"],
+            "metrics": {**own, "others": others, "held_out": held_out},
             "figures": {name: getattr(self.figures, field) for name, field in _FIGURES.items()},
-            "extra_state": self.extra_state,
-            "previous_seconds": self.previous_seconds,
         }
 
     @classmethod
     def read(cls, record: dict[str, Any]) -> "Progress":
-        metrics, figures = (
-            {field: stored[name] for name, field in fields.items() if name in stored}
-            for stored, fields in ((record["metrics"], _METRICS), (record["figures"], _FIGURES))
+        stored = record["metrics"]
+        metrics = {name: stored[name] for name in _OWN_METRICS}
+        metrics |= {name: stored[name] for name in _SCALE_METRICS if stored.get(name) is not None}
+        named = stored.get("others", {}) | {
+            HELD_OUT + name: value for name, value in stored.get("held_out", {}).items()
+        }
+        figures = Predictions(**{field: record["figures"][name] for name, field in _FIGURES.items()})
+        later = record.get("extra_state", {}), record.get("previous_seconds"), record.get("stopped", False)
+        return cls(
+            metrics | json_figures(named, but=metrics), record["examples"], record["loss_scale"], figures, *later
         )
-        later = record.get("extra_state", {}), record.get("previous_seconds")
-        return cls(StepMetrics(**metrics), record["examples"], record["loss_scale"], Predictions(**figures), *later)

@@ -10,6 +10,7 @@ from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._latent.config import HiddensConfig
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._mup.config import MupConfig
+from stageloom.trainer._objectives.build import check_kind
 from stageloom.trainer._objectives.config import ObjectiveConfig
 from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._precision.config import PrecisionConfig
@@ -24,6 +25,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Config:
+    """A run's settings, by section. docs/config.md has the keys."""
+
     #: Always 1, so that a config that gives none keeps its meaning.
     version: int = 1
     run: RunConfig = field(default_factory=RunConfig)
@@ -43,37 +46,25 @@ class Config:
     sample: SampleConfig = field(default_factory=SampleConfig)
 
     def check(self) -> None:
-        """Refuse bad values, put the names of choices in their usual spelling, and fill in the learning rate."""
+        """Refuse bad values, and put the names of choices in their usual spelling."""
         if self.version != FORMAT_VERSION:
             raise UsageError(f"the config has version {self.version}, and this stageloom reads {FORMAT_VERSION}")
         for name, section in vars(self).items():
             if name != "version":
                 section.check()
+        check_kind(self.objective)
         _refuse_a_run(self.model.name)
-        self.hiddens.check_run(self)
+        self.hiddens.check_run(self.model, self.data, self.objective)
         self.mup.check_model(self.model)
-        if self.objective.mtp_depth and self.model.function:
+        if self.mup.base_width and self.optimizer.name != "adamw":
             raise UsageError(
-                "objective.mtp_depth adds layers of the model's own kind, so it cannot be used with model.function. "
-                "Leave it out, or use stageloom.trainer.objectives.MultiTokenPrediction in a loop of your own."
+                f"muP's rates here are AdamW's, so leave out the mup section or optimizer.name={self.optimizer.name}"
             )
         if self.objective.mtp_depth >= self.data.length:
             raise UsageError(
                 f"objective.mtp_depth={self.objective.mtp_depth} looks past the end of every sequence. "
                 f"Keep it below data.sequence_length={self.data.length}."
             )
-        # For model.function it is known only once the function has been called.
-        if self.optimizer.lr is None and not self.model.function:
-            self.optimizer.lr = self.usual_rate(pretrained=bool(self.model.name) and not self.model.from_scratch)
-
-    def usual_rate(self, *, pretrained: bool) -> float:
-        """A rate that suits a model from scratch would wreck a pretrained one."""
-        if not pretrained:
-            return 1.5e-3
-        if self.hiddens.enabled:
-            return 3e-4  # T5's usual rate for fine-tuning, which the new modules need too.
-        full, lora = (2e-6, 2e-5) if self.objective.kind in ("dpo", "simpo") else (2e-5, 2e-4)
-        return lora if self.model.lora_rank else full
 
 
 def _refuse_a_run(name: str | None) -> None:

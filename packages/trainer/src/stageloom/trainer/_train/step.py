@@ -3,19 +3,22 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stageloom.core import StageloomError, get_backend
+from torch import Tensor, nn
+
+from stageloom.core import StageloomError, UsageError, get_backend
 from stageloom.precision import MasterWeights
 from stageloom.schedules import Pipeline
-from stageloom.trainer._data.microbatch import Microbatch
-from stageloom.trainer._objectives.objective import Objective
-from stageloom.trainer._objectives.reference import Reference
+from stageloom.trainer._model.model import Model
+from stageloom.trainer._mup.scaling import scale_groups
 from stageloom.trainer._optimizer.adamw import learning_rate
+from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._precision.build import build_scaler
-from stageloom.trainer._train.metrics import StepMetrics
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.metrics import Metrics, json_figures
 
 # A dynamic scale falls from its start to its floor in fewer.
 _MAX_SKIPS_IN_A_ROW = 50
@@ -35,57 +38,77 @@ def require_finite(what: str, value: float, step: int, advice: str = "") -> floa
     return value
 
 
+def optimizer_for(job: Job, model: Model, pipe: Pipeline) -> MasterWeights:
+    config = job.config.optimizer
+    return build_optimizer(config, pipe.parameters(), lambda groups: scale_groups(model, pipe, config.peak, groups))
+
+
 class TrainStep:
-    def __init__(
-        self, pipe: Pipeline, optimizer: MasterWeights, config: Config, objective: Objective, reference: Reference
-    ) -> None:
-        self._pipe = pipe
-        self._config = config
-        self._objective = objective
-        self._reference = reference
-        self._backend = get_backend()
-        self._optimizer = optimizer
-        # muP gives each group its own multiple of the rate.
-        self._ratios = [group["lr"] / (config.optimizer.peak or 1) for group in optimizer.param_groups]
-        self._scaler = build_scaler(config.precision)
-        self._skips_in_a_row = 0
+    """Backpropagates, unscales, clips and updates. Every rank builds it, and makes the same calls."""
+
+    def __init__(self, job: Job, model: Model, pipe: Pipeline) -> None:
+        self._pipe, self._objective, self._tokens = pipe, job.objective, job.data.train.tokens
+        self._steps, self._precision, self._backend = job.config.train.steps, job.config.precision, get_backend()
+        self.optimizer = optimizer_for(job, model, pipe)
+        rates = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+        self._config = job.config.optimizer
+        if self._config.lr is None:  # A user's optimizer has brought its own.
+            self._config = replace(self._config, lr=max(pipe.gather(max(rates))))
+        # Each group keeps its multiple of the rate, such as muP's.
+        self._ratios = [rate / (self._config.peak or 1) for rate in rates]
+        self._scaler, self._skips_in_a_row = build_scaler(self._precision), 0
+        self._untrained = _parameters_of(self._objective, but=set(pipe.parameters()))
 
     def loss_scale(self) -> dict[str, Any] | None:
-        return {**self._scaler.state_dict(), "fixed": self._config.precision.loss_scale} if self._scaler else None
+        return {**self._scaler.state_dict(), "fixed": self._precision.loss_scale} if self._scaler else None
 
     def resume(self, step: int, loss_scale: dict[str, Any] | None) -> None:
         self._pipe.step_index = step
-        if self._scaler and loss_scale and loss_scale["fixed"] == self._config.precision.loss_scale:
+        if self._scaler and loss_scale and loss_scale["fixed"] == self._precision.loss_scale:
             self._scaler.load_state_dict(loss_scale)
 
     def run(
         self,
         step: int,
-        microbatches: list[Microbatch] | Callable[[], list[Microbatch]],
+        microbatches: list[Any] | Callable[[], list[Any]],
         trace: Path | None = None,
         before_update: Callable[[], object] = lambda: None,
-    ) -> StepMetrics:
+    ) -> Metrics:
         """If `microbatches` is a function, the wait for it is part of the step's time."""
         start = time.perf_counter()
         microbatches = microbatches() if callable(microbatches) else microbatches
         scale = self._scaler.scale if self._scaler else None
         figures = self._backpropagate(step, microbatches, scale or 1.0, trace)
-        rate = learning_rate(self._config.optimizer, step, self._config.train.steps)
-        for group, ratio in zip(self._optimizer.param_groups, self._ratios, strict=True):
-            group["lr"] = rate * ratio
+        rate = learning_rate(self._config, step, self._steps)
+        for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=True):
+            if group.get("lr") is not None:
+                group["lr"] = rate * ratio
         norm = self._update(step, before_update)
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         self._backend.synchronize()
-        seconds = time.perf_counter() - start
-        tokens = sum(sum(row) for microbatch in microbatches for row in microbatch["lengths"])
-        skipped = self._scaler.skipped_steps if self._scaler else None
-        return StepMetrics(step, figures.pop("loss"), norm, rate, seconds, tokens / seconds, scale, skipped, figures)
 
-    def _backpropagate(
-        self, step: int, microbatches: list[Microbatch], scale: float, trace: Path | None
-    ) -> dict[str, float]:
-        microbatches, objective = self._reference.attach(microbatches, "train"), self._objective
-        result = self._pipe.step(microbatches, objective.loss, objective.count, loss_scale=scale, trace=trace)
+        seconds = time.perf_counter() - start
+        metrics = {
+            "step": step,
+            "loss": figures["loss"],
+            "grad_norm": norm,
+            "learning_rate": rate,
+            "step_seconds": seconds,
+        }
+        metrics["tokens_per_second"] = sum(map(self._tokens, microbatches)) / seconds
+        if self._scaler:
+            metrics |= {"loss_scale": scale, "skipped_steps": self._scaler.skipped_steps}
+        return metrics | json_figures(figures, but=metrics)
+
+    def _backpropagate(self, step: int, microbatches: list[Any], scale: float, trace: Path | None) -> dict[str, float]:
+        objective, microbatches = self._objective, self._objective.prepare(microbatches, "train")
+        count = objective.counts if objective.counts(microbatches[0]) else None
+        result = self._pipe.step(microbatches, objective.loss, count, loss_scale=scale, trace=trace)
+        if name := next((name for name, tensor in self._untrained.items() if tensor.grad is not None), None):
+            raise UsageError(
+                f"{type(objective).__name__}.{name} gets a gradient, and only the blocks are trained. Put it in a "
+                "block, such as one from add_blocks, or use it under torch.no_grad()."
+            )
         figures = {"loss": result.loss, **result.metrics}
         for name, value in figures.items():
             if name.endswith("loss"):
@@ -94,21 +117,34 @@ class TrainStep:
 
     def _update(self, step: int, before_update: Callable[[], object]) -> float | None:
         """Clip and step, and return the gradient's norm. None means that it overflowed fp16 and was not used."""
-        overflowed = self._scaler is not None and not self._scaler.unscale_(self._optimizer)
+        overflowed = self._scaler is not None and not self._scaler.unscale_(self.optimizer)
         norm = None if overflowed else require_finite("gradient norm", self._clip(), step)
         self._skips_in_a_row = self._skips_in_a_row + 1 if overflowed else 0
         if self._skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
-            fix = "Lower precision.loss_scale, or leave it out." if self._config.precision.loss_scale else _FP16_ADVICE
+            fix = "Lower precision.loss_scale, or leave it out." if self._precision.loss_scale else _FP16_ADVICE
             raise DivergedError(
                 f"the gradients overflowed in all {self._skips_in_a_row} steps up to step {step}. {fix.strip()}"
             )
         before_update()
         if self._scaler:
-            self._scaler.step(self._optimizer)
+            self._scaler.step(self.optimizer)
         else:
-            self._optimizer.step()
+            self.optimizer.step()
         return norm
 
     def _clip(self) -> float:
-        limit = self._config.optimizer.max_grad_norm
+        limit = self._config.max_grad_norm
         return self._pipe.clip_grad_norm_(limit) if limit else self._pipe.grad_norm()
+
+
+def _parameters_of(holder: object, but: set[nn.Parameter]) -> dict[str, Tensor]:
+    """Those in its attributes, with no gradient left from earlier work."""
+    found = dict(holder.named_parameters()) if isinstance(holder, nn.Module) else {}
+    for name, value in vars(holder).items():
+        found |= dict(value.named_parameters(name)) if isinstance(value, nn.Module) else {name: value}
+    own = {
+        name: p for name, p in found.items() if isinstance(p, Tensor) and p.is_leaf and p.requires_grad and p not in but
+    }
+    for parameter in own.values():
+        parameter.grad = None
+    return dict(own)

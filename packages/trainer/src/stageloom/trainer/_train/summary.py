@@ -9,11 +9,13 @@ from statistics import median
 from stageloom.core import get_backend
 from stageloom.profiler import Plan
 from stageloom.trainer._distributed.collectives import gather
-from stageloom.trainer._train.metrics import StepMetrics
+from stageloom.trainer._train.metrics import Metrics
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
+    """summary.json."""
+
     version: int = 1
     backend: str
     steps: int
@@ -27,7 +29,7 @@ class Summary:
 
 @dataclass
 class Predictions:
-    """They hold for as long as the plan does, so they are saved with each step."""
+    """The plan's figures. They hold for as long as it does, so they are saved with each step."""
 
     predicted_seconds: float
     predicted_peaks: list[int]
@@ -62,17 +64,17 @@ class StepMeter:
     def add(self, seconds: float) -> None:
         self._seconds.append(seconds)
 
-    def summarize(self, last: StepMetrics) -> Summary:
+    def summarize(self, last: Metrics) -> Summary:
         """The first step warms up, and stands in only when a run is too short to have another."""
         disturbed = (self._steps.start, self._counted_step, self.traced_step)
         steady = [time for step, time in enumerate(self._seconds, self._steps.start) if step not in disturbed]
         return Summary(
             backend=get_backend().name,
-            steps=last.step,
-            loss=last.loss,
-            held_out_loss=last.held_out.get("loss"),
+            steps=last["step"],
+            loss=last["loss"],
+            held_out_loss=last.get("held_out_loss"),
             predicted_step_seconds=self.figures.predicted_seconds,
-            measured_step_seconds=median(steady or self._seconds[:1] or [last.step_seconds]),
+            measured_step_seconds=median(steady or self._seconds[:1] or [last["step_seconds"]]),
             predicted_peak_bytes=self.figures.predicted_peaks,
             measured_peak_bytes=self.figures.measured_peaks,
         )

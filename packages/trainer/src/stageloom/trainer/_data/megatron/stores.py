@@ -31,7 +31,7 @@ def open_sets(prefixes: list[Path], task: Task) -> tuple[list[Indexed], bool]:
     rows = next((rows for rows, sides in SIDES.items() if _has_side(stems[0], sides[0])), 0)
     if (plain or not rows) and task.rows == 1:
         return [Indexed(prefix) for prefix in prefixes], False
-    if task.kind == "pretrain" or not _has_side(stems[0], SIDES[task.rows][0]):
+    if task.records == "text" or not _has_side(stems[0], SIDES[task.rows][0]):
         holds = ("plain text", "examples for objective.kind=sft", "pairs")[0 if plain else rows]
         raise UsageError(f"the Megatron files {stems[0]}* hold {holds}, which objective.kind={task.kind} cannot use")
     return [Indexed(part_of(stem, side, part)) for stem in stems for side in SIDES[task.rows] for part in _PARTS], True

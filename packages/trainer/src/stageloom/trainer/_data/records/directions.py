@@ -38,7 +38,7 @@ def exclusion(fields: Fields, task: Task, *, has_answers: bool) -> str | None:
         raise _unread(fields, "media", "has something that an answer may depend on, and only text is learnt")
     if task.rows == 2 and _value(fields.peek("margin")) not in (None, 0):
         raise _unread(fields, "margin", "asks for a margin of the pair's own, which the losses here do not take")
-    if task.seq2seq or (label := _value(fields.peek("label"))) != 0:
+    if task.format or (label := _value(fields.peek("label"))) != 0:
         return None
     if label is False and task.rows == 1:
         fields.get("label")

@@ -14,7 +14,7 @@ from stageloom.trainer._data.records.values import holds_messages, list_of, text
 from stageloom.trainer._data.tokens.tokenizer import Message
 
 # For each task, the fields that decide a record's shape, in order of preference.
-_DECIDING = {"pretrain": ("text",), "sft": ("messages", "completion", "chosen", "text")}
+_DECIDING = {"text": ("text",), "answers": ("messages", "completion", "chosen", "text")}
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _ANSWER = "\n\nAssistant:"
 
@@ -34,7 +34,7 @@ class Dialogue:
 
 
 def recognise(fields: Fields, task: Task) -> str | Dialogue:
-    deciding = fields.best(_DECIDING.get(task.kind, ("chosen",)))
+    deciding = fields.best(_DECIDING.get(task.records, ("chosen",)))
     if deciding is None or (task.rows == 2 and "rejected" not in fields.layout):
         raise BadRecordError(_unfit(fields, task))
     if deciding == "text" or ("text" in fields.mapping and task.rows == 1):
@@ -73,7 +73,7 @@ def _unfit(fields: Fields, task: Task) -> str:
     if answers := next((name for name in ("chosen", "messages", "completion") if name in fields.layout), None):
         kinds = "dpo, simpo, orm or sft" if answers == "chosen" else "sft"
         return (
-            f"{has}, and objective.kind=pretrain needs text. Set objective.kind to {kinds} to learn the answers, "
+            f"{has}, and objective.kind={task.kind} needs text. Set objective.kind to {kinds} to learn the answers, "
             "or take one column as text with data.columns=text:NAME"
         )
     return f"the record {unknown_columns(fields.record)}"

@@ -61,14 +61,14 @@ class RecordEncoder:
             worded = any(fields.peek(name) is not None for name in ("text", "messages", "completion", "chosen"))
             if "input_ids" in fields.layout and (not worded or any(map(fields.peek, MASKS))):
                 return tokens(fields, self._tokenizer.vocabulary)
-            if "segments" in fields.layout and (not worded or has_labels(fields)) and self._task.kind == "sft":
+            if "segments" in fields.layout and (not worded or has_labels(fields)) and self._task.records == "answers":
                 return segments(fields)
         return recognise(fields, self._task)
 
     def _add_tokens(self, record: Tokens) -> None:
-        if self._task.kind == "pretrain" and record.learnt and not all(map(all, record.learnt)):
+        if self._task.records == "text" and record.learnt and not all(map(all, record.learnt)):
             raise BadRecordError("the record says which of its tokens are learnt; set objective.kind=sft")
-        self._require(text=self._task.kind == "pretrain" or record.learnt is None)
+        self._require(text=self._task.records == "text" or record.learnt is None)
         for at, ids in enumerate(record.ids):
             if len(ids) < 2:
                 self.statistics.drop("empty")

@@ -22,17 +22,17 @@ from stageloom.trainer._data.stores.encoder import RecordEncoder
 from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import Store, StoreWriter
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
-from stageloom.trainer._latent.data import Seq2seqEncoder, Seq2seqWriter
 
 #: Raise it whenever the same records with answers would give other tokens or marks.
 _RULES = 4
-AnyEncoder = RecordEncoder | Seq2seqEncoder
 #: Given the store's writer and its encoder.
 Fill = Callable[[StoreWriter, Any], None]
 
 
 @dataclass(frozen=True)
 class StoreBuilder:
+    """Tokenises files for a task, through the cache."""
+
     config: DataConfig
     task: Task
     tokenizer: Tokenizer
@@ -47,8 +47,8 @@ class StoreBuilder:
             # The list of skipped records names their files.
             described = [[each.format, self.config.skip_bad_records and each.name] for each in found.sources]
             return self._cached(name, files, described, partial(self._read, found.sources))
-        if self.task.seq2seq:
-            raise UsageError(f"{name} is in Megatron's format, and a hiddens section reads lines of text or records")
+        if self.task.format:
+            raise UsageError(f"{name} is in Megatron's format, and this model reads lines of text or records")
         sets, has_answers = open_sets(found.indexed, self.task)
         files = [file for each in sets for file in (each.index, each.data)]
         if has_answers:
@@ -67,14 +67,10 @@ class StoreBuilder:
         contents = self.cache.contents(files)
 
         def build(folder: Path) -> dict[str, Any]:
-            writer = (Seq2seqWriter if self.task.seq2seq else StoreWriter)(folder, self.tokenizer.vocabulary)
+            own = self.task.format
+            writer = (own.writer if own else StoreWriter)(folder, self.tokenizer.vocabulary)
             with writer, _frozen_heap():
-                given = self.tokenizer, self.config, self.task
-                encoder = (
-                    Seq2seqEncoder(writer, *given)
-                    if isinstance(writer, Seq2seqWriter)
-                    else RecordEncoder(writer, *given)
-                )
+                encoder = (own.encoder if own else RecordEncoder)(writer, self.tokenizer, self.config, self.task)
                 fill(writer, encoder)
                 encoder.flush()
                 encoder.statistics.never_found = encoder.columns.never_found if encoder.statistics.columns else []
@@ -100,15 +96,15 @@ class StoreBuilder:
     def _settings(self) -> list[object]:
         config = self.config
         settings = [self.tokenizer.identity(), config.columns, config.special_tokens, config.skip_bad_records]
-        if self.task.seq2seq:
-            return [*settings, asdict(self.task), config.length, config.too_long]
-        if self.task.kind == "pretrain":
+        if self.task.format:
+            return [*settings, self.task.format.cache_key(), config.length, config.too_long]
+        if self.task.records == "text":
             return settings
         fitting = [self.task.rows, self.task.scored, config.length, config.too_long]
         rules = [] if self.first_rules else [_RULES, self.tokenizer.own_templates]
         return [*settings, self.tokenizer.chat_template, *fitting, *rules]
 
-    def _read(self, sources: list[Source], _: StoreWriter, encoder: AnyEncoder) -> None:
+    def _read(self, sources: list[Source], _: StoreWriter, encoder: RecordEncoder) -> None:
         sizes = [sum(file.stat().st_size for file in source.files) for source in sources]
         before = 0
         with closing(TokenisingBar(sum(sizes))) as progress:
@@ -120,7 +116,7 @@ class StoreBuilder:
                     self._read_records(source, encoder, tick)
                 before += size
 
-    def _read_text(self, source: Source, encoder: AnyEncoder, tick: Callable[[], None], *, alone: bool) -> None:
+    def _read_text(self, source: Source, encoder: RecordEncoder, tick: Callable[[], None], *, alone: bool) -> None:
         if self.task.rows == 2:
             raise UsageError(
                 f"{source.name} is plain text, and objective.kind={self.task.kind} needs records with a chosen and a "
@@ -134,7 +130,7 @@ class StoreBuilder:
         except BadRecordError as error:
             raise UsageError(f"{source.name}: {error}.") from None
 
-    def _read_records(self, source: Source, encoder: AnyEncoder, tick: Callable[[], None]) -> None:
+    def _read_records(self, source: Source, encoder: RecordEncoder, tick: Callable[[], None]) -> None:
         for number, record in source.records(encoder.columns):
             encoder.statistics.records += 1
             try:

@@ -14,10 +14,9 @@ from stageloom.profiler import Device, Profile, estimate_profile
 from stageloom.profiler._internal import DEVICES, BlockProfile, Measurement, Run, Tie
 from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._model.heads import HeadBlock, ScoreBlock
-from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._train.auto.machine import Machine
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.blocks import build_blocks
 
 #: Words in a device's name, and the sheet that is nearest.
 _SHEETS = {"a100": "a100", "a800": "a100", "910": "ascend-910b"}
@@ -43,11 +42,9 @@ def estimate_job(job: Job, machine: Machine, tensor_sizes: Collection[int]) -> P
     config, blocks = job.config, real_blocks(job)
     micro_batch = min(config.train.micro_batch, config.train.global_batch)
     largest = job.data.train.largest(micro_batch, torch.device("cpu"))
-    rows, length = largest["input_ids"].shape
-    length = max(length, largest.get("source_ids", largest["input_ids"]).shape[1])
-    is_decoder = not (config.model.function or config.hiddens.enabled)
+    rows, length = job.data.train.extent(largest)
     sheet = replace(sheet_for(machine.hardware)[0], devices_per_node=math.lcm(*tensor_sizes))
-    settings = _complete(job) if is_decoder else _stand_in(job, blocks, sheet.devices_per_node)
+    settings = job.model.decoder_config() or _stand_in(job, blocks, sheet.devices_per_node)
     base = estimate_profile(settings, sheet, length, micro_batches=[rows], dtype=config.precision.dtype)
 
     # Multi-token prediction adds layers like the last, and a model that is no decoder has only the stand-in's one.
@@ -72,7 +69,7 @@ def estimate_job(job: Job, machine: Machine, tensor_sizes: Collection[int]) -> P
             kind: _cost(block, found.kinds[model], whole[model].weights / width, found.setting.tensor, model)
             for kind, (model, block) in examples.items()
         }
-        if isinstance(blocks[-1], HeadBlock | ScoreBlock):
+        if isinstance(blocks[-1], HeadBlock | ScoreBlock) and job.model.head != "output":
             costs[kinds[-1]] = _without_logits(costs[kinds[-1]], whole["embedding"].output)
         return replace(found, setting=replace(found.setting, micro_batch=micro_batch), kinds=costs)
 
@@ -95,21 +92,14 @@ def estimate_job(job: Job, machine: Machine, tensor_sizes: Collection[int]) -> P
 def real_blocks(job: Job) -> list[nn.Module]:
     """As the ranks will build them, in the launching process."""
     with one_thread():
-        return build_blocks(job, build_policy(job.config.precision))[1]
-
-
-def _complete(job: Job) -> Any:
-    """A config.json may leave out what is transformers' default."""
-    from stageloom.trainer._model.architecture import empty_model
-
-    return empty_model(job.model.settings, "lm").config
+        return build_blocks(job)[1]
 
 
 def _stand_in(job: Job, blocks: Sequence[nn.Module], heads: int) -> dict[str, Any]:
     """A Llama of the model's width. Each block is priced as its layer, in proportion to their parameters."""
     widths = (parameter.shape[-1] for parameter in blocks[0].parameters() if parameter.dim() == 2)
     width = -(-next(widths, job.config.model.hidden_size) // heads) * heads
-    sizes = {"hidden_size": width, "num_attention_heads": heads, "vocab_size": job.model.vocabulary}
+    sizes = {"hidden_size": width, "num_attention_heads": heads, "vocab_size": job.model.vocabulary or width}
     return {"model_type": "llama", "num_hidden_layers": 1, **sizes}
 
 

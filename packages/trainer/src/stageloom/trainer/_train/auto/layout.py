@@ -10,7 +10,7 @@ from stageloom.schedules import KINDS
 from stageloom.schedules._internal import Budget, format_bytes
 from stageloom.trainer._train.auto.estimate import estimate_job, real_blocks, sheet_for
 from stageloom.trainer._train.auto.machine import Machine
-from stageloom.trainer._train.job import Job, in_layout
+from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.pipeline.config import SIZES, ParallelConfig
 from stageloom.trainer._train.pipeline.layout_checks import tensor_sizes
 
@@ -48,7 +48,7 @@ def choose_layout(
 
 def _may_update_buffers(job: Job) -> bool:
     """Replicas would each keep their own, and train another model than one rank does. A `finish_step` joins them."""
-    if not job.config.model.function:
+    if not job.model.is_custom:
         return False
     modules = (module for block in real_blocks(job) for module in block.modules())
     own = (module for module in modules if not hasattr(module, "finish_step"))
@@ -89,7 +89,7 @@ def _candidates(job: Job, machine: Machine, smaller: Sequence[Job]) -> Iterator[
     ways = {asked.tensor}
     # Tensor ranks stay within a host, and on devices of their own.
     if "tensor" in asked.auto and devices > 1 and not 0 < sum(machine.accelerators) < devices:
-        allowed = set.intersection(*(set(tensor_sizes(each.config, each.model)) for each in (job, *smaller)))
+        allowed = set.intersection(*(set(tensor_sizes(each.config.parallel, each.model)) for each in (job, *smaller)))
         ways = {size for size in allowed if not any(ranks % size for ranks in machine.started)}
     for tensor in sorted(ways):
         for pipeline in sizes("pipeline", min(job.blocks, devices // tensor)):
@@ -98,17 +98,17 @@ def _candidates(job: Job, machine: Machine, smaller: Sequence[Job]) -> Iterator[
                     continue
                 # Sharded weights peak no lower than a sharded optimizer, and are slower.
                 for shard in ["none", "optimizer"] if "shard" in asked.auto and data > 1 else [asked.shard]:
-                    layout = ParallelConfig(pipeline, data, tensor, shard, asked.tensor_plan)
+                    layout = ParallelConfig(pipeline, data, tensor, shard, asked.tensor_plan, asked.check_tensor_plan)
                     with suppress(UsageError):
                         for each in (job, *smaller):
-                            in_layout(each, layout)
+                            each.in_layout(layout)
                         yield layout
 
 
 def _refuse(job: Job, machine: Machine) -> None:
     if not machine.started:
-        in_layout(job, job.config.parallel)  # The smallest layout's own refusal says what is wrong.
-    sizes = ", ".join(map(str, tensor_sizes(job.config, job.model)))
+        job.in_layout(job.config.parallel)  # The smallest layout's own refusal says what is wrong.
+    sizes = ", ".join(map(str, tensor_sizes(job.config.parallel, job.model)))
     ranks = sum(machine.started or machine.accelerators)
     raise UsageError(
         f"no layout suits {ranks} ranks. Their number is parallel.pipeline (up to the "

@@ -8,7 +8,7 @@ from stageloom.core import UsageError
 from stageloom.trainer._distributed import torchrun
 from stageloom.trainer._train.auto.earlier import EarlierRun, earlier_run
 from stageloom.trainer._train.auto.machine import Machine, describe_devices, of_ranks, this_host
-from stageloom.trainer._train.job import Job, Reasons, in_layout
+from stageloom.trainer._train.job import Job, Reasons
 from stageloom.trainer._train.pipeline.config import SIZES, ParallelConfig
 
 
@@ -39,7 +39,7 @@ def resolve(job: Job, smaller: Sequence[Job] = ()) -> Job:
 def resolve_on(job: Job, machine: Machine, earlier: EarlierRun, smaller: Sequence[Job] = ()) -> Job:
     """It reads nothing of the hardware, so every host comes to the same result."""
     dtype, why_dtype = _dtype(job.config.precision.dtype, machine, earlier)
-    job = replace(job, config=replace(job.config, precision=replace(job.config.precision, dtype=dtype)))
+    job = job.with_settings("precision", dtype=dtype)
     parallel, why_layout = _layout(job, machine, earlier, smaller)
     torchrun.check_world_size(parallel.ranks)
     devices = describe_devices(machine, parallel.ranks)
@@ -49,7 +49,7 @@ def resolve_on(job: Job, machine: Machine, earlier: EarlierRun, smaller: Sequenc
         elif parallel.data == job.config.train.microbatches:
             devices[0] += ": each replica needs a microbatch, so raise train.global_batch or lower train.micro_batch"
     reasons = Reasons(why_dtype, why_layout, devices)
-    return replace(in_layout(job, parallel), reasons=reasons)
+    return replace(job.in_layout(parallel), reasons=reasons)
 
 
 def _dtype(asked: str, machine: Machine, earlier: EarlierRun) -> tuple[str, str]:

@@ -7,17 +7,20 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from stageloom.trainer._text import printable
-from stageloom.trainer._train.metrics import StepMetrics
+from stageloom.trainer._log import log
+from stageloom.trainer._train.callback import Callback, TrainerState
+from stageloom.trainer._train.metrics import HELD_OUT, Metrics
 
 _SECONDS_BETWEEN_LINES = 5
 _STEPS_AVERAGED = 200
 _ACCURACIES = ("rewards/accuracies", "accuracy")
 
 
-class Display:
-    def __init__(self, steps: int, console: Console | None = None) -> None:
-        self._steps = steps
+class Display(Callback):
+    """For the first rank."""
+
+    def __init__(self, steps: int, unit: str, console: Console | None = None) -> None:
+        self._steps, self._unit = steps, unit
         self._console = console or Console()
         columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
         # No refresh thread: it would take time from the rank in the middle of a step.
@@ -26,36 +29,42 @@ class Display:
         self._step_ends: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._last_shown = 0.0
 
-    def say(self, text: str) -> None:
-        encoding = self._console.encoding
-        self._console.out(printable(text).encode(encoding, "backslashreplace").decode(encoding), highlight=False)
+    def on_log(self, state: TrainerState) -> None:
+        self.show(state.metrics)
 
-    def show(self, metrics: StepMetrics) -> None:
+    def show(self, metrics: Metrics) -> None:
         now = time.monotonic()
         self._step_ends.append(now)
-        status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_second:,.0f} tokens/s  {self._time_left(metrics)} left"
-        status += f"  {metrics.skipped_steps} skipped" if metrics.skipped_steps else ""
-        position = f"step {metrics.step:>{len(str(self._steps))}}/{self._steps}"
+        status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} {self._unit}/s"
+        status += f"  {self._time_left(metrics)} left"
+        status += f"  {metrics['skipped_steps']} skipped" if metrics.get("skipped_steps") else ""
+        position = f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}"
         interval = 0.1 if self._console.is_interactive else _SECONDS_BETWEEN_LINES
-        due = now - self._last_shown >= interval or metrics.step in (1, self._steps)
-        if held_out := metrics.held_out:
-            accuracy = "".join(f", accuracy {held_out[name]:.1%}" for name in _ACCURACIES if name in held_out)
-            self.say(f"{position}  {status}  held-out loss {held_out['loss']:.4f}{accuracy}")
+        due = now - self._last_shown >= interval or metrics["step"] in (1, self._steps)
+        held_out = {key.removeprefix(HELD_OUT): value for key, value in metrics.items() if key.startswith(HELD_OUT)}
+        if "loss" in held_out:
+            accuracy = "".join(
+                f", accuracy {held_out[name]:.1%}" for name in _ACCURACIES if held_out.get(name) is not None
+            )
+            log.info(f"{position}  {status}  held-out loss {held_out['loss']:.4f}{accuracy}")
         elif not due:
             return
         elif self._console.is_interactive:
             self._bar.start()
-            self._bar.update(self._task, completed=metrics.step, description=status, refresh=True)
+            self._bar.update(self._task, completed=metrics["step"], description=status, refresh=True)
         else:
-            self.say(f"{position}  {status}")
+            log.info(f"{position}  {status}")
         self._last_shown = now
 
-    def end_bar(self) -> None:
+    def on_train_end(self, state: TrainerState) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def _time_left(self, metrics: StepMetrics) -> timedelta:
+    def _time_left(self, metrics: Metrics) -> timedelta:
         # From the clock, not from the steps' own times, so that evaluations count.
         ends = self._step_ends
-        pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics.step_seconds
-        return timedelta(seconds=round(pace * (self._steps - metrics.step)))
+        pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics["step_seconds"]
+        return timedelta(seconds=round(pace * (self._steps - metrics["step"])))

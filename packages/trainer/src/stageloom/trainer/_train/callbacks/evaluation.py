@@ -1,63 +1,69 @@
-"""Forward-only work: held-out figures, and a sample of what the model writes. Every rank calls these together."""
+"""Forward-only work: held-out figures, and a sample of what the model writes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from stageloom.core import get_backend
 from stageloom.schedules import Pipeline
-from stageloom.trainer._data.split import Split
-from stageloom.trainer._latent.sampling import reconstruct
+from stageloom.trainer._data.base import Split
+from stageloom.trainer._data.prepare import TokenData
+from stageloom.trainer._model.model import Model, Sampler
 from stageloom.trainer._objectives.accumulator import MetricAccumulator
 from stageloom.trainer._objectives.objective import Objective
-from stageloom.trainer._objectives.reference import Reference
-from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.callback import Callback, TrainerState
+from stageloom.trainer._train.config import SampleConfig, TrainConfig
+from stageloom.trainer._train.metrics import HELD_OUT, json_figures
+from stageloom.trainer._train.step import require_finite
 
 
-def evaluate(
-    pipe: Pipeline, held_out: Split, config: Config, objective: Objective, reference: Reference
-) -> dict[str, float]:
-    """The loss and the metrics, with each example counted once."""
-    statistics = MetricAccumulator(objective, config.objective.reduction)
-    with _evaluating(pipe):
-        for microbatches in held_out.sweep(config.train.global_batch, config.train.micro_batch, get_backend().device):
-            statistics.add(pipe.evaluate(reference.attach(microbatches, "held_out"), objective.loss), microbatches)
-    return statistics.figures()
+class Evaluation(Callback):
+    """Adds the held-out figures to every `every`th step's, and to the last one's."""
 
+    def __init__(self, held_out: Split, objective: Objective, train: TrainConfig, every: int) -> None:
+        self._held_out, self._objective, self._train, self._every = held_out, objective, train, every
 
-def write_sample(pipe: Pipeline, job: Job) -> str:
-    """The prompt and its continuation. Every rank gets the same logits and has the same seed, so all draw alike."""
-    config, tokenizer = job.config, job.data.tokenizer
-    if config.hiddens.enabled:
+    def on_step_end(self, state: TrainerState) -> None:
+        is_due = state.is_last_step or (self._every and state.step % self._every == 0)
+        if is_due and f"{HELD_OUT}loss" not in state.metrics:
+            figures = self.figures(state.pipeline)
+            require_finite("held-out loss", figures["loss"], state.step)
+            state.metrics |= json_figures({HELD_OUT + name: value for name, value in figures.items()})
+
+    def on_log(self, state: TrainerState) -> None:
+        self.on_step_end(state)  # Only now is it known that a callback has made this step the last.
+
+    def figures(self, pipe: Pipeline) -> dict[str, float]:
+        """The loss and the metrics, with each example counted once."""
+        objective, accumulator = self._objective, MetricAccumulator(self._objective)
         with _evaluating(pipe):
-            return reconstruct(pipe, job)
-    generator = torch.Generator().manual_seed(config.run.seed)
-    tokens = _prompt(job)
+            for microbatches in self._held_out.sweep(
+                self._train.global_batch, self._train.micro_batch, get_backend().device
+            ):
+                accumulator.add(
+                    pipe.evaluate(objective.prepare(microbatches, "held_out"), objective.loss), microbatches
+                )
+        return accumulator.means()
+
+
+def write_sample(pipe: Pipeline, model: Model, data: TokenData, config: SampleConfig, *, is_chat: bool) -> str:
+    """Every rank calls this. All get the same logits and have the same seed, so all draw alike."""
+    generator = torch.Generator().manual_seed(model.spec.seed)
+
+    def draw(microbatch: Any, likeliest: bool) -> int:
+        (output,) = pipe.evaluate([microbatch], return_outputs=True).outputs or []
+        # A model may have more rows than its tokenizer has tokens.
+        logits = output.reshape(-1, output.shape[-1])[-1, : data.tokenizer.vocabulary]
+        # The Gumbel-max form of sampling, which at temperature 0 is the likeliest token.
+        noise = -torch.empty(len(logits)).exponential_(generator=generator).log()
+        return int((logits.to(noise) + (0 if likeliest else config.temperature) * noise).argmax())
+
     with _evaluating(pipe):
-        for _ in range(config.sample.tokens):
-            context = tokens[-config.data.length :]
-            inputs = {"input_ids": torch.tensor([context], device=get_backend().device), "lengths": ((len(context),),)}
-            (logits,) = pipe.evaluate([inputs], return_outputs=True).outputs or []
-            # A model may have more rows than its tokenizer has tokens.
-            token = _draw(logits.flatten()[: tokenizer.vocabulary], config.sample.temperature, generator)
-            if token in (tokenizer.eos_id, *tokenizer.end_ids):
-                break
-            tokens.append(token)
-    return tokenizer.decode(tokens)
-
-
-def _prompt(job: Job) -> list[int]:
-    tokenizer, text = job.data.tokenizer, job.config.sample.prompt
-    return tokenizer.encode(text) if job.config.objective.kind == "pretrain" else tokenizer.encode_prompt(text)
-
-
-def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
-    # The Gumbel-max form of sampling, which at temperature 0 is the likeliest token.
-    noise = -torch.empty(len(logits)).exponential_(generator=generator).log()
-    return int((logits.to(noise) + temperature * noise).argmax())
+        return model.write_sample(
+            Sampler(data.tokenizer, config.tokens, data.length, draw), config.prompt, is_chat=is_chat
+        )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
 from stageloom.trainer._config.checks import check_range, choose, memory_size
+from stageloom.trainer._config.load import not_a_key
 
 _STYLES = ("column", "row", "vocabulary", "between", "divide")
 SIZES = ("pipeline", "data", "tensor")
@@ -23,17 +24,24 @@ class ParallelConfig:
     #: Takes the place of `pipeline` on a machine without an accelerator, if that is not given.
     cpu_pipeline: int = 1
     #: Not a key: those of the sizes and `shard` that the planner is to choose. They are at their defaults until then.
-    auto: tuple[str, ...] = field(default=(), metadata={"omegaconf_ignore": True})
+    auto: tuple[str, ...] = not_a_key(())
 
     @property
     def ranks(self) -> int:
         return self.pipeline * self.data * self.tensor
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the machine has yet to settle a size."""
+        return bool(self.auto) or self.cpu_pipeline > 1
 
     def most_microbatches(self, microbatches: int) -> int:
         """Of a step's, how many the first replica runs. The others run as many or one fewer."""
         return -(-microbatches // self.data)
 
     def check(self) -> None:
+        # A script may have set one since the config was loaded.
+        self.auto = tuple(name for name in self.auto if getattr(self, name) == getattr(ParallelConfig, name))
         check_range("parallel.pipeline", self.pipeline, 1, 1024)
         check_range("parallel.cpu_pipeline", self.cpu_pipeline, 1, 1024)
         check_range("parallel.data", self.data, 1, 4096)
@@ -47,6 +55,8 @@ class ParallelConfig:
 
 @dataclass
 class PipelineConfig:
+    """The `pipeline` section."""
+
     schedule: str = "auto"
     recompute: str | None = None
     memory_limit: str | None = None

@@ -1,19 +1,17 @@
 """A run's blocks, profiled on its own data and with its own optimizer."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from stageloom.core import UsageError, get_backend
-from stageloom.precision import MasterWeights
 from stageloom.profiler import Profile, Repeats, profile_blocks
-from stageloom.trainer._data.microbatch import Microbatch
-from stageloom.trainer._model.build import Model
-from stageloom.trainer._model.tensor_plan import tensor_plan
-from stageloom.trainer._objectives.build import build_objective
-from stageloom.trainer._objectives.tokens import SharedHeadBlock
-from stageloom.trainer._optimizer.adamw import build_adamw, decay_groups
+from stageloom.trainer._model.model import Model
+from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.pipeline.layout_checks import tensor_sizes
 
@@ -29,7 +27,7 @@ def profile_model(
     repeats: Repeats,
     *,
     tensor: Iterable[int] | None = None,
-    sample: Microbatch | None = None,
+    sample: Any = None,
     path: Path | None = None,
     name: str = "",
     size: str = "",
@@ -42,37 +40,37 @@ def profile_model(
     job, backend = jobs[0], get_backend()
     config, splits = job.config, {each.config.data.length: each.data.train for each in jobs}
     ways = list(tensor or [config.parallel.tensor])
-    return profile_blocks(
+    objective, state = job.objective, deepcopy(job.objective.state_dict())
+    profile = profile_blocks(
         blocks,
-        lambda rows, length: sample or splits[length].largest(rows, backend.device),
-        build_objective(job).loss,
+        lambda rows, length: splits[length].largest(rows, backend.device) if sample is None else sample,
+        objective.loss,
         micro_batches=micro_batches,
         sequence_lengths=splits,
         repeats=repeats,
-        optimizer=lambda parameters: MasterWeights(
-            build_adamw(decay_groups(parameters, config.optimizer), config.optimizer, backend)
-        ),
+        optimizer=partial(build_optimizer, config.optimizer),
         path=path,
         labels=["embedding", *map(_label, blocks[1:-1]), "head"],
         name=name or config.model.name or config.model.function or job.model.settings["model_type"],
         size=size,
         about={"dtype": config.precision.dtype, "objective": config.objective.kind},
-        tensor_sizes=tensor_sizes(config, job.model),
+        tensor_sizes=tensor_sizes(config.parallel, job.model),
         tensor=ways,
-        tensor_plan=tensor_plan(model.module, config.parallel) if max(ways) > 1 else None,
-        tokens=lambda microbatch: sum(map(sum, microbatch["lengths"])),
+        tensor_plan=model.tensor_plan(config.parallel.tensor_plan) if max(ways) > 1 else None,
+        tokens=job.data.train.tokens,
         progress=progress,
         model=model.module,
         initialize=model.initialize_randomly,
         kernels=_kernels(job),
         measure_links=sample is None,
     )
+    objective.load_state_dict(state)  # How often its loss was called depends on the clock.
+    return profile
 
 
 def _label(block: nn.Module) -> str:
-    if isinstance(block, SharedHeadBlock):
-        return "multi-token layer"
-    return "expert layer" if any(path.endswith("experts") for path, _ in block.named_modules()) else "layer"
+    has_experts = any(path.endswith("experts") for path, _ in block.named_modules())
+    return getattr(block, "profile_label", "expert layer" if has_experts else "layer")
 
 
 def _kernels(job: Job) -> dict[str, str] | None:

@@ -46,8 +46,8 @@ class Snapshot:
     def step(self) -> int:
         return int(self.progress["step"])
 
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return {chunk.key: chunk.dtype for chunk, _ in self.held()}
+    def index(self) -> dict[str, Chunk]:
+        return {chunk.key: chunk for chunk, _ in self.held()}
 
     def fill(self, into: Held) -> None:
         stored = {(chunk.key, chunk.offsets, chunk.sizes): values for chunk, values in self.held()}

@@ -6,7 +6,6 @@ import signal
 import time
 import traceback
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +19,7 @@ from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.state import TrainingState
 from stageloom.trainer._distributed.collectives import all_agree, on_first_rank, wait_for_all
 from stageloom.trainer._launch.signals import DeferredStop
+from stageloom.trainer._log import log
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.recovery.buffer import Snapshot
 from stageloom.trainer._train.recovery.interval import SnapshotInterval
@@ -57,9 +57,11 @@ class InMemoryCheckpointer:
         state: TrainingState,
         about: Record,
         start: ResumePoint,
-        say: Callable[[str], None],
+        last_step: int,
+        *,
+        may_write: bool,
     ) -> None:
-        self._config, self._pipe, self._state, self._start, self._say = config, pipe, state, start, say
+        self._config, self._pipe, self._state, self._start, self._last_step = config, pipe, state, start, last_step
         # As a slot reads it back, so that a restarted rank can keep its slots.
         self._about = json.loads(json.dumps(about))
         self._own, self._copier, self._checkpoints = (
@@ -68,12 +70,12 @@ class InMemoryCheckpointer:
             CheckpointManager(config.run.folder),
         )
         self._saver = Saver(self._checkpoints, start.watchdog)
-        self._interval = SnapshotInterval(config.recovery.snapshot_every, say)
+        self._interval = SnapshotInterval(config.recovery.snapshot_every)
         self._stop, self._stopping, self._cleanup = DeferredStop(start.stop_file), False, ExitStack()
         #: The last finished step, while the device still holds it and nothing else does.
         self._unkept: Snapshot | None = None
         #: A user's code may write to the weights before the update, and a live reference does.
-        self._may_write = bool(config.model.function or config.hiddens.classes or config.objective.reference == "live")
+        self._may_write = may_write
         #: Of the unkept step's weights, if so.
         self._fingerprint: list[torch.Tensor] = []
         self._kept_step = start.step
@@ -93,13 +95,13 @@ class InMemoryCheckpointer:
         flush = partial(self._saver.stream, restored) if restored else None
         room = claim_slots(config, self._pipe, self._state, self._about, start, self._copier, flush)
         self._slots = room.slots
-        if not room.slots and start.step < config.train.steps:
+        if not room.slots and start.step < self._last_step:
             check_disk(self._checkpoints, self._state)
         if not start.is_restart or room.slots < 2:
-            self._say(describe_room(room, config, self._interval.steps))
+            log.info(describe_room(room, config, self._interval.steps))
         # Write the checkpoint that the failure cut short.
         every = config.checkpoint.every
-        due = start.step if start.step == config.train.steps else every and start.step - start.step % every
+        due = start.step if start.step == self._last_step else every and start.step - start.step % every
         if restored and on_first_rank(self._checkpoints.newest) < due:
             self._saver.start(restored)
         self._cleanup.enter_context(self._stop)
@@ -130,10 +132,10 @@ class InMemoryCheckpointer:
             self._interval.add(copied, max(report.step_seconds for report in reports))
         self._unkept, self._fingerprint = None, []
 
-    def keep(self, progress: Record) -> None:
+    def keep(self, progress: Record, *, is_last: bool) -> None:
         """Called when a step has finished."""
         step, every = progress["step"], self._config.checkpoint.every
-        due = step == self._config.train.steps or bool(every and step % every == 0)
+        due = is_last or bool(every and step % every == 0)
         self._step_seconds = progress["metrics"]["step_seconds"] - self._waited_seconds
         finished = self._unkept = Snapshot(self._about, progress, self._state.capture())
         if self._stopping or (due and not self._slots):

@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from statistics import median
 
+from stageloom.trainer._log import log
 from stageloom.trainer._text import counted
 
 #: The share of the training time that snapshots may take.
@@ -16,9 +16,9 @@ _LEAST_SAMPLES, _MOST_SAMPLES = 3, 7
 class SnapshotInterval:
     """Every rank adds the same figures, so all choose the same steps."""
 
-    def __init__(self, fixed: int | None, say: Callable[[str], None]) -> None:
+    def __init__(self, fixed: int | None) -> None:
         self.steps = self._most_said = fixed or 1
-        self._is_fixed, self._say = fixed is not None, say
+        self._is_fixed = fixed is not None
         self._shares: deque[float] = deque(maxlen=_MOST_SAMPLES)
 
     def add(self, copy_seconds: float, step_seconds: float) -> None:
@@ -30,7 +30,7 @@ class SnapshotInterval:
         self.steps = max(1, math.ceil(share / _BUDGET))
         if self.steps > self._most_said:
             self._most_said = self.steps
-            self._say(f"snapshots    a copy costs {share:.1%} of a step, so {describe_interval(self.steps)}")
+            log.info(f"snapshots    a copy costs {share:.1%} of a step, so {describe_interval(self.steps)}")
 
 
 def describe_interval(steps: int) -> str:

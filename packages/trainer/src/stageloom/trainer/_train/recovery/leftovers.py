@@ -16,6 +16,7 @@ import yaml
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._distributed.collectives import gather, on_all
+from stageloom.trainer._log import log
 from stageloom.trainer._run.folder import CONFIG, METRICS
 from stageloom.trainer._train.metrics import logged_steps
 from stageloom.trainer._train.recovery.buffer import Snapshot
@@ -37,9 +38,7 @@ class _Leftover:
     origin: Path
 
 
-def adopt_leftovers(
-    config: Config, own: HostMemory, hosts: list[str], follow: Callable[[], None], say: Callable[[str], None]
-) -> None:
+def adopt_leftovers(config: Config, own: HostMemory, hosts: list[str], follow: Callable[[], None]) -> None:
     """Every rank calls this. The newest such step becomes a checkpoint. What no other folder needs is freed."""
     folder, looks = config.run.folder, hosts.index(hosts[dist.get_rank()]) == dist.get_rank()
     found = [each for memory in _others(config, own) if (each := _examine(memory, folder))] if looks else []
@@ -56,7 +55,7 @@ def adopt_leftovers(
             on_all(work, patient=True)
     for each in found:
         if each.is_shared and (each in taken or each.origin == folder.resolve()):
-            say(
+            log.info(
                 f"note         {each.memory.folder} holds steps for another run, whose folder is or was {each.origin}. "
                 "If that run has gone, remove them to free the memory."
             )

@@ -4,7 +4,6 @@ Only running out of memory changes it.
 """
 
 import hashlib
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -16,6 +15,7 @@ from stageloom.schedules import DoesNotFit, Schedule
 from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._distributed.collectives import gather, on_first_rank
 from stageloom.trainer._launch.failures import MEMORY_ADVICE, Cause, Failure
+from stageloom.trainer._log import log
 from stageloom.trainer._run.folder import CONFIG, PREDICTION
 from stageloom.trainer._train.identity import changed_settings, config_record
 from stageloom.trainer._train.job import Job
@@ -24,12 +24,13 @@ from stageloom.trainer._train.recovery.memory import HostMemory
 
 _NO_BEARING = (
     "run.",
-    "optimizer.",
+    *(f"optimizer.{key}" for key in ("lr", "warmup", "min_lr", "weight_decay", "beta", "max_grad")),
     "checkpoint.",
     "recovery.",
     "evaluation.",
     "sample.",
     "train.steps",
+    "train.callbacks",
     "pipeline.timeout",
 )
 # In the `about` of a plan's profile, which is stored with it.
@@ -55,14 +56,14 @@ class EarlierPlan:
         return bool(self.stored and self.usable and self.stored.schedule.stages == self.usable.schedule.stages)
 
 
-def earlier_plan(job: Job, memory: HostMemory, say: Callable[[str], None]) -> EarlierPlan:
+def earlier_plan(job: Job, memory: HostMemory) -> EarlierPlan:
     """Every rank calls this. Hosts may differ, and the plan is the first rank's."""
     stored = on_first_rank(lambda: _stored_plan(job))
     usable = stored if on_first_rank(lambda: stored is not None and _still_fits(stored, job)) else None
     has_slots = any(gather(memory.ranks()))
     if failure := on_first_rank(lambda: _take_failure(memory)):
         frees_slots = has_slots and on_first_rank(lambda: not memory.kill_file.exists())
-        leaner = on_first_rank(lambda: _leaner(job, usable, failure, frees_slots, say))
+        leaner = on_first_rank(lambda: _leaner(job, usable, failure, frees_slots))
         if failure.cause == Cause.OOM_KILL:
             on_first_rank(memory.kill_file.touch)
         return EarlierPlan(stored, leaner)
@@ -100,9 +101,7 @@ def _take_failure(memory: HostMemory) -> Failure | None:
     return Failure.from_json(text)
 
 
-def _leaner(
-    job: Job, plan: profiler.Plan | None, failure: Failure, frees_slots: bool, say: Callable[[str], None]
-) -> profiler.Plan | None:
+def _leaner(job: Job, plan: profiler.Plan | None, failure: Failure, frees_slots: bool) -> profiler.Plan | None:
     """Each call gives up something or raises, but for a few after a kill, so a run cannot go round for ever."""
     killed, remedies = failure.cause == Cause.OOM_KILL, []
     # An accelerator's plan does not bear on the host's memory.
@@ -115,9 +114,9 @@ def _leaner(
     if killed and frees_slots:
         remedies.append("less room for snapshots")
     if remedies:
-        say(f"replanned    {failure.message}. The run goes on with {', and '.join(remedies)}.")
+        log.info(f"replanned    {failure.message}. The run goes on with {', and '.join(remedies)}.")
     elif failure.may_repeat:
-        say(f"restarted    {failure.message}. Nothing can be given up, so the run tries again as it was.")
+        log.info(f"restarted    {failure.message}. Nothing can be given up, so the run tries again as it was.")
     elif plan_helps:
         raise UsageError(failure.message + _why_not(job, "and no plan needs less" if plan else "before the first step"))
     else:

@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from stageloom.trainer._checkpoint.chunks import Record
 from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._distributed.collectives import gather, on_all, on_first_rank, wait_for_all
+from stageloom.trainer._log import log
 from stageloom.trainer._run.folder import make_run_id, read_run_id
 from stageloom.trainer._train.identity import changed_settings, check_same_job, config_record, identify
 from stageloom.trainer._train.job import Job
@@ -49,6 +50,11 @@ class ResumePoint:
         return int(self.saved.progress["step"]) if self.saved else 0
 
     @property
+    def steps(self) -> int:
+        """train.steps, which under train.epochs depends on the batch sizes that the run has had."""
+        return int(self.about["config"]["train"]["steps"])
+
+    @property
     def is_restart(self) -> bool:
         return isinstance(self.saved, Snapshot)
 
@@ -66,10 +72,10 @@ def open_memory(job: Job) -> HostMemory:
 
 
 @contextmanager
-def open_start(job: Job, memory: HostMemory, say: Callable[[str], None], *, same_plan: bool) -> Iterator[ResumePoint]:
+def open_start(job: Job, memory: HostMemory, *, same_plan: bool) -> Iterator[ResumePoint]:
     """Every rank enters this. Memory is used only under the same plan, since each rank holds only its own blocks."""
     try:
-        with _start_in(memory, job, say, same_plan) as start:
+        with _start_in(memory, job, same_plan) as start:
             yield start
     except UsageError as error:
         # After a fault the ranks restart, and their supervisor and its reaper need the folder.
@@ -81,7 +87,7 @@ def open_start(job: Job, memory: HostMemory, say: Callable[[str], None], *, same
 
 
 @contextmanager
-def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_plan: bool) -> Iterator[ResumePoint]:
+def _start_in(memory: HostMemory, job: Job, same_plan: bool) -> Iterator[ResumePoint]:
     config, checkpoints = job.config, CheckpointManager(job.config.run.folder)
     identity, lineage = on_first_rank(lambda: (identify(job), uuid.uuid4().hex[:12]), patient=True)
     about: Record = {"config": config_record(config), "identity": identity, "lineage": lineage}
@@ -91,7 +97,7 @@ def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_pla
         watchdog = cleanup.enter_context(Watchdog(memory.stack_file(own.rank), config.pipeline.timeout))
         memory.note_origin(config.run.folder)
         hosts, was_killed = gather(memory.name()), any(gather(memory.kill_file.exists()))
-        adopt_leftovers(config, memory, hosts, watchdog.follow, say)
+        adopt_leftovers(config, memory, hosts, watchdog.follow)
         common = _common_snapshot(own, job, checkpoints) if same_plan else None
         saved: Snapshot | Checkpoint | None = common and memory.whole(common, own.rank)
         if saved is None and any(gather(memory.ranks())):
@@ -102,12 +108,11 @@ def _start_in(memory: HostMemory, job: Job, say: Callable[[str], None], same_pla
             )
             own = _claim(memory)
         on_first_rank(checkpoints.tidy, patient=True)
-        saved = saved or _newest_whole(checkpoints, say)
+        saved = saved or _newest_whole(checkpoints)
         if saved:
             about["config"] = _config_from(saved, job)
-            config.train.steps = about["config"]["train"]["steps"]
             check_same_job(saved.about, about["config"], identity, config.run.folder)
-            _check_steps(saved, job)
+            _check_steps(saved.progress["step"], about["config"]["train"]["steps"], config.run.folder)
         if isinstance(saved, Snapshot):
             about["lineage"] = saved.about["lineage"]
         own.keep_only(saved.step if isinstance(saved, Snapshot) else 0)
@@ -150,7 +155,7 @@ def _common_snapshot(own: RankMemory, job: Job, checkpoints: CheckpointManager) 
     return usable[max(common)] if common else None
 
 
-def _newest_whole(checkpoints: CheckpointManager, say: Callable[[str], None]) -> Checkpoint | None:
+def _newest_whole(checkpoints: CheckpointManager) -> Checkpoint | None:
     share, damaged = slice(dist.get_rank(), None, dist.get_world_size()), {}
     for step in on_first_rank(checkpoints.steps):
         problem = None
@@ -165,7 +170,7 @@ def _newest_whole(checkpoints: CheckpointManager, say: Callable[[str], None]) ->
             continue
         for bad, message in damaged.items():
             moved = on_first_rank(partial(checkpoints.set_aside, bad))
-            say(f"warning      {message}. It is now {moved.name}, and step {step} is used.")
+            log.info(f"warning      {message}. It is now {moved.name}, and step {step} is used.")
         return checkpoint
     if damaged:
         raise UsageError(
@@ -174,9 +179,9 @@ def _newest_whole(checkpoints: CheckpointManager, say: Callable[[str], None]) ->
     return None
 
 
-def _check_steps(saved: Snapshot | Checkpoint, job: Job) -> None:
-    if (step := saved.progress["step"]) > job.config.train.steps:
+def _check_steps(step: int, steps: int, folder: Path) -> None:
+    if step > steps:
         raise UsageError(
-            f"{job.config.run.folder} holds a run at step {step}, past train.steps={job.config.train.steps}. "
+            f"{folder} holds a run at step {step}, past train.steps={steps}. "
             "Raise train.steps to go on with it, or start a new run with run.dir=..."
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.manager import CheckpointManager
@@ -12,16 +13,18 @@ from stageloom.trainer._launch.failures import Cause, Failure
 from stageloom.trainer._launch.ranks import supervise
 from stageloom.trainer._launch.signals import StopRequest
 from stageloom.trainer._launch.supervisor_group import SupervisorGroup, join_supervisors
+from stageloom.trainer._log import log
 from stageloom.trainer._run.folder import hold, renew_run_id
-from stageloom.trainer._text import printable
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.recovery.flush import flush_snapshots
 from stageloom.trainer._train.recovery.memory import HostMemory
 from stageloom.trainer._train.recovery.reaper import reaper
 from stageloom.trainer._train.recovery.watchdog import explain_hang
 
+T = TypeVar("T")
 
-def run_supervised(train: Callable[[Job], None], job: Job) -> None:
+
+def run_supervised(train: Callable[[Job], T], job: Job, *, from_script: bool = False) -> T:
     config, folder = job.config, job.config.run.folder
     supervisors = join_supervisors()
     with ExitStack() as cleanup:
@@ -46,16 +49,17 @@ def run_supervised(train: Callable[[Job], None], job: Job) -> None:
             replan=lambda failure: memory.failure_file.write_text(failure.to_json()),
         )
         try:
-            supervise(train, job, config.parallel.ranks, policy, timeout=config.pipeline.timeout)
+            return supervise(
+                train, job, config.parallel.ranks, policy, timeout=config.pipeline.timeout, from_script=from_script
+            )
         except BaseException as error:
             # Weights that have diverged must not take the place of a good checkpoint.
             diverged = Failure.of(error).cause == Cause.STOP
             checkpoints = CheckpointManager(folder, keep_all=diverged)
-            if note := _save_last_step(memory, checkpoints, supervisors) or (
-                supervisors.leads and _advice(checkpoints, at_start, diverged)
-            ):
-                with suppress(OSError):  # After a hang-up there is no terminal.
-                    print(printable(note), flush=True)
+            if problem := _save_last_step(memory, checkpoints, supervisors):
+                log.error(problem)
+            elif advice := _advice(checkpoints, at_start, diverged):
+                log.info(advice)
             raise
 
 

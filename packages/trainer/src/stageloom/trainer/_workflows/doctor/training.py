@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._run.folder import METRICS, WEIGHTS
-from stageloom.trainer._train.job import Job, prepare_job
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.recovery.supervisor import run_supervised
+from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.doctor.result import Request, Result, Status
 
 STEPS = 4
@@ -35,7 +36,7 @@ def check(request: Request) -> Result:
     return train_and_compare(request, train_rank, {"max_restarts": 0})
 
 
-def train_and_compare(request: Request, train: Callable[[Job], None], recovery: dict[str, int]) -> Result:
+def train_and_compare(request: Request, train: Callable[[Job], object], recovery: dict[str, int]) -> Result:
     model = _model(request)
     job = _job(request, recovery)
     run_supervised(train, job)
@@ -92,11 +93,11 @@ def _job(request: Request, recovery: dict[str, int]) -> Job:
         "recovery": recovery,
     }
     (folder / "config.yaml").write_text(json.dumps(config))
-    return prepare_job(folder / "config.yaml", [])
+    return prepare_job(load_config(folder / "config.yaml"))
 
 
 def _train_unsplit(model: Any, job: Job) -> list[dict[str, float]]:
-    settings, batches = job.config.optimizer, TrainingBatches(job.data.train, job.config, torch.device("cpu"))
+    settings, batches = job.config.optimizer, job.batches(torch.device("cpu"))
     optimizer = torch.optim.AdamW(model.parameters(), _RATE, (settings.beta1, settings.beta2), weight_decay=0)
     steps = []
     for step in range(1, STEPS + 1):

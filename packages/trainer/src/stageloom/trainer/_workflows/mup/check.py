@@ -12,16 +12,17 @@ from stageloom.core import get_backend
 from stageloom.mup import CoordCheck, coord_check
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
-from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._mup.scaling import ScaledModel
+from stageloom.trainer._mup.scaling import AbsorbsScaling, ScaledModel
 from stageloom.trainer._objectives.unsplit import unsplit_step
-from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.step import optimizer_for
 
 
 @dataclass(frozen=True)
 class CoordCheckRequest:
+    """A job for each width, and the command's options."""
+
     jobs: Mapping[int, Job]
     steps: int
     seeds: int
@@ -44,6 +45,8 @@ def check_rank(request: CoordCheckRequest) -> CoordCheck:
 
 
 class _Runs:
+    """Builds one model at a time for the library's check."""
+
     def __init__(self, jobs: Mapping[int, Job], pipes: ExitStack) -> None:
         self._jobs, self._pipes = jobs, pipes
 
@@ -51,17 +54,15 @@ class _Runs:
         self._pipes.close()
         job = self._jobs[width]
         seed = (job.config.run.seed + torch.initial_seed()) % 2**32
-        job = replace(job, config=replace(job.config, run=replace(job.config.run, seed=seed)))
+        job = job.with_seed(seed)
         model, blocks = build_blocks(job, Policy())
-        if isinstance(model, ScaledModel) and job.config.hiddens.enabled:
-            from stageloom.trainer._latent.mup import expose_multipliers  # Other runs need not wait for T5.
-
-            expose_multipliers(model.module, model.factors)
+        if isinstance(model, ScaledModel) and isinstance(model.model, AbsorbsScaling):
+            model.model.expose_multipliers(model.factors)
         pipe = Pipeline(blocks, "gpipe", model=model.module, initialize=model.initialize, seed=seed, kernels={})
         self._pipes.enter_context(pipe)
-        microbatches = TrainingBatches(job.data.train, job.config, get_backend().device).at(1)
-        self._step = unsplit_step(job.config, model, blocks, microbatches)
-        return model.module, build_optimizer(job, model, pipe)
+        microbatches = job.batches(get_backend().device).at(1)
+        self._step = unsplit_step(job.objective, model, blocks, microbatches)
+        return model.module, optimizer_for(job, model, pipe)
 
     def backpropagate(self, _: nn.Module) -> None:
         self._step()

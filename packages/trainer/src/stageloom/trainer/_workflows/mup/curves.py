@@ -12,7 +12,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from stageloom.core import UsageError
-from stageloom.trainer._model.sizes import Size, resized
+from stageloom.trainer._model.model import Size
 from stageloom.trainer._mup.config import MupConfig
 from stageloom.trainer._text import counted
 from stageloom.trainer._train.job import Job
@@ -59,7 +59,7 @@ def target_config(job: Job, curves: Curves, target: Size) -> str:
     """The best rate of the largest model that was tried."""
     if (rate := best_rate(curves[max(curves)])) is None:
         return "Every run of the largest model diverged. Try lower --lrs."
-    mup, sized = job.config.mup, resized(job, target).config
+    mup, sized = job.config.mup, job.resized(target).config
     model, hiddens = sized.model, sized.hiddens
     if mup.base_layers is None and not model.function and len(depths := {size.layers for size in curves}) == 1:
         # Depth scaling from the one depth that was tuned changes nothing at that depth.

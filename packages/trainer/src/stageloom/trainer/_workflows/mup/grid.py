@@ -2,8 +2,13 @@
 
 import math
 import re
+from typing import TYPE_CHECKING
 
 from stageloom.core import UsageError
+
+if TYPE_CHECKING:
+    from stageloom.trainer._model.model import Size
+    from stageloom.trainer._train.job import Job
 
 _MOST = 64
 
@@ -43,3 +48,19 @@ def _words(option: str, text: str) -> list[str]:
     if not 1 <= len(words) <= _MOST:
         raise UsageError(f"{option} takes from 1 to {_MOST} values, with commas between them")
     return words
+
+
+def at_width(job: "Job", width: int, grow: str | None) -> "Size":
+    """`grow` is "heads" or "head-size". By default it is what the config's model has done since its base."""
+    own, mup = job.model.size(), job.config.mup
+    if grow is None:
+        kept_heads = (mup.base_heads or own.heads) == own.heads and mup.base_width not in (None, own.width)
+        grow = "head-size" if kept_heads else "heads"
+    if grow == "head-size" or (job.model.is_custom and own.heads * width % own.width):
+        return own._replace(width=width)
+    if own.heads * width % own.width:
+        raise UsageError(
+            f"a width of {width} is not a whole number of the model's heads, which take {own.width / own.heads:g} "
+            "each. Choose other widths, or pass --grow head-size."
+        )
+    return own._replace(width=width, heads=own.heads * width // own.width)

@@ -6,7 +6,9 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import product
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,21 +17,16 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
-from stageloom.trainer._data.batches import TrainingBatches
-from stageloom.trainer._model.build import Model
-from stageloom.trainer._model.sizes import Size, resized
+from stageloom.trainer._log import log
+from stageloom.trainer._model.model import Model, Size
 from stageloom.trainer._mup.config import MupConfig
-from stageloom.trainer._objectives.build import build_objective, open_reference
-from stageloom.trainer._optimizer.build import build_optimizer
-from stageloom.trainer._precision.build import build_policy
 from stageloom.trainer._run.folder import hold, write_json
 from stageloom.trainer._text import read_text
-from stageloom.trainer._train.callbacks.evaluation import evaluate
+from stageloom.trainer._train.callbacks.evaluation import Evaluation
 from stageloom.trainer._train.identity import changed_settings, config_record
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.build import build_blocks, build_pipeline
-from stageloom.trainer._train.pipeline.layout_checks import check_layout
-from stageloom.trainer._train.pipeline.plan import read_plan
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.step import DivergedError, TrainStep
 
@@ -43,6 +40,8 @@ _IRRELEVANT = ("run.", "parallel.", "pipeline.", "checkpoint.", "recovery.", "sa
 
 @dataclass(frozen=True)
 class SweepRun:
+    """One size, rate and seed."""
+
     kind: str
     size: Size
     lr: float
@@ -75,22 +74,16 @@ def plan_trials(
     kinds = {MUP: job.config.mup} if job.config.mup.base_width else {}
     kinds |= {STANDARD: MupConfig()} if compare or not kinds else {}
     for size in sizes:
-        sized = resized(job, size)
-        config = sized.config
-        if (ranks := config.parallel.pipeline) > sized.blocks:
-            raise UsageError(f"parallel.pipeline={ranks} is more than the {sized.blocks} blocks of the smallest model")
+        sized = job.resized(size)
         try:
-            check_layout(config, sized.model)
+            sized = sized.in_layout(job.config.parallel)
         except UsageError as error:
-            raise UsageError(f"at a width of {size.width}, {error}") from None
-        microbatches = config.parallel.most_microbatches(config.train.microbatches)
-        plan = read_plan(config.pipeline, ranks=ranks, blocks=sized.blocks, microbatches=microbatches)
-        for kind, mup in kinds.items():
-            for lr in rates:
-                for seed in range(config.run.seed, config.run.seed + seeds):
-                    run, optimizer = replace(config.run, seed=seed % 2**32), replace(config.optimizer, lr=lr)
-                    own = replace(config, mup=mup, run=run, optimizer=optimizer)
-                    yield SweepRun(kind, size, lr, replace(sized, config=own, plan=plan))
+            raise UsageError(f"at a width of {size.width} and {size.layers} layers, {error}") from None
+        for (kind, mup), lr, seed in product(
+            kinds.items(), rates, range(job.config.run.seed, job.config.run.seed + seeds)
+        ):
+            own = replace(sized, config=replace(sized.config, mup=mup)).with_settings("optimizer", lr=lr)
+            yield SweepRun(kind, size, lr, own.with_seed(seed % 2**32))
 
 
 def read_results(folder: Path) -> dict[str, dict[str, Any]]:
@@ -117,9 +110,11 @@ def sweep_rank(trials: Sequence[SweepRun]) -> list[float]:
         dist.broadcast_object_list(shared, src=0)
         results = shared[0]
         waiting = [trial for trial in trials if trial.key() not in results]
-        _say(f"{len(trials)} runs, of which {len(trials) - len(waiting)} are in {folder / RESULTS} already")
+        log.info(f"{len(trials)} runs, of which {len(trials) - len(waiting)} are in {folder / RESULTS} already")
+        initial = deepcopy(trials[0].job.objective.state_dict())
         for number, trial in enumerate(waiting, 1):
-            model, blocks = build_blocks(trial.job, build_policy(trial.job.config.precision))
+            trial.job.objective.load_state_dict(deepcopy(initial))
+            model, blocks = build_blocks(trial.job)
             with build_pipeline(trial.job, model, blocks, predictions.get(trial.size)) as pipe:
                 predictions[trial.size] = pipe.prediction
                 loss = final_loss(trial.job, model, pipe)
@@ -127,32 +122,24 @@ def sweep_rank(trials: Sequence[SweepRun]) -> list[float]:
             results[trial.key()] = {**about, "loss": loss}
             if leads:
                 write_json(folder / RESULTS, {"version": _VERSION, "runs": results})
-            _say(f"[{number}/{len(waiting)}] {trial}: {'diverged' if loss is None else f'loss {loss:.4f}'}")
+            log.info(f"[{number}/{len(waiting)}] {trial}: {'diverged' if loss is None else f'loss {loss:.4f}'}")
     return [math.inf if (loss := results[trial.key()]["loss"]) is None else loss for trial in trials]
 
 
 def final_loss(job: Job, model: Model, pipe: PlannedPipeline) -> float | None:
     """The held-out loss or, without held-out data, the mean over the last tenth of the steps."""
-    config, objective = job.config, build_objective(job)
-    batches, steps = TrainingBatches(job.data.train, config, get_backend().device), config.train.steps
-    # A cached reference is kept in the run's folder, and each size has another.
-    live = replace(job, config=replace(config, objective=replace(config.objective, reference="live")))
-    with open_reference(live, pipe, _say) as reference:
-        stepper = TrainStep(pipe, build_optimizer(job, model, pipe), config, objective, reference)
+    batches, steps = job.batches(get_backend().device), job.config.train.steps
+    with job.objective.running(job.context(pipe, batches)):
+        train_step = TrainStep(job, model, pipe)
         try:
-            losses = [stepper.run(step, batches.at(step)).loss for step in range(1, steps + 1)]
+            losses = [train_step.run(step, batches.at(step))["loss"] for step in range(1, steps + 1)]
         except DivergedError:
             return None
         if job.data.held_out is None:
             return statistics.fmean(losses[-max(1, steps // 10) :])
-        loss = evaluate(pipe, job.data.held_out, config, objective, reference)["loss"]
+        loss = Evaluation(job.data.held_out, job.objective, job.config.train, 0).figures(pipe)["loss"]
     return loss if math.isfinite(loss) else None
 
 
 def _is_result(run: object) -> bool:
     return isinstance(run, dict) and isinstance(run.get("loss", ""), float | None)
-
-
-def _say(text: str) -> None:
-    if dist.get_rank() == 0:
-        print(text, flush=True)

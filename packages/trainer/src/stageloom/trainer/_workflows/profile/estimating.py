@@ -8,9 +8,8 @@ from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.profiler import Profile, estimate_profile
-from stageloom.trainer._data.prepare import load_tokenizer
 from stageloom.trainer._model.hub import locate, read_json
-from stageloom.trainer._model.model import describe_model
+from stageloom.trainer._train import parts
 from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.schema import Config
 from stageloom.trainer._workflows.profile.request import ProfileRequest
@@ -36,7 +35,7 @@ def estimate(
             raise UsageError("A model's config has no sequence length. Give one with --sequence-lengths 4096.")
         settings = read_json(source / "config.json" if source.is_dir() else source, "the model's config")
     else:
-        config = load_config(source, [*overrides, "data.path=unread", "parallel.data=1", "parallel.tensor=1"])
+        config = load_config(source, [*overrides, "parallel.data=1", "parallel.tensor=1"])
         lengths, dtype = lengths or [config.data.length], dtype or config.precision.dtype
         settings, name = _settings(config, max(lengths)), config.model.name or ""
     profile = estimate_profile(
@@ -59,10 +58,11 @@ def _settings(config: Config, length: int) -> dict[str, Any]:
         ("model.lora_rank", model.lora_rank),
         ("a hiddens section", config.hiddens.enabled),
         ("objective.mtp_depth", objective.mtp_depth),
-        (f"objective.kind={objective.kind}", objective.compares_pairs),
+        (f"objective.kind={objective.kind}", objective.kind not in ("pretrain", "sft")),
     ):
         if used:
             raise UsageError(f"An estimate does not cover {key}. Leave it out, or measure without --device.")
     if model.name:
         return read_json(locate(model.name, ["config.json"], model.revision) / "config.json", "the model's config")
-    return describe_model(config, load_tokenizer(config).vocabulary).settings | {"max_position_embeddings": length}
+    spec = parts.describe_model(config, parts.build_objective(config), parts.load_tokenizer(config))
+    return spec.settings | {"max_position_embeddings": length}

@@ -3,13 +3,10 @@
 import time
 from collections.abc import Sequence
 
-import torch.distributed as dist
-
 from stageloom.profiler import Profile
-from stageloom.trainer._precision.build import build_policy
-from stageloom.trainer._text import printable
+from stageloom.trainer._log import log
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.build import build_blocks
+from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.measure import profile_model
 from stageloom.trainer._workflows.profile.request import JSON, ProfileRequest
 
@@ -20,10 +17,9 @@ def profile_rank(work: tuple[Sequence[Job], ProfileRequest]) -> Profile:
     start, tensor = time.monotonic(), jobs[0].config.parallel.tensor
 
     def say(text: str) -> None:
-        if dist.get_rank() == 0:
-            print(f"{time.monotonic() - start:6.1f} s  {printable(text)}", flush=True)
+        log.info(f"{time.monotonic() - start:6.1f} s  {text}")
 
-    model, blocks = build_blocks(jobs[-1], build_policy(jobs[-1].config.precision))
+    model, blocks = build_blocks(jobs[-1])
     say(", ".join([*map(str.strip, model.describe().splitlines()), f"in {jobs[-1].config.precision.dtype}"]))
     return profile_model(
         jobs,

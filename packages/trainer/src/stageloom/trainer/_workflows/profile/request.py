@@ -18,6 +18,8 @@ _ANY_LAYOUT = ["pipeline.schedule=auto", "pipeline.plan=null", "train.global_bat
 
 @dataclass(frozen=True)
 class ProfileRequest:
+    """The command's options."""
+
     folder: Path
     name: str
     size: str
@@ -55,7 +57,7 @@ def micro_batches(listed: list[int] | None, limit: int | None) -> list[int]:
 
 
 def measure(config: Path, overrides: list[str], sweep: ProfileRequest, lengths: list[int] | None) -> Profile:
-    from stageloom.trainer._train.job import prepare_job
+    from stageloom.trainer._train.trainer import prepare_job
 
     each_length = [[f"data.sequence_length={length}"] for length in sorted(set(lengths))] if lengths else [[]]
     overrides = [*overrides, *_ANY_LAYOUT]
@@ -64,7 +66,7 @@ def measure(config: Path, overrides: list[str], sweep: ProfileRequest, lengths: 
         asked = load_config(config, overrides).parallel
         linked = "pipeline" in asked.auto and asked.tensor == 1 and get_backend().device_count() > 1
         overrides += ["parallel.data=1", *["parallel.pipeline=2"] * linked]
-    jobs = [prepare_job(config, [*overrides, *length], weights=False) for length in each_length]
+    jobs = [prepare_job(load_config(config, [*overrides, *length]), weights=False) for length in each_length]
     if leads_host() and (sweep.folder / JSON).exists():
         say(f"Resuming {sweep.folder / JSON}: the sizes that it has are not measured again.")
 

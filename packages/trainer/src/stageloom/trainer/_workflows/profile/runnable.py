@@ -1,6 +1,5 @@
 """Whether `stageloom train` would take a plan, judged by the trainer's own checks and without torch."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ _DEFAULT_POSITIONS = 1024
 
 def check_runnable(path: Path, plan: Plan) -> None:
     """Raises a UsageError with the reason, if the plan in this file might be refused for the profiled model."""
-    load_config(Path(os.devnull), [f"pipeline.plan={escaped(str(path))}", "data.path=unread"])
+    load_config(None, [f"pipeline.plan={escaped(str(path))}"])
     about = plan.profile.about
     if MODEL_CONFIG in about and isinstance(settings := parse_json(about[MODEL_CONFIG]), dict):
         _check_model(settings, plan)

@@ -1,35 +1,32 @@
 """From a run's saved weights to a folder that transformers or peft loads."""
 
 import json
-import os
-import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
 from stageloom.trainer._export.adapters import initial_weights, merged, open_base, write_adapters
-from stageloom.trainer._export.choosing import open_saved
 from stageloom.trainer._export.folding import SCALING, Folding
 from stageloom.trainer._export.rounding import choose_dtype
 from stageloom.trainer._export.saved import MANIFEST, SavedWeights
-from stageloom.trainer._export.settings import copy_tokenizer, padding, write_config, write_generation_config
+from stageloom.trainer._export.settings import padding, write_config, write_generation_config
 from stageloom.trainer._export.shards import write_shards
 from stageloom.trainer._model.families import FAMILIES
 from stageloom.trainer._model.keys import SCORE, Part, find_parts, published_parts
+from stageloom.trainer._model.model import ADDED
 from stageloom.trainer._model.pretrained import checked_model
 from stageloom.trainer._model.weights import DTYPES, WeightFiles
 
 
 @dataclass(frozen=True)
 class ExportOptions:
+    """The options of `stageloom export`."""
+
     adapters_apart: bool = False
     #: None is the narrowest that keeps the update.
     dtype: torch.dtype | None = None
@@ -39,38 +36,7 @@ class ExportOptions:
     step: int | None = None
 
 
-class Exported(NamedTuple):
-    #: Which step was taken, and in which dtype.
-    notes: list[str]
-    #: What loads it.
-    code: str
-
-
-def export(run: Path, out: Path, options: ExportOptions) -> Exported:
-    """Write the folder, whole or not at all."""
-    saved = open_saved(run, options.step)
-    if "lora" not in saved.manifest and (options.adapters_apart or options.base):
-        raise UsageError(f"{run} was not trained with LoRA, so --lora apart and --base do not apply")
-    with _building(out) as folder:
-        copy_tokenizer(saved, folder, has_config=not options.adapters_apart)
-        if "hiddens" in saved.manifest:
-            from stageloom.trainer._latent.stored import export_latent_model  # It imports T5.
-
-            why = export_latent_model(saved, folder, options)
-            code = f"stageloom.trainer.latents.LatentModel({str(out)!r})"
-        elif "function" in saved.manifest:
-            why, code = "the master weights, unrounded", _write_own(saved, folder, out, options.dtype)
-        else:
-            why, code = _write_transformer(saved, folder, out, options)
-    source = "the end of the run" if saved.step is None else f"the checkpoint of step {saved.step}"
-    notes = [
-        *(f"{problem}, so it was passed over." for problem in saved.passed_over),
-        f"The weights are from {source}.",
-    ]
-    return Exported(notes + [f"They are {why}."] * (options.dtype is None), code)
-
-
-def _write_transformer(saved: SavedWeights, folder: Path, out: Path, options: ExportOptions) -> tuple[str, str]:
+def write_transformer(saved: SavedWeights, folder: Path, out: Path, options: ExportOptions) -> tuple[str, str]:
     """Why it has its dtype, and the code that loads it."""
     scores, folding = saved.manifest["head"] == "score", Folding(saved)
     kind = "SequenceClassification" if scores else "CausalLM"
@@ -95,15 +61,15 @@ def _write_transformer(saved: SavedWeights, folder: Path, out: Path, options: Ex
     return why, code
 
 
-def _write_own(saved: SavedWeights, folder: Path, out: Path, dtype: torch.dtype | None) -> str:
-    folding = Folding(saved)
-    write_shards(folder, _state_dict(saved, folding, dtype), 1 << 62)
+def write_own(saved: SavedWeights, folder: Path, out: Path, options: ExportOptions) -> tuple[str, str]:
+    folding, why = Folding(saved), "the master weights, unrounded"
+    write_shards(folder, _state_dict(saved, folding, options.dtype), 1 << 62)
     code = f"safetensors.torch.load_file({str(out / 'model.safetensors')!r})"
     if folding.unfolded is None:
-        return code
+        return why, code
     (folder / SCALING).write_text(json.dumps(folding.unfolded, indent=2) + "\n")
     scaling = f"stageloom.mup.Scaling.from_dict(json.load(open({str(out / SCALING)!r})))"
-    return f"{code}\n  {scaling}.apply(model, rescale=False)  # Its muP multipliers cannot be folded in."
+    return why, f"{code}\n  {scaling}.apply(model, rescale=False)  # Its muP multipliers cannot be folded in."
 
 
 def _write_model(model: Any, saved: SavedWeights, folding: Folding, folder: Path, options: ExportOptions) -> str:
@@ -151,7 +117,7 @@ def _check_all_used(model: nn.Module, saved: SavedWeights) -> None:
     own = dict(model.named_parameters())
     for name in saved.tensors.entries:
         adapted = "lora" in saved.manifest and f"{name.partition('.lora_')[0]}.weight" in own
-        if name not in own and not adapted and not name.startswith("mtp."):
+        if name not in own and not adapted and not name.startswith(("mtp.", f"{ADDED}.")):
             raise UsageError(f"the weights in {saved.tensors.folder} have {name}, for which {MANIFEST} has no place")
 
 
@@ -165,6 +131,8 @@ def _assemble(parameter: Tensor, parts: list[Part], base: WeightFiles) -> Tensor
 def _state_dict(saved: SavedWeights, folding: Folding, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """For `load_state_dict`, which wants a tied weight under each of its names."""
     for alias, name in ({name: name for name in saved.tensors.entries} | saved.manifest["ties"]).items():
+        if alias.startswith(f"{ADDED}."):
+            continue
         if name not in saved.tensors.entries:
             raise UsageError(f"the weights in {saved.tensors.folder} lack {name}")
         tensor = folding.fold(name, saved.tensors.read(name))
@@ -176,25 +144,3 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if narrow is not tensor and dtype is torch.float16 and (narrow.isinf() != tensor.isinf()).any():
         raise UsageError(f"{name} has values beyond fp16's range; use --dtype bf16 or fp32")
     return narrow
-
-
-@contextmanager
-def _building(out: Path) -> Iterator[Path]:
-    target = out.resolve()
-    partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
-            raise UsageError(f"{out} already exists and is not an empty folder; remove it, or name another")
-        # A folder that exists may be a mount point or the working folder, so it is filled and not replaced.
-        partial = target / partial.name if target.exists() else partial
-        partial.mkdir(parents=True)
-        yield partial
-        if partial.parent == target:
-            for file in partial.iterdir():
-                file.rename(target / file.name)
-        else:
-            partial.rename(target)
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"the export to {out} failed: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

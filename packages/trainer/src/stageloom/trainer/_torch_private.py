@@ -1,6 +1,9 @@
-"""What checkpoints need of torch's private API."""
+"""What the trainer needs of torch's private API."""
 
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["location", "tree_leaves", "tree_map_only"]
 
 
 def location(file: str, offset: int, length: int) -> object:

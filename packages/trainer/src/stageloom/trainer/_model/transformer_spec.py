@@ -1,0 +1,99 @@
+"""The description of a transformers decoder: a named one, or a Llama from the section's sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from stageloom.trainer._data.base import Data
+from stageloom.trainer._data.prepare import TokenData
+from stageloom.trainer._model.config import ModelConfig
+from stageloom.trainer._model.families import FAMILIES
+from stageloom.trainer._model.model import Model, ModelSpec, Size
+from stageloom.trainer._model.sizes import resized_section, resized_settings
+from stageloom.trainer._run.saved import saved_value
+
+# The embedding and the head.
+_OTHER_BLOCKS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerSpec(ModelSpec):
+    """A model of one of the families."""
+
+    def build(self) -> Model:
+        from stageloom.trainer._model.transformer import Transformer
+
+        return Transformer(self)
+
+    def resized(self, size: Size) -> Self:
+        spec = replace(self, blocks=size.layers + _OTHER_BLOCKS)
+        if self.config.name:
+            return replace(spec, settings=resized_settings(self, size))
+        config = resized_section(self.config, size)
+        return replace(spec, config=config, settings=self.settings | _llama_sizes(config))
+
+    def doubled(self) -> Self:
+        return replace(self, settings=resized_settings(self, self.size()._replace(width=2 * self.size().width)))
+
+    def divided_sizes(self) -> Mapping[str, int]:
+        sizes = self.transformers_config().to_dict() if self.config.name else self.settings
+        found = {
+            "attention heads": sizes.get("num_attention_heads") or sizes.get("n_head"),
+            "key-value heads": sizes.get("num_key_value_heads"),
+            "units in an MLP": sizes.get("n_inner"),
+        }
+        if FAMILIES[self.settings["model_type"]].experts:
+            found["units in an expert"] = sizes.get("moe_intermediate_size") or sizes.get("intermediate_size")
+        return {what: size for what, size in found.items() if size}
+
+    def decoder_config(self) -> Any:
+        return self.transformers_config()
+
+    def fitted_to(self, data: Data, run: Path) -> Self:
+        assert isinstance(data, TokenData)
+        if not self.config.name:
+            return replace(self, settings=self.settings | {"max_position_embeddings": data.length})
+        if not self.config.lora_rank or self.config.lora_tokens is not None:
+            return self
+        from stageloom.trainer._model.token_rows import new_tokens
+
+        saved = saved_value(run, "config", "model")
+        tokens = new_tokens(self, data) if saved is None else list(saved.get("lora_tokens") or ())
+        return replace(self, config=replace(self.config, lora_tokens=tokens))
+
+
+def describe_transformer(
+    config: ModelConfig, *, head: str, seed: int, vocabulary: int, length: int, cache_dir: str | None = None
+) -> TransformerSpec:
+    """Download the model if need be, and refuse one that cannot be trained. `vocabulary` is the tokenizer's."""
+    if config.name:
+        from stageloom.trainer._model.pretrained import open_pretrained_model
+
+        settings, sizes, weights = open_pretrained_model(config, head, vocabulary, length, cache_dir)
+        layers, vocabulary = sizes.num_hidden_layers, sizes.vocab_size
+    else:
+        settings = {"model_type": "llama", **_llama_sizes(config), "tie_word_embeddings": config.tie_word_embeddings}
+        settings |= {"vocab_size": vocabulary, "max_position_embeddings": length}
+        settings |= {"bos_token_id": None, "eos_token_id": None}
+        layers, weights = config.num_hidden_layers, None
+    return TransformerSpec(
+        config=config,
+        head=head,
+        seed=seed,
+        blocks=layers + _OTHER_BLOCKS,
+        vocabulary=vocabulary,
+        settings=settings,
+        checkpoint=weights,
+    )
+
+
+def _llama_sizes(config: ModelConfig) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        # Llama's own rule: two thirds of four times the width, rounded up.
+        "intermediate_size": config.intermediate_size or -(-8 * config.hidden_size // (3 * 32)) * 32,
+        "num_attention_heads": config.num_attention_heads,
+        "num_key_value_heads": config.num_key_value_heads,
+    }

@@ -1,0 +1,108 @@
+"""Hands each part the sections that it is built from. Only here is it decided which kind of part a config means."""
+
+from functools import partial
+
+from stageloom.core import UsageError
+from stageloom.trainer._data import prepare
+from stageloom.trainer._data.base import Data
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer
+from stageloom.trainer._model.model import ModelSpec
+from stageloom.trainer._model.revisions import Commits, pin_revisions
+from stageloom.trainer._model.transformer_spec import describe_transformer
+from stageloom.trainer._objectives import build as objectives
+from stageloom.trainer._objectives.objective import Objective
+from stageloom.trainer._train.callback import Callback
+from stageloom.trainer._train.schema import Config
+from stageloom.trainer._user_code import build_named, is_named
+
+
+def pin_commits(config: Config) -> Commits:
+    return pin_revisions(config.model, config.data, config.run.folder, config.pipeline.timeout)
+
+
+def build_objective(config: Config) -> Objective:
+    if config.hiddens.enabled:
+        from stageloom.trainer._latent.objective import Reconstruction
+
+        return Reconstruction(config.objective, config.hiddens)
+    return objectives.build_objective(config.objective)
+
+
+def load_tokenizer(config: Config) -> Tokenizer:
+    return prepare.load_tokenizer(config.data, config.model.name, config.model.revision)
+
+
+def reads_tokens(config: Config, objective: Objective) -> bool:
+    """A Dataset's examples go as they are only to a model and a loss that are both the user's."""
+    return not (config.data.function and config.model.function and objective.head == "output")
+
+
+def describe_model(config: Config, objective: Objective, tokenizer: Tokenizer | None) -> ModelSpec:
+    model, data, head, seed = config.model, config.data, objective.head, config.run.seed
+    vocabulary = 0 if tokenizer is None else tokenizer.needed_rows if model.name else tokenizer.vocabulary
+    if config.hiddens.enabled and tokenizer:
+        from stageloom.trainer._latent.spec import describe_latent_model  # Other runs need not wait for T5.
+
+        run = {"hiddens": config.hiddens, "data": data, "micro_batch": config.train.micro_batch}
+        return describe_latent_model(model, vocabulary=vocabulary, end=tokenizer.eos_id, head=head, seed=seed, **run)
+    if model.function:
+        from stageloom.trainer._model.custom_spec import CustomSpec
+
+        packs = bool(tokenizer) and objective.task(config.objective.kind).packs(data)
+        spec = CustomSpec(
+            config=model, head=head, seed=seed, blocks=0, vocabulary=vocabulary, length=data.length, packs=packs
+        )
+        return spec.counted()
+    length = (data.sequence_length or 1) if model.name else data.length
+    return describe_transformer(
+        model, head=head, seed=seed, vocabulary=vocabulary, length=length, cache_dir=data.cache_dir
+    )
+
+
+def prepare_tokens(
+    config: Config, objective: Objective | None = None, tokenizer: Tokenizer | None = None
+) -> prepare.TokenData:
+    """The objective and the tokenizer are built unless they have been."""
+
+    def context() -> int | None:
+        if not config.model.name:
+            return None
+        from stageloom.trainer._model.pretrained import context_length
+
+        return context_length(config.model)
+
+    objective = objective or build_objective(config)
+    if not reads_tokens(config, objective):
+        raise UsageError(f"the examples of data.function={config.data.function} are used as they are, with no tokens")
+    task, tokenizer, run = objective.task(config.objective.kind), tokenizer or load_tokenizer(config), config.run
+    read = partial(
+        prepare.tokenise,
+        task=task,
+        tokenizer=tokenizer,
+        held_out=config.evaluation.tokens,
+        context=context,
+        run=run.folder,
+    )
+    return prepare.tokenise_datasets(config.data, run.seed, read) if config.data.function else read(config.data)
+
+
+def open_examples(config: Config) -> Data:
+    from stageloom.trainer._data.datasets import dataset_data, open_datasets
+
+    datasets = open_datasets(config.data)[: 2 if config.evaluation.tokens else 1]
+    return dataset_data(datasets, config.data.function or "", config.run.seed)
+
+
+def build_callbacks(config: Config) -> list[Callback]:
+    return [
+        build_named(
+            entry["class"], f"train.callbacks.{name}.class", {k: v for k, v in entry.items() if k != "class"}, Callback
+        )
+        for name, entry in config.train.callbacks.items()
+    ]
+
+
+def names_code(config: Config) -> bool:
+    """Whether building its parts would run any of the user's."""
+    named = config.model.function, config.data.function, config.hiddens.classes, config.train.callbacks
+    return any(named) or is_named(config.objective.kind) or is_named(config.optimizer.name)

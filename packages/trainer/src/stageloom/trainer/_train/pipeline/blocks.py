@@ -1,0 +1,38 @@
+"""A job's blocks as they will be trained: with those that the objective adds, scaled for muP, and cast."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from stageloom.core import UsageError
+from stageloom.precision import Policy
+from stageloom.trainer._model.model import ADDED, Model, ModelSpec
+from stageloom.trainer._mup.scaling import scale_model
+from stageloom.trainer._objectives.objective import Objective
+from stageloom.trainer._precision.build import build_policy, cast_model
+from stageloom.trainer._train.job import Job
+
+
+def build_blocks(job: Job, policy: Policy | None = None) -> tuple[Model, list[nn.Module]]:
+    """`policy` takes the place of the config's."""
+    model = scale_model(_assemble(job.objective, job.model), job.config.mup, partial(_assemble, job.objective))
+    cast_model(model.module, model.blocks, policy or build_policy(job.config.precision))
+    for block in model.blocks:
+        block.train(job.objective.dropout)
+    return model, model.blocks
+
+
+def _assemble(objective: Objective, spec: ModelSpec) -> Model:
+    model = spec.build()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(spec.seed + 1)
+        added = list(objective.add_blocks(model))
+    if len(added) != objective.extra_blocks:
+        name = type(objective).__name__
+        raise UsageError(f"{name}.add_blocks gives {len(added)} blocks, so set {name}.extra_blocks to that")
+    known = set(map(id, (*model.module.parameters(), *model.module.buffers())))
+    if loose := [block for block in added if not known.issuperset(map(id, (*block.parameters(), *block.buffers())))]:
+        model.add(ADDED, nn.ModuleList(loose))
+    model.blocks[-1:-1] = added
+    return model
