@@ -86,7 +86,7 @@ def torchs_fastest(job, ours):
     seconds = {}
     for label, name, stages in torch_placements(job, [ours.pipe.costs]):
         contestant, _ = warmed(partial(TorchTrainer, job, name, stages))
-        norms = contestant.norms[0], ours.steps[0].grad_norm
+        norms = contestant.norms[0], ours.steps[0]["grad_norm"]
         # torch scales each stage's gradients in turn, so a weight that two stages of one rank share is scaled twice.
         if contestant.shared is not None and not math.isclose(*norms, rel_tol=1e-3):
             raise SystemExit(f"{label}'s gradient norm and ours differ: {norms}")

@@ -63,7 +63,7 @@ def alternating(job, plan, trainer, rounds):
     for _ in range(rounds):
         fresh = profile([plan.layout.micro_batch], BRIEFLY, progress=step_between_kinds)
         prices.append(price(fresh, plan.layout, global_batch=BATCH, schedule=plan.schedule).step_seconds)
-    return fmean(prices), everyones(fmean(step.step_seconds for step in trainer.steps[2:]))[0]
+    return fmean(prices), everyones(fmean(step["step_seconds"] for step in trainer.steps[2:]))[0]
 
 
 def run_all(runs, rounds, scratch):

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared, seen
+from packages.trainer.tests.model_samples import described
 from stageloom.core import UsageError
 from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
 from stageloom.trainer._data.megatron.stores import write_store
@@ -203,4 +204,4 @@ def test_the_saved_weights_manifest(tmp_path, model):
 def test_a_pretrained_models_config(tmp_path):
     samples.pretrained("qwen3_moe", tmp_path)
     path, config = tmp_path / "config.json", samples.configured(tmp_path)
-    assert len(run(lambda _: model_samples.described(config), [path.read_bytes()], path, mutate_json, 20)) == 2
+    assert len(run(lambda _: described(config), [path.read_bytes()], path, mutate_json, 20)) == 2

@@ -65,7 +65,14 @@ class Agent(LocalElasticAgent):
     """A rank leaves `RANK.failure` or `RANK.result` in `scratch` before it exits."""
 
     def __init__(
-        self, spec: WorkerSpec, policy: RestartPolicy, scratch: Path, start_method: str, first_rank: int
+        self,
+        spec: WorkerSpec,
+        policy: RestartPolicy,
+        scratch: Path,
+        start_method: str,
+        first_rank: int,
+        *,
+        skips_main: bool,
     ) -> None:
         # The agent would log each failure again, with tracebacks of its own, and take over the signals.
         for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
