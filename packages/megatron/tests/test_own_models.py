@@ -14,6 +14,7 @@ from torch import nn
 
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
+from stageloom.hiddens import get_hiddens_module
 from stageloom.megatron import get_forward_backward_func
 
 from . import gpt
@@ -83,6 +84,32 @@ def _replays():
     for step in reads_elsewhere, reads_more:
         with pytest.raises(UsageError, match="another result when it was recomputed"):
             _train(model, step, schedule="1f1b", recompute="full")
+    _check_codebook()
+
+
+class Quantized(Chunk):
+    def __init__(self, config):
+        super().__init__(config)
+        self.hiddens = get_hiddens_module(
+            {"transform": {"q": {"cls_name": "vq", "hidden_size": 4, "codebook_size": 4}}}
+        )
+
+    def forward(self, x):
+        hidden, skip = super().forward(x)
+        return [self.hiddens(hidden[:, None])["z"][:, 0], skip]
+
+
+def _check_codebook():
+    """A recomputation that runs ahead of its backward must not count its vectors again."""
+    model, states = Quantized(gpt.make_config()), []
+    for recompute in ("none", "advance"):
+        gpt.seed()
+        each, function = copy.deepcopy(model), get_forward_backward_func(schedule="1f1b", recompute=recompute)
+        sizes = {"num_microbatches": 4, "seq_length": 1, "micro_batch_size": 8}
+        function(forward_step_func=_step, data_iterator=_data(), model=each, **sizes)
+        each.hiddens.step()
+        states.append(each.hiddens.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 class Routed(Chunk):

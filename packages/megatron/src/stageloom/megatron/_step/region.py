@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.function import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from stageloom.core import Backend, UsageError
+from stageloom.core import Backend, Step, UsageError
+from stageloom.core._internal import running
 from stageloom.megatron._private import internals, replay, structure
 from stageloom.megatron._step.random import RandomState
 
@@ -77,7 +78,8 @@ class Region:
         args, kwargs = self._arguments
         enabled, dtype = self._autocast
         autocast = torch.autocast(self._device.type, dtype, enabled, cache_enabled=False)
-        with self._random.restored(), torch.enable_grad(), autocast, _unobserved():
+        # Outside a backward, nothing else tells a codebook that it has counted these vectors already.
+        with self._random.restored(), torch.enable_grad(), autocast, _unobserved(), running(Step(replaying=True)):
             tensors = structure.tensors_in(self._function(*args, **kwargs))
             self._edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in tensors]
         if [tensor.shape for tensor in tensors] != self._shapes:
