@@ -99,6 +99,7 @@ def test_any_other_autoencoder_is_16_bit(settings):
     ("config", "arguments", "message"),
     [
         ({}, {}, "needs a dtype"),
+        ({"bf16": True, "fp32_residual_connection": True}, {}, "fp32_residual_connection"),
         ({"fp16": True}, {"policy": Policy(dtype="bf16")}, "Make them agree"),
         ({"fp16": True}, {"policy": Policy(dtype="fp16", keep_fp32="predictr")}, "predictor"),
         ({"bf16": True}, {"settings": {"ae": {"dtype": "fp23"}}}, "ae.dtype must be"),
@@ -107,3 +108,12 @@ def test_any_other_autoencoder_is_16_bit(settings):
 def test_mistakes(config, arguments, message):
     with pytest.raises(UsageError, match=message):
         Float16Module(_config(**config), Video(), **arguments)
+
+
+def test_the_loss_mask_still_counts_tokens():
+    class Counting(nn.Linear):
+        def forward(self, *, video, loss_mask):
+            return super().forward(video), loss_mask.sum()
+
+    wrapped = Float16Module(_config(fp16=True), Counting(4, 4))
+    assert wrapped(video=torch.ones(4), loss_mask=torch.ones(70_001))[1] == 70_001

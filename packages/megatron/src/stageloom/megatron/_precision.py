@@ -43,6 +43,11 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
         stage, stages = (self.vp_stage or 0) * ranks + rank, (self.vp_size or 1) * ranks
         self._last = stage == stages - 1
         policy, paths = _checked(policy, config), Paths(module)
+        if getattr(config, "fp32_residual_connection", False) and policy.dtype.itemsize < 4:
+            raise UsageError(
+                "fp32_residual_connection would have no effect, since a policy rounds each layer's input. "
+                "Turn it off, or use Megatron's own Float16Module."
+            )
         patterns = (*policy.keep_fp32, *(pair[0] for pair in policy.overrides), *policy.cast_buffers)
         self._matches = [(pattern_text(pattern), bool(paths.find(pattern))) for pattern in patterns]
         # Megatron's own schedule gives the ranks no place to meet, so the last stage reads these from their store.
@@ -57,6 +62,7 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
         policy = replace(policy, keep_fp32=(*policy.keep_fp32, *marked))
         #: What was applied to this chunk.
         self.policy = _for_chunk(policy, paths, _autoencoder(config, settings), stages)
+        module.register_forward_pre_hook(_unwrap_mask, prepend=True, with_kwargs=True)  # the policy's goes before it
         self.add_module("module", apply_policy(module, self.policy, first=stage == 0, last=False))
 
     def forward(self, *inputs: Any, fp32_output: bool = True, **kwargs: Any) -> Any:
@@ -64,6 +70,8 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
             store = self._group().get_group_store()
             refuse_unmatched([[(text, store.check([_KEY + text])) for text, _ in self._matches]])
             self._unchecked = False
+        if isinstance(mask := kwargs.get("loss_mask"), Tensor):
+            kwargs["loss_mask"] = _Uncast(mask)
         outputs = self.module(*inputs, **kwargs)
         return structure.map_tensors(self._widened, outputs) if self._last and fp32_output else outputs
 
@@ -75,6 +83,18 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.policy.output_dtype) if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+class _Uncast:
+    """Carries the loss mask past the policy's casts. The model sums it to count tokens, which 16 bits cannot do."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def _unwrap_mask(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    mask = kwargs.get("loss_mask")
+    return (args, kwargs | {"loss_mask": mask.tensor}) if isinstance(mask, _Uncast) else None
 
 
 def pattern_matches(chunks: Iterable[nn.Module]) -> list[tuple[str, bool]]:
