@@ -102,6 +102,7 @@ def check_vocabulary_parallel():
         for shared in (False, True):
             options = {"shared": shared, "output_mult": 2, "group": group, "gather_output": gather}
             model, _ = scaled(lambda w, o=options: nn.Sequential(nn.Embedding(3, w), MuReadout(w, 6, **o)))
+            assert all(parameter.tensor_model_parallel for parameter in model[1].parameters())
             readout = copy.deepcopy(model)[1]
             drawn = [torch.empty(3), torch.empty(3)]
             dist.all_gather(drawn, readout.bias.detach())

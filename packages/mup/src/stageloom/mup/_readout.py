@@ -12,6 +12,9 @@ from torch.nn import functional
 from stageloom.core import UsageError
 from stageloom.core._collectives import for_collective
 
+# Without the first, Megatron takes a shard for a copy of rank 0's, and leaves it out of the gradient norm.
+_SHARD_MARKS = {"tensor_model_parallel": True, "model_parallel": True, "partition_dim": 0, "partition_stride": 1}
+
 
 class MuReadout(nn.Module):
     """`weight @ (output_mult * x / width ratio) + bias`. `Scaling.apply` sets the ratio.
@@ -65,8 +68,9 @@ class MuReadout(nn.Module):
         self.register_parameter("weight", weight)
         values = torch.empty(self._rows, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(values) if bias else None)
-        if self.bias is not None and self._ranks:  # Megatron and NeMo know a shard by these.
-            self.bias.__dict__.update(model_parallel=True, partition_dim=0, partition_stride=1)
+        for shard in (self.weight if self._owns_weight else None, self.bias):
+            if shard is not None and self._ranks:
+                shard.__dict__.update(_SHARD_MARKS)
         self.reset_parameters()
 
     @torch.no_grad()

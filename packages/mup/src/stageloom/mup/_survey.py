@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from stageloom.core import UsageError
 from stageloom.mup._layouts import Owner, is_router
 from stageloom.mup._names import join, outer_prefix, some, unwrapped
+from stageloom.mup._readout import MuReadout
 from stageloom.mup._rules import BaseShape, Shape
 
 Shapes = Mapping[str, Sequence[int]]
@@ -67,6 +68,8 @@ class Survey:
 
     def _looks_sharded(self, name: str, base: BaseShape) -> bool:
         tensor, (_, module, own, _) = self.tensors[name], self.owners[name][0]
+        if isinstance(module, MuReadout) and module._ranks:  # It splits only the vocabulary, which is no width.
+            return False
         if getattr(tensor, "tensor_model_parallel", False) and among_ranks():
             return True
         if not isinstance(module, nn.Linear) or own != "weight":
