@@ -163,6 +163,15 @@ def test_a_schedule_that_flattens_unattached_groups_is_noticed(name):
         optimizer.step(), scheduler.step(), optimizer.step()
 
 
+def test_a_plateau_schedule_runs_to_its_end_unattached():
+    model, scaling = planned(MLP, 128)
+    optimizer = torch.optim.AdamW(scaling.param_groups(model, lr=1e-3))
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    for _ in range(10):
+        optimizer.step(), scheduler.step(1.0)
+    assert max(group["lr"] for group in optimizer.param_groups) < 2e-8
+
+
 def test_a_tensor_as_the_rate():
     model, scaling = scaled()
     rate = torch.tensor(1.0)

@@ -15,6 +15,8 @@ from stageloom.mup._groups import LR_SCALE, SOURCE, Group, Scales, Splitter, as_
 
 # AdamW is a subclass of Adam.
 _KINDS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD, "muon": torch.optim.Muon}
+# ReduceLROnPlateau makes no change of under 1e-8, so each group ends at a rate of its own below this.
+_STALLED = 1e-7
 
 
 def kind_of(optimizer: Optimizer) -> str:
@@ -49,7 +51,7 @@ def _refuse_if_flattened(optimizer: Optimizer, *_: Any) -> None:
     rates: dict[object, float] = {}
     for group in optimizer.param_groups:
         # Reading a tensor would wait for its device.
-        if LR_SCALE in group and not isinstance(group["lr"], Tensor):
+        if LR_SCALE in group and not isinstance(group["lr"], Tensor) and not 0 < group["lr"] <= _STALLED:
             rate = group["lr"] / group[LR_SCALE]
             if not math.isclose(rate, rates.setdefault(group.get(SOURCE), rate), rel_tol=1e-3, abs_tol=1e-12):
                 raise UsageError(
