@@ -87,7 +87,19 @@ def test_accumulation_and_checkpointing_update_once_from_the_whole_step():
     close(train(parts, checkpointed), train(parts), rtol=0, atol=0)
 
 
+def check_codes_that_were_drawn_apart():
+    module = build(vq(latent_size=3), COMMITMENT)
+    (codes,) = (buffer for name, buffer in module.named_buffers() if name.endswith("codes"))
+    codes += dist.get_rank()
+    module(*inputs([1]))
+    module.step()
+    both = [torch.empty_like(codes) for _ in range(2)]
+    dist.all_gather(both, codes)
+    assert torch.equal(*both)
+
+
 def on_a_replica():
+    check_codes_that_were_drawn_apart()
     start = 4 * dist.get_rank()
     return train([slice(start, start + 1), slice(start + 1, start + 4)], DistributedDataParallel)
 

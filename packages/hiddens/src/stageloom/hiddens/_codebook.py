@@ -68,6 +68,7 @@ class Codebook(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        self._agreed = False
         nn.init.normal_(self.codes, std=self.codes.shape[1] ** -0.5)
         for buffer in (self.counts, self.sums, self.use):
             buffer.zero_()
@@ -93,7 +94,17 @@ class Codebook(nn.Module):
             size, width = self.codes.shape
             cells = _Cells(*(self.codes.new_zeros(shape) for shape in ((size, width + 2), (size,), (size, width))))
         cells = _Cells(*(tensor.to(self.codes.dtype) for tensor in vars(cells).values()))
+        if step.replicas is not None and not self._agreed:
+            self._agree(step.replicas)
         self._update(cells if step.replicas is None else cells.over(step.replicas))
+
+    def _agree(self, group: dist.ProcessGroup) -> None:
+        """Replicas may have been seeded apart, and Megatron's wrapper and FSDP broadcast no buffers."""
+        for buffer in self.buffers():
+            first = for_collective(buffer.clone(), group)
+            dist.broadcast(first, group=group, group_src=0)
+            buffer.copy_(first)
+        self._agreed = True
 
     def _update(self, cells: _Cells) -> None:
         chosen = cells.totals[:, -2]
