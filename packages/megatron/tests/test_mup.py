@@ -90,7 +90,9 @@ def _change_of_logits(width, scaled):
 
 def _new_or_loaded():
     # With two layers and a ratio of 4, Megatron's smaller output matrices have just the size that muP gives the rest.
-    new, loaded = (gpt.make_chunk(gpt.make_config(num_layers=2, hidden_size=64)) for _ in range(2))
+    # Neither drawn attention sinks nor a larger tied embedding is a mark of training.
+    config = gpt.make_config(num_layers=2, hidden_size=64, softmax_type="learnable", embedding_init_method_std=1.0)
+    new, loaded = (gpt.make_chunk(config, tied=True) for _ in range(2))
     before = new.decoder.layers[0].mlp.linear_fc1.weight.detach().clone()
     with warnings.catch_warnings(action="error"):
         apply_mup(new, 16)

@@ -57,9 +57,8 @@ def test_one_deviation_that_no_config_states(zero_biases):
         return model
 
     model, scaling = planned(build)
-    with pytest.warns(UserWarning, match="init='constant'") as caught:
+    with pytest.raises(UsageError, match="init='constant'"):
         scaling.apply(model)
-    assert caught[0].filename == __file__
     model, scaling = planned(build, init="constant")
     assert scaling.apply(model).blocks[0].up.weight.std().item() == approx(0.01, 0.05)
     for weights in (values(model), values(build(32)) | {"ln_f.weight": torch.rand(32)}):

@@ -4,7 +4,7 @@ from torch import nn
 
 from stageloom.mup import _multipliers, _rescale
 from stageloom.mup._attention import restore_attention, scale_attention
-from stageloom.mup._layouts import constant_std, default_fan
+from stageloom.mup._layouts import default_fan, stated_stds
 from stageloom.mup._lookup import scale_named, scales_of
 from stageloom.mup._names import find, join
 from stageloom.mup._origin import Held
@@ -32,6 +32,6 @@ def apply_plan(plan: Plan, model: nn.Module, rescale: bool | None) -> None:
             _multipliers.multiply_output(module, plan.outputs[found])
         if (found := find(path, plan.attention)) is not None:
             scale_attention(module, plan.attention[found])
-    _rescale.rescale(held, plan.init, constant_std(model), rescale)
+    _rescale.rescale(held, plan.init, stated_stds(model), rescale)
     if plan.init == "fan_in":
         _rescale.follow_resets(held)

@@ -79,11 +79,12 @@ def product(sizes: tuple[int, ...], axes: slice | int) -> int:
     return math.prod(sizes[axes]) if isinstance(axes, slice) else sizes[axes]
 
 
-def constant_std(model: nn.Module) -> float | None:
-    """transformers and Megatron draw every matrix with one standard deviation, whatever the width."""
+def stated_stds(model: nn.Module) -> list[float]:
+    """transformers and Megatron draw with one standard deviation at every width. Embeddings may have a second."""
     for module in model.modules():
         config = vars(module).get("config")
         for key in ("initializer_range", "init_method_std"):
             if isinstance(std := getattr(config, key, None), float):
-                return std
-    return None
+                second = getattr(config, "embedding_init_method_std", None)
+                return [std, second] if isinstance(second, float) else [std]
+    return []

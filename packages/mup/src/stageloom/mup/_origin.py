@@ -34,18 +34,27 @@ class Held(NamedTuple):
 
 class Origin(NamedTuple):
     #: "mixed" has the marks of training elsewhere. "unclear" has none, and too few numbers to show a rescaling.
-    kind: Literal["new", "loaded", "mixed", "unclear"]
-    #: For loaded weights, a parameter that shows it.
+    #: "foreign" was drawn in a way that muP does not know of, or loaded with its gains and biases untrained.
+    kind: Literal["new", "loaded", "mixed", "unclear", "foreign"]
+    #: For loaded or foreign weights, a parameter that shows it.
     witness: str = ""
 
 
-def origin(waiting: Sequence[Held], others: Sequence[Held], init: str, std: float | None) -> Origin:
-    """`waiting` would be rescaled. `others` would not, and training leaves its marks on them too."""
+def origin(waiting: Sequence[Held], others: Sequence[Held], init: str, stds: Sequence[float]) -> Origin:
+    """`waiting` would be rescaled. `others` would not, and training leaves its marks on them too.
+
+    `stds` are the deviations that a config states, with that of the hidden matrices first.
+    """
     waiting = [each for each in waiting if each.tensor.numel() and _largest(each.tensor) != 0]
     if not waiting:
         return Origin("new")
-    others = [each for each in others if not _is_constant(each.tensor)]
-    return _by_fan(waiting, others) if init == "fan_in" else _by_spread(waiting, others, std)
+    varied = [each for each in others if not _is_constant(each.tensor)]
+    has_constants = sum(map(_is_vector, varied)) < sum(map(_is_vector, others))
+    if has_constants:  # Vectors such as attention's sinks are drawn, in ways of their own.
+        varied = [each for each in varied if not _is_vector(each) or each.owners[0].own in ("weight", "bias")]
+    vectors = [each for each in (*waiting, *varied) if _is_vector(each)]
+    untrained = (has_constants or bool(vectors)) and all(map(_is_torchs, vectors))
+    return _by_fan(waiting, varied, untrained) if init == "fan_in" else _by_spread(waiting, varied, stds, untrained)
 
 
 def is_chosen_bias(each: Held) -> bool:
@@ -56,9 +65,14 @@ def is_chosen_bias(each: Held) -> bool:
     return _is_constant(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
 
 
-def _by_fan(waiting: Sequence[Held], others: Sequence[Held]) -> Origin:
+def _is_vector(each: Held) -> bool:
+    return each.tensor.ndim == 1 and each.tensor.numel() > 1
+
+
+def _by_fan(waiting: Sequence[Held], others: Sequence[Held], untrained: bool) -> Origin:
     if odd := [each for each in waiting if _is_torchs(each) is False]:
-        return Origin("loaded", odd[0].name)
+        foreign = untrained and not all(_is_torchs(each, each.scale.init_scale) for each in odd)
+        return Origin("foreign" if foreign else "loaded", odd[0].name)
     would_show = any(each.fan_source and _shows_rescaling(each) for each in waiting)
     untouched = all(_is_torchs(each) is not False for each in others)
     return Origin("mixed" if not untouched else "new" if would_show else "unclear")
@@ -69,29 +83,30 @@ def _shows_rescaling(each: Held) -> bool:
     return each.tensor.numel() * (abs(math.log(each.scale.init_scale)) - 2 * _ROUNDING) > -math.log(_CHANCE)
 
 
-def _is_torchs(each: Held) -> bool | None:
+def _is_torchs(each: Held, factor: float = 1) -> bool | None:
     """n uniform draws never pass their bound, and all stay below t times it with probability t ** n."""
     fan = default_fan(each.owners[0])
     if fan is None or each.fan_source is None:
         return None
-    reach = _largest(each.tensor) * math.sqrt(product(each.fan_source.shape, fan[1]))
+    reach = _largest(each.tensor) * math.sqrt(product(each.fan_source.shape, fan[1])) / factor
     return bool(_CHANCE ** (1 / each.tensor.numel()) - _ROUNDING <= reach <= 1 + _ROUNDING)
 
 
-def _by_spread(waiting: Sequence[Held], others: Sequence[Held], std: float | None) -> Origin:
+def _by_spread(waiting: Sequence[Held], others: Sequence[Held], stds: Sequence[float], untrained: bool) -> Origin:
     for each in (*waiting, *others):
         # Gains and biases start as constants. A model without a config may leave the biases as torch drew them.
-        if each.tensor.ndim == 1 and not _is_constant(each.tensor) and (std is not None or not _is_torchs(each)):
-            return Origin("loaded", each.name)
+        if each.tensor.ndim == 1 and not _is_constant(each.tensor) and (stds or not _is_torchs(each)):
+            return Origin("foreign" if untrained else "loaded", each.name)
     drawn = [_Sample(each) for each in waiting]
     kept = [_Sample(each) for each in others if each.tensor.ndim > 1]
     # Where no config states the deviation, the matrices that muP leaves alone have to show it.
-    known = [_Deviation(std, math.inf)] if std is not None else [_Deviation(each.spread, each.size) for each in kept]
+    stated = [_Deviation(std, math.inf) for std in stds]
+    known = stated[:1] or [_Deviation(each.spread, each.size) for each in kept]
     odd = [_misfit(drawn, deviation) for deviation in known]
-    if odd and all(odd):
-        return Origin("loaded", odd[0])
-    untouched = not kept or any(not each.excess(deviation) for each in kept for deviation in known)
     would_show = known and not any(_fits_rescaled(drawn, deviation) for deviation in known)
+    if odd and all(odd):
+        return Origin("foreign" if untrained and would_show else "loaded", odd[0])
+    untouched = not kept or any(not each.excess(deviation) for each in kept for deviation in stated or known)
     return Origin("mixed" if not untouched else "new" if would_show else "unclear")
 
 

@@ -23,20 +23,24 @@ def is_marked(owners: Sequence[Owner]) -> bool:
 
 
 @torch.no_grad()
-def rescale(held: Sequence[Held], init: str, std: float | None, fresh: bool | None) -> None:
+def rescale(held: Sequence[Held], init: str, stds: Sequence[float], fresh: bool | None) -> None:
     """With `fresh` None the values decide, unless they could be either."""
     unmarked = [each for each in held if not each.tensor.is_meta and not is_marked(each.owners)]
     waiting = [each for each in unmarked if each.scale.init_scale != 1]
     drawn = [] if fresh is False else [each for each in waiting if not is_chosen_bias(each)]
     if fresh is None:
-        kind, witness = origin(drawn, [each for each in unmarked if each.scale.init_scale == 1], init, std)
+        kind, witness = origin(drawn, [each for each in unmarked if each.scale.init_scale == 1], init, stds)
+        own = " If you draw them with one deviation at every width, make the Scaling with init='constant' first."
+        own *= init == "fan_in"
+        if kind == "foreign":
+            raise UsageError(
+                f"{witness} was not drawn as muP expects, and no gain or bias looks trained. Pass rescale=True if the "
+                "weights are new, or rescale=False if they are loaded or have muP's sizes already." + own
+            )
         if kind == "loaded":
-            own = " If you draw them with one deviation at every width, make the Scaling with init='constant' first."
             warnings.warn(
                 f"{witness} does not hold the model's own initial values, so the weights are taken as loaded and none "
-                "is rescaled. Pass rescale=False to confirm that, or rescale=True if they are new."
-                + own
-                * (init == "fan_in"),
+                "is rescaled. Pass rescale=False to confirm that, or rescale=True if they are new." + own,
                 stacklevel=5,
             )
             return

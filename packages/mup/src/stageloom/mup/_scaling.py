@@ -19,7 +19,7 @@ from stageloom.mup._attention import attention_from_base, attention_from_size, i
 from stageloom.mup._base_shapes import read_base_shapes, write_base_shapes
 from stageloom.mup._depth import Depth, count_layers
 from stageloom.mup._groups import Splitter, as_groups
-from stageloom.mup._layouts import constant_std
+from stageloom.mup._layouts import stated_stds
 from stageloom.mup._lookup import HasParameters, scale_named, scales_of
 from stageloom.mup._names import join
 from stageloom.mup._planning import Options, Planner, Readouts
@@ -223,7 +223,7 @@ class Scaling:
 
 
 def _usual_init(model: nn.Module) -> str:
-    return "fan_in" if constant_std(model) is None else "constant"
+    return "constant" if stated_stds(model) else "fan_in"
 
 
 def _planned(
