@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_bytes, mutate_json, mutate_text
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
 
 SAMPLE = b'{"size": 4, "names": ["a", "b"]}'
 

@@ -13,8 +13,8 @@ import torch
 import yaml
 from torch import nn
 
+from packages.core.tests.fuzzing import fuzz, mutate_bytes, mutate_text, mutate_value, odd_value
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_text, mutate_value, odd_value
 from stageloom.megatron import NemoModel
 
 from .test_nemo import CONFIG, members, pack, shard

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from packages.mup.tests.mup_samples import Transformer, on_meta, planned
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.mup import Depth, Scaling
 
 BUILD = partial(Transformer, tied=True)

@@ -8,8 +8,8 @@ from os import environ
 import torch
 from torch import nn
 
+from packages.core.tests.fuzzing import fuzz, mutate_text, mutate_value
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_text, mutate_value
 from stageloom.precision import LossScaler, MasterWeights, Policy
 
 POLICY = Policy("fp16", reduce_dtype="fp32", keep_fp32=["ae", "*.norm"], overrides={"head": {"dtype": "bf16"}})

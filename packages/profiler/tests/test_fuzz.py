@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from packages.profiler.tests.samples import LLAMA_70B
 from packages.profiler.tests.test_files import TINKER
-from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.profiler import (
     Layout,
     estimate_profile,

@@ -6,8 +6,8 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
+from packages.core.tests.fuzzing import fuzz, mutate_text
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_text
 from stageloom.trainer._config.load import key_types
 from stageloom.trainer._train.job import prepare_job
 from stageloom.trainer._train.load import config_text, load_config

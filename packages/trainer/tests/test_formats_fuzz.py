@@ -12,10 +12,10 @@ import pyarrow.parquet
 import pytest
 from safetensors.torch import load_file
 
+from packages.core.tests.fuzzing import fuzz, mutate_bytes, mutate_json, mutate_text
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared, seen
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
 from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.megatron.stores import write_store
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.profiler import Layout, price, read_plan, read_profile, write_profile
 from stageloom.trainer._cli import main
 from stageloom.trainer._train.job import prepare_job

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from packages.schedules.tests.plan.samples import named, random_costs, random_schedule
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.schedules import (
     Case,
     Costs,

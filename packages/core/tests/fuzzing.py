@@ -14,7 +14,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from stageloom.core._errors import UsageError
+from stageloom.core import UsageError
 
 Mutation = Callable[[bytes, Random], bytes]
 
