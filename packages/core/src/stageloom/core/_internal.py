@@ -1,20 +1,52 @@
 """What only stageloom's other packages need. They are pinned to this version, so nothing here is a promise."""
 
 from stageloom.core._distributed import join_store
+from stageloom.core._documents import (
+    MAX_FILE_ITEMS,
+    check_version,
+    compose_yaml,
+    document,
+    json_mistake,
+    parse_json,
+    yaml_value,
+)
 from stageloom.core._first_order import refuse_create_graph
 from stageloom.core._host import available_host_memory, cgroups, host_memory, oom_kills, read_value
+from stageloom.core._names import choose, naming, show, spelling, suggestion
 from stageloom.core._selection import backend_states, choose_backend
 from stageloom.core._step import running
+from stageloom.core._tables import SEPARATORS, Table
+from stageloom.core._text import SAVE_AS_UTF8, PathLike, decode, read_text, reading, write_text
 
 __all__ = [
+    "MAX_FILE_ITEMS",
+    "SAVE_AS_UTF8",
+    "SEPARATORS",
+    "PathLike",
+    "Table",
     "available_host_memory",
     "backend_states",
     "cgroups",
+    "check_version",
+    "choose",
     "choose_backend",
+    "compose_yaml",
+    "decode",
+    "document",
     "host_memory",
     "join_store",
+    "json_mistake",
+    "naming",
     "oom_kills",
+    "parse_json",
+    "read_text",
     "read_value",
+    "reading",
     "refuse_create_graph",
     "running",
+    "show",
+    "spelling",
+    "suggestion",
+    "write_text",
+    "yaml_value",
 ]

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ import yaml
 from torch import nn
 
 from stageloom.core import UsageError
+from stageloom.core._internal import compose_yaml, naming, read_text, yaml_value
 from stageloom.precision._dtypes import dtype_name, holds, parse_dtype
-from stageloom.precision._policy_file import read_mapping
 
 Pattern = str | type[nn.Module]
 Dtype = str | torch.dtype
 
 _VERSION = 1
+_MAX_CHARACTERS, _MAX_VALUES = 1 << 18, 20_000
 _OVERRIDE_KEYS = ("dtype", "param_dtype", "reduce_dtype")
 
 
@@ -86,11 +88,12 @@ class Policy:
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Policy:
         """Read a file that has the arguments as its keys, or under a `precision:` section."""
-        settings = read_mapping(path)
-        try:
+        text = read_text(Path(path).expanduser(), "the policy", _MAX_CHARACTERS, pipes=True)
+        root = compose_yaml(text.replace("\xa0", " "), path, _MAX_VALUES)
+        if not isinstance(settings := root and yaml_value(root, path), dict):
+            raise UsageError(f"{path} is not a policy: it should hold keys, such as `dtype: bf16`")
+        with naming(path):
             return cls.from_dict(settings.get("precision", settings))
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
         """What differs from the defaults, as plain data. A class is written as its name."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stageloom.core import UsageError
+from stageloom.core._internal import choose, show, suggestion
 from stageloom.profiler._network import Network
 from stageloom.profiler._values import Bytes, Checked, Count, Seconds, check_count
-from stageloom.schedules._internal import MAX_BLOCKS, choose, show, suggestion
+from stageloom.schedules._internal import MAX_BLOCKS
 
 SOURCES = ("measured", "estimated", "tinker")
 MAX_MEASUREMENTS = 4096

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Annotated, Any, get_type_hints
 
 from stageloom.core import UsageError
-from stageloom.schedules._internal import show
+from stageloom.core._internal import show
 
 Seconds = Annotated[float, "seconds"]
 Bytes = Annotated[float, "bytes"]

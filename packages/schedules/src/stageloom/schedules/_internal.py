@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 from stageloom.schedules._plan.budget import Budget, usable_memory
 from stageloom.schedules._plan.kinds import V_KINDS, canonical_kind
-from stageloom.schedules._plan.limits import MAX_BLOCKS, choose, show, spelling, suggestion
+from stageloom.schedules._plan.limits import MAX_BLOCKS
 from stageloom.schedules._plan.recompute import canonical_mode
 from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.simulator import Span
 from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
-from stageloom.schedules._plan.text_files import PathLike, check_version, naming, parse_json, read_text, write_text
 
 if TYPE_CHECKING:
     from stageloom.schedules._plan.search import auto, peak_of_1f1b, priced, with_slack
@@ -24,30 +23,20 @@ __all__ = [
     "V_KINDS",
     "BlockProbe",
     "Budget",
-    "PathLike",
     "Span",
     "auto",
     "canonical_kind",
     "canonical_mode",
-    "check_version",
-    "choose",
     "derive_seed",
     "format_bytes",
     "measure_messages",
-    "naming",
     "parse_bytes",
-    "parse_json",
     "peak_of_1f1b",
     "priced",
-    "read_text",
     "relieved",
-    "show",
-    "spelling",
-    "suggestion",
     "tracked",
     "usable_memory",
     "with_slack",
-    "write_text",
 ]
 
 _LAZY = {

@@ -6,18 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stageloom.core import UsageError
+from stageloom.core._internal import PathLike, check_version, document, parse_json, show, spelling, suggestion
 from stageloom.profiler._files.records import from_record
 from stageloom.profiler._values import Bytes, Checked, Count, Rate, Seconds
-from stageloom.schedules._internal import (
-    PathLike,
-    check_version,
-    naming,
-    parse_json,
-    read_text,
-    show,
-    spelling,
-    suggestion,
-)
 
 _VERSION = 1
 
@@ -102,9 +93,8 @@ def read_device(name: PathLike) -> Device:
             f"{show(str(name))} is neither a device nor a sheet's file.{hint} "
             f"Use {', '.join(DEVICES)}, or write a sheet as docs/profiler.md shows."
         )
-    with naming(name):
-        record = parse_json(read_text(name))
+    with document(name, "the device sheet") as text:
+        record = parse_json(text)
         if isinstance(record, dict):
-            for key in [key for key in record if spelling(key) == "version"]:
-                check_version(record.pop(key), _VERSION)
+            check_version(record.pop("version", _VERSION), _VERSION)
         return from_record(Device, record, defaults=True)

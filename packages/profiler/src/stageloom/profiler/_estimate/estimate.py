@@ -7,13 +7,13 @@ from itertools import groupby, product
 from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.core._internal import PathLike, choose
 from stageloom.profiler._estimate import blocks
 from stageloom.profiler._estimate.devices import Device, read_device
 from stageloom.profiler._estimate.roofline import FITTED, Efficiency, Roofline
 from stageloom.profiler._estimate.shape import CHECKED_TYPES, Shape, read_shape
 from stageloom.profiler._network import cluster_of
 from stageloom.profiler._profile import Measurement, Profile, Run, Setting, Tie
-from stageloom.schedules._internal import PathLike, choose
 
 _WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 _ATTENTION = ("flash", "explicit", "selective")

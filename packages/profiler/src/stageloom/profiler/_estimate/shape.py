@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stageloom.core import UsageError
+from stageloom.core._internal import show
 from stageloom.profiler._values import check_count
-from stageloom.schedules._internal import MAX_BLOCKS, show
+from stageloom.schedules._internal import MAX_BLOCKS
 
 _UNGATED = {"gpt2", "gpt_neox", "gpt_neo", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "phi", "starcoder2"}
 _UNGATED |= {"nemotron", "persimmon", "codegen", "arcee", "apertus"}

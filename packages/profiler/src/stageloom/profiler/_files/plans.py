@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stageloom.core._internal import PathLike, document, naming, parse_json, write_text
 from stageloom.profiler._files.records import from_record, to_record, unversioned, versioned_text
 from stageloom.profiler._plan.candidates import Rejection
 from stageloom.profiler._plan.layout import Layout
@@ -14,7 +15,6 @@ from stageloom.profiler._plan.search import Ranking, Trial
 from stageloom.profiler._profile import Profile
 from stageloom.profiler._values import Bytes, Checked, Count
 from stageloom.schedules import Schedule
-from stageloom.schedules._internal import PathLike, naming, parse_json, read_text, write_text
 
 _VERSION = 1
 #: For readers of the file. They are worked out again when it is read.
@@ -64,8 +64,8 @@ def read_plan(path: PathLike) -> Plan:
 
 def read_ranking(path: PathLike) -> Ranking:
     """A file's one plan, with the trials and rejections that were stored beside it."""
-    with naming(path):
-        record = unversioned(parse_json(read_text(path)), "plan", _VERSION)
+    with document(path, "the plan") as text:
+        record = unversioned(parse_json(text), "plan", _VERSION)
         record.pop("predicted", None)
         stored = from_record(_Stored, record)
         with naming("schedule"):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from stageloom.core import UsageError
+from stageloom.core._internal import PathLike, document, parse_json, write_text
 from stageloom.profiler._files import tinker
 from stageloom.profiler._files.records import from_record, to_record, unversioned, versioned_text
 from stageloom.profiler._profile import Profile
-from stageloom.schedules._internal import PathLike, naming, parse_json, read_text, write_text
 
 _VERSION = 1
 _FILE_NAME = "profile.json"
@@ -24,8 +24,7 @@ def read_profile(path: PathLike) -> Profile:
         if not found:
             raise UsageError(f"The folder {path} holds neither {_FILE_NAME} nor {tinker.FILE_NAME}.")
         file = found[0]
-    with naming(file):
-        text = read_text(file)
+    with document(file, "the profile") as text:
         if file.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[")):
             return from_record(Profile, unversioned(parse_json(text), "profile", _VERSION))
         if "config" not in text[:20_000].lower() and "block" not in text[:20_000].lower():

@@ -9,12 +9,12 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from stageloom.core import UsageError
+from stageloom.core._internal import check_version, naming, show, suggestion
 from stageloom.profiler._values import Bytes, Rate, field_types
-from stageloom.schedules._internal import check_version, naming, parse_bytes, show, spelling, suggestion
+from stageloom.schedules._internal import parse_bytes
 
 T = TypeVar("T")
 
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _BITS = re.compile(r"[KMGT]i?b$|(?i:bits?)$")
 # A file may leave these out. Any other field that is missing would silently change a prediction.
 _OPTIONAL = {"name", "size", "about", "notes", "kernels", "spread", "repeats"}
@@ -37,11 +37,10 @@ def versioned_text(kind: str, version: int, record: dict[str, Any]) -> str:
 def unversioned(document: object, kind: str, version: int) -> dict[str, Any]:
     """The rest of a file's object, once its format and version are known to be these."""
     body = dict(document) if isinstance(document, dict) else {}
-    head = {spelling(key): body.pop(key) for key in list(body) if spelling(key) in ("format", "version")}
-    if spelling(str(head.get("format"))) != spelling(f"stageloom {kind}"):
-        found = f"It is a {show(head['format'])} file" if "format" in head else 'It has no "format" field'
+    if (stated := body.pop("format", None)) != f"stageloom {kind}":
+        found = f"It is a {show(stated)} file" if stated else 'It has no "format" field'
         raise UsageError(f"This is not a stageloom {kind}. {found}. `stageloom {kind}` writes one.")
-    check_version(head.get("version"), version)
+    check_version(body.pop("version", None), version)
     return body
 
 
@@ -50,16 +49,13 @@ def from_record(kind: type[T], value: object, *, defaults: bool = False) -> T:
     hints = field_types(kind)  # type: ignore[arg-type]
     if not isinstance(value, dict):
         raise UsageError(f"An object with {', '.join(list(hints)[:4])} is expected, not {show(value)}.")
-    spellings, given = {spelling(name): name for name in hints}, {}
-    for key, item in value.items():
-        if (name := spellings.get(spelling(key))) is None:
-            if key.startswith(("_", "#", "//")) or spelling(key) == "comment":
-                continue
-            raise UsageError(f"{show(key)} is not a field here.{suggestion(key, list(hints))}")
-        if name in given:
-            raise UsageError(f"{name} is given twice, in two spellings. Keep one.")
-        with naming(name):
-            given[name] = _convert(hints[name], item)
+    given = {}
+    for name, item in value.items():
+        if name in hints:
+            with naming(name):
+                given[name] = _convert(hints[name], item)
+        elif not name.startswith(("_", "#")):
+            raise UsageError(f"{show(name)} is not a field here.{suggestion(name, list(hints))}")
     own = fields(kind) if is_dataclass(kind) else ()
     defaulted = {f.name for f in own if f.default is not MISSING or f.default_factory is not MISSING}
     if missing := [name for name in hints if name not in {*given, *(defaulted if defaults else defaulted & _OPTIONAL)}]:
@@ -72,7 +68,7 @@ def _convert(kind: Any, value: object) -> Any:
     if origin in (Union, UnionType):
         return None if value is None else _convert(next(each for each in arguments if each is not NoneType), value)
     if origin is Annotated:
-        if kind in (Bytes, Rate) and isinstance(value, str) and not _NUMBER.fullmatch(value.strip()):
+        if kind in (Bytes, Rate) and isinstance(value, str):
             return _rate(value) if kind == Rate else parse_bytes(value)
         return _convert(arguments[0], value)
     if origin in (tuple, dict):
@@ -102,16 +98,14 @@ def _collection(container: type, kind: Any, value: Any) -> Any:
 
 
 def _number(kind: type, value: object) -> float:
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
         raise UsageError(f"A number is expected, not {show(value)}.")
     return int(value) if kind is int and value == int(value) else value
 
 
 def _plain(kind: type, value: object) -> object:
-    if kind is bool and (word := str(value).strip().lower()) in ("true", "false", "1", "0"):
-        return word in ("true", "1")
+    if kind is bool and value in (True, False):
+        return bool(value)
     if kind is str and isinstance(value, str | int | float) and not isinstance(value, bool):
         return str(value)
     raise UsageError(f"{'Text' if kind is str else 'true or false'} is expected, not {show(value)}.")

@@ -8,53 +8,27 @@ import re
 from collections.abc import Iterable, Sequence
 
 from stageloom.core import UsageError
-from stageloom.schedules._internal import show, spelling
+from stageloom.core._internal import Table, show, spelling
 
-Row = tuple[int, list[str]]
-
-DELIMITERS = ",;\t|"
 _MAX_ROWS = 100_000
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
-def split_rows(text: str, delimiter: str) -> list[Row]:
-    """The rows that hold anything, with their line numbers."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    try:
-        for cells in reader:
-            if any(stripped := [cell.strip().removeprefix("'") for cell in cells]):
-                rows.append((reader.line_num, stripped))
-            if len(rows) > _MAX_ROWS:
-                raise UsageError(f"The table is over the limit of {_MAX_ROWS:,} rows.")
-    except csv.Error as error:
-        raise UsageError(f"Line {reader.line_num} is not CSV: {error}.") from None
-    return rows
-
-
 def read_table(text: str, columns: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """The rows under the header, wherever that is and in whatever order its columns are."""
-    wanted = [spelling(column) for column in columns]
-
-    def matches(cells: list[str]) -> int:
-        return len(set(wanted) & set(map(spelling, cells)))
-
-    tables = [split_rows(text, delimiter) for delimiter in DELIMITERS]
-    rows = max(tables, key=lambda rows: max((matches(cells) for _, cells in rows[:50]), default=0))
-    start, (_, header) = max(enumerate(rows[:50]), key=lambda row: matches(row[1][1]), default=(0, (0, [])))
-    names = [spelling(cell) for cell in header]
-    if missing := [column for column, name in zip(columns, wanted, strict=True) if name not in names]:
+    """The rows under the header, with their lines, in whatever order the columns are."""
+    wanted = {spelling(column): column for column in columns}
+    lines = ("\n" if line.startswith("#") else line for line in io.StringIO(text))
+    table = Table(lines, "The table", lambda cells: len(wanted.keys() & map(spelling, cells)))
+    names = {wanted.get(spelling(name)): name for name in table.header}
+    if missing := [column for column in columns if column not in names]:
         raise UsageError(f"The header lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
-    if repeated := [column for column, name in zip(columns, wanted, strict=True) if names.count(name) > 1]:
-        raise UsageError(f"The header has two columns called {repeated[0]}. Keep one.")
-    places = {column: names.index(name) for column, name in zip(columns, wanted, strict=True)}
     found = []
-    for line, cells in rows[start + 1 :]:
-        if matches(cells) == len(columns) or cells[0].startswith("#"):
-            continue
-        if any(cells[len(header) :]):
-            raise UsageError(f"Line {line} has more cells than the header. Quote any number that holds a comma.")
-        found.append((line, {column: cells[at] if at < len(cells) else "" for column, at in places.items()}))
+    for line, row in table:
+        if isinstance(row, str):
+            raise UsageError(f"Line {line}: {row}.")
+        found.append((line, {column: row[names[column]].strip().removeprefix("'") for column in columns}))
+        if len(found) > _MAX_ROWS:
+            raise UsageError(f"The table is over the limit of {_MAX_ROWS:,} rows.")
     return found
 
 

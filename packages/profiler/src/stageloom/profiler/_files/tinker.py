@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from stageloom.core import UsageError
+from stageloom.core._internal import SEPARATORS, choose, document, naming, parse_json, show, write_text
 from stageloom.profiler._files.records import from_record
-from stageloom.profiler._files.table import DELIMITERS, format_table, parse_numbers, read_table, split_rows
+from stageloom.profiler._files.table import format_table, parse_numbers, read_table
 from stageloom.profiler._network import Link, LinkPoint, Network
 from stageloom.profiler._profile import BlockProfile, Measurement, Profile, Run, Setting
 from stageloom.profiler._values import Checked, Count
-from stageloom.schedules._internal import choose, naming, parse_json, read_text, show, write_text
 
 FILE_NAME = "profiled_data.csv"
 _ROLES = ("embedding", "transformer_block", "final_norm", "post_process")
@@ -131,18 +132,20 @@ def _read_info(folder: Path) -> _ModelInfo:
             "The CSV has no layer count or sequence length, so it needs exactly one model_info_seq<S>.json beside it, "
             f'and there are {len(files)}. It holds {{"seq_length": 4096, "num_layers": 32, "bf16": true}}.'
         )
-    with naming(files[0].name):
-        record = parse_json(read_text(files[0]))
+    with document(files[0], "the file") as text:
+        record = parse_json(text)
         if isinstance(record, dict):
-            record = {key: value for key, value in record.items() if key.lower() in _ModelInfo.__annotations__}
+            record = {key.lower(): value for key, value in record.items() if key.lower() in _ModelInfo.__annotations__}
         return from_record(_ModelInfo, record, defaults=True)
 
 
 def _read_link(path: Path) -> Link:
-    with naming(path.name):
-        text = read_text(path)
-        delimiter = next((mark for mark in DELIMITERS[1:] if mark in text), ",")
-        rows = [[cell for cell in cells if cell] for _, cells in split_rows(text, delimiter)][-2:]
+    with document(path, "the file") as text:
+        separator = next((mark for mark in SEPARATORS if mark != "," and mark in text), ",")
+        lines = [line for line in text.split("\n") if line.strip(f' "{separator}')][-2:]
+        # No link has more points than fit in this, and the csv module refuses a far longer cell.
+        parsed = (next(csv.reader([line[:50_000]], delimiter=separator, skipinitialspace=True)) for line in lines)
+        rows = [[cell.strip() for cell in cells if cell.strip()] for cells in parsed]
         if len(rows) < 2 or len(rows[0]) != len(rows[1]):
             raise UsageError("It needs a row of sizes in MB, and under it as many bandwidths in GB/s.")
         cells = [re.sub(r"(?i)(MB|GB/s)$", "", cell).rstrip() for row in rows for cell in row]

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stageloom.core import UsageError, get_backend
+from stageloom.core._internal import PathLike
 from stageloom.profiler._files.profiles import read_profile, write_profile
 from stageloom.profiler._measure import links
 from stageloom.profiler._measure.blocks import Bench, Subject
@@ -30,7 +31,7 @@ from stageloom.profiler._measure.team import OutOfMemory, Team
 from stageloom.profiler._network import cluster_of
 from stageloom.profiler._profile import Measurement, Profile, Run, Setting, Tie
 from stageloom.schedules import TensorSplit
-from stageloom.schedules._internal import BlockProbe, PathLike
+from stageloom.schedules._internal import BlockProbe
 
 _LINK_SIZES = (64, *(4**power for power in range(7, 14)))
 _SMALLEST_TOP = 2**20

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stageloom.core import UsageError
+from stageloom.core._internal import choose
 from stageloom.profiler._values import Checked, Count
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
-from stageloom.schedules._internal import choose
 
 SHARDS = ("none", "optimizer", "weights")
 SCHEDULES = ("auto", *KINDS)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stageloom.core import UsageError
+from stageloom.core._internal import show
 from stageloom.profiler._plan.candidates import Candidate, Rejection, Space
 from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.plan import Plan
@@ -17,7 +18,7 @@ from stageloom.profiler._plan.workload import Workload
 from stageloom.profiler._profile import Profile
 from stageloom.profiler._values import Bytes, Checked, Seconds, check_amount, check_count
 from stageloom.schedules import DoesNotFit
-from stageloom.schedules._internal import format_bytes, parse_bytes, show
+from stageloom.schedules._internal import format_bytes, parse_bytes
 
 #: Tried when the choice is open. The other names never beat all of these, and `auto` covers what lies between.
 _USUAL = ("1f1b", "zb-h1", "zb-v", "v-half", "interleaved")

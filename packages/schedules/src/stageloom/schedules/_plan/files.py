@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 from collections.abc import Sequence
@@ -11,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.core._internal import PathLike, check_version, document, naming, parse_json, show, suggestion, write_text
 from stageloom.schedules._plan import limits
 from stageloom.schedules._plan.costs import BlockCost, Case, Costs
 from stageloom.schedules._plan.placement import cut
 from stageloom.schedules._plan.schedule import VERSION, Schedule, gives_split
 from stageloom.schedules._plan.sizes import parse_bytes
-from stageloom.schedules._plan.text_files import PathLike, check_version, naming, parse_json, read_text, write_text
 from stageloom.schedules._plan.torch_csv import format_csv, parse_csv
 from stageloom.schedules._plan.validation import validate
 
@@ -30,8 +29,8 @@ _SIZE_FIELD = re.compile(r"memory_limit|reserved|state|activation|weight_stash|o
 
 def read_case(path: PathLike) -> Case:
     """Read a planning problem from JSON."""
-    with naming(path):
-        data = _fields(_document(read_text(path)), _CASE, _CASE_OPTIONAL)
+    with document(path, "the case") as text:
+        data = _fields(_parsed(text), _CASE, _CASE_OPTIONAL)
         blocks = tuple(_block(index, entry) for index, entry in enumerate(_list("blocks", data.pop("blocks"))))
         ranks, microbatches, limit = data.pop("ranks"), data.pop("microbatches"), data.pop("memory_limit")
         unlimited = isinstance(limit, int | float) and limit >= limits.MAX_AMOUNT
@@ -55,11 +54,10 @@ def read_schedule(path: PathLike, *, costs: Costs | None = None, split: Sequence
 
     Where the file does not say which blocks form a stage, `split` does, or `costs` are balanced, or each has one.
     """
-    with naming(path):
-        text = read_text(path)
+    with document(path, "the schedule") as text:
         suffix = Path(path).suffix.lower()
         if suffix == ".json" or text.lstrip().startswith(("{", "[")):
-            schedule, placed = _from_json(_document(text)), True
+            schedule, placed = _from_json(_parsed(text)), True
         elif suffix != ".csv" and _TEXT_FORM.search(text):
             schedule, placed = Schedule.parse(text), gives_split(text)
         else:
@@ -67,7 +65,7 @@ def read_schedule(path: PathLike, *, costs: Costs | None = None, split: Sequence
         if not placed:
             schedule = _with_split(schedule, costs, split)
         elif split is not None and tuple(split) != schedule.split:
-            raise UsageError(f"It already has the split {limits.show(list(schedule.split))}. Do not give another.")
+            raise UsageError(f"It already has the split {show(list(schedule.split))}. Do not give another.")
         validate(schedule)
         if costs is not None and sum(schedule.split) != len(costs.blocks):
             raise UsageError(f"It places {sum(schedule.split)} blocks, but the costs describe {len(costs.blocks)}.")
@@ -93,14 +91,14 @@ def _with_split(schedule: Schedule, costs: Costs | None, split: Sequence[int] | 
     return Schedule.from_order(schedule.order, split=split, recompute=schedule.recompute)
 
 
-def _from_json(document: object) -> Schedule:
-    data = _fields(document, ("stages", "order"), ("recompute",))
+def _from_json(parsed: object) -> Schedule:
+    data = _fields(parsed, ("stages", "order"), ("recompute",))
     stages = []
     for index, entry in enumerate(_list("stages", data["stages"])):
         with naming(f"stage {index}"):
             stage = _fields(entry, ("blocks", "rank"), ())
             if not isinstance(stage["blocks"], list) or len(stage["blocks"]) != 2:
-                raise UsageError(f"blocks must be [start, stop], not {limits.show(stage['blocks'])}.")
+                raise UsageError(f"blocks must be [start, stop], not {show(stage['blocks'])}.")
             stages.append((*stage["blocks"], stage["rank"]))
     return Schedule(stages, data["order"], data.get("recompute") or ())
 
@@ -119,27 +117,27 @@ def _to_json(schedule: Schedule) -> str:
 
 def _block(index: int, entry: object) -> BlockCost:
     name = entry.get("name") if isinstance(entry, dict) else None
-    with naming(f"block {index}" + (f" ({limits.show(name)})" if name else "")):
+    with naming(f"block {index}" + (f" ({show(name)})" if name else "")):
         return BlockCost(**_fields(entry, _BLOCK, _BLOCK_OPTIONAL))
 
 
-def _document(text: str) -> object:
+def _parsed(text: str) -> object:
     """Keys may be in any letter case, with spaces or hyphens for underscores. A file with no version is the first."""
-    document = parse_json(text, lambda key: re.sub(r"[-\s]", "_", key.strip().lower()))
-    if isinstance(document, dict) and (version := document.pop("version", None)) is not None:
+    parsed = parse_json(text, lambda key: re.sub(r"[-\s]", "_", key.strip().lower()))
+    if isinstance(parsed, dict) and (version := parsed.pop("version", None)) is not None:
         check_version(version, VERSION)
-    return document
+    return parsed
 
 
 def _fields(entry: object, required: Sequence[str], optional: Sequence[str]) -> dict[str, Any]:
     """The known fields of an object. Others are notes and are ignored, unless they look like a typing mistake."""
     if not isinstance(entry, dict):
-        raise UsageError(f"Expected an object with {', '.join(required)}, not {limits.show(entry)}.")
+        raise UsageError(f"Expected an object with {', '.join(required)}, not {show(entry)}.")
     known = (*required, *optional)
     absent = [key for key in known if key not in entry]
     for key in [key for key in entry if key not in known][:100]:
-        if nearest := difflib.get_close_matches(key[:100], absent, n=1, cutoff=0.8):
-            raise UsageError(f"Unknown field {limits.show(key)}. Did you mean {nearest[0]!r}?")
+        if hint := suggestion(key, absent, cutoff=0.8):
+            raise UsageError(f"Unknown field {show(key)}.{hint}")
     if missing := [key for key in required if key not in entry]:
         hint = " Use null for no limit." if missing == ["memory_limit"] else ""
         raise UsageError(f"Missing field{'s' * (len(missing) > 1)} {', '.join(missing)}.{hint}")
@@ -155,7 +153,7 @@ def _value(key: str, value: object) -> object:
 
 def _list(name: str, value: object) -> list[object]:
     if not isinstance(value, list):
-        raise UsageError(f"{name} must be a list, not {limits.show(value)}.")
+        raise UsageError(f"{name} must be a list, not {show(value)}.")
     limits.count(f"The number of {name}", len(value), limits.MAX_BLOCKS)
     return value
 

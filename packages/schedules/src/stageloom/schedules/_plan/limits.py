@@ -1,14 +1,12 @@
-"""The largest problems that are accepted, and the checks on plain numbers and names."""
+"""The largest problems that are accepted, and the checks on plain numbers."""
 
 from __future__ import annotations
 
-import difflib
 import numbers
-import re
-import reprlib
-from collections.abc import Sequence
 
 from stageloom.core import UsageError
+from stageloom.core._internal import choose as choose
+from stageloom.core._internal import show as show
 
 MAX_RANKS = 2048
 MAX_BLOCKS = 4096
@@ -18,16 +16,6 @@ MAX_FORWARDS = 2**19
 MAX_OPERATIONS = 4 * MAX_FORWARDS
 #: Any time or size. Sums and fourth powers of it stay finite.
 MAX_AMOUNT = 1e30
-MAX_FILE_BYTES = 64 * 2**20
-#: Values in a file, and lines. The largest schedule has five for each forward.
-MAX_FILE_ITEMS = 3_000_000
-
-
-def show(value: object) -> str:
-    """A value as it appears in a message: quoted, and short however large it is."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a number of more than 38 digits"
-    return reprlib.repr(value)
 
 
 def count(name: str, value: object, most: int, least: int = 1) -> int:
@@ -56,22 +44,3 @@ def check_forwards(stages: int, microbatches: int) -> None:
             f"{stages} stages times {microbatches} microbatches is over the limit of {MAX_FORWARDS} forwards a step. "
             "Use fewer microbatches a step, and accumulate gradients over several steps."
         )
-
-
-def suggestion(word: str, known: Sequence[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word[:100].lower(), known, n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
-
-
-def choose(what: str, name: object, known: Sequence[str]) -> str:
-    """The known name that `name` spells, in any letter case and with any separators."""
-    for candidate in known:
-        if isinstance(name, str) and spelling(name) == spelling(candidate):
-            return candidate
-    raise UsageError(f"Unknown {what} {show(name)}.{suggestion(str(name), known)} Choose from {', '.join(known)}.")
-
-
-def spelling(name: str) -> str:
-    """What is left of a name when letter case and separators are ignored."""
-    return re.sub(r"[\W_]", "", name.casefold())

@@ -10,8 +10,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from stageloom.core import UsageError
+from stageloom.core._internal import check_version
 from stageloom.schedules._plan import limits
-from stageloom.schedules._plan.text_files import check_version
 
 #: Of a case's file and of a schedule's, as JSON or as text.
 VERSION = 1

@@ -8,10 +8,10 @@ from html import escape
 from itertools import groupby
 
 from stageloom.core import UsageError
+from stageloom.core._internal import PathLike, write_text
 from stageloom.schedules._plan.simulator import Simulation, Span
 from stageloom.schedules._plan.sizes import format_bytes, format_seconds
 from stageloom.schedules._plan.terminal import sample
-from stageloom.schedules._plan.text_files import PathLike, write_text
 from stageloom.schedules._plan.trace import NAMES
 
 _WIDTH, _LEFT, _PLOT = 1100, 76, 930

@@ -6,9 +6,9 @@ import re
 from itertools import islice
 
 from stageloom.core import UsageError
+from stageloom.core._internal import MAX_FILE_ITEMS, naming
 from stageloom.schedules._plan import limits
 from stageloom.schedules._plan.schedule import Op, Schedule, too_large
-from stageloom.schedules._plan.text_files import naming
 
 # The brackets and semicolon of an overlapped pair separate actions too: its two halves run one after the other.
 _WORD = re.compile(r"""[^\s,;|"'()]+""")
@@ -20,7 +20,7 @@ _LABEL = re.compile(r'^\s*"?rank[ _]?(\d{1,9})"?:?', re.IGNORECASE)
 def parse_csv(text: str) -> list[list[Op]]:
     """Each rank's operations, from either of torch's formats. Sends, receives and sharding actions are left out."""
     rows: list[list[Op]] = []
-    room = limits.MAX_FILE_ITEMS
+    room = MAX_FILE_ITEMS
     for number, line in enumerate(text.split("\n"), 1):
         line = line.partition("#")[0]
         if not _WORD.search(line) or not (rows or _ACTION.search(line)):  # an empty row, or a title

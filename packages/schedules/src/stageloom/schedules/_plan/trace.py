@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
+from stageloom.core._internal import PathLike, write_text
 from stageloom.schedules._plan.simulator import Timeline
-from stageloom.schedules._plan.text_files import PathLike, write_text
 
 NAMES = {"F": "forward", "R": "recompute", "I": "input gradient", "W": "weight gradient", "B": "backward"}
 

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import IO, Protocol, cast
 
 from stageloom.core import UsageError
+from stageloom.core._internal import Table, decode, reading
 from stageloom.trainer._data.files.json_records import read_json
-from stageloom.trainer._data.files.tables import read_table
-from stageloom.trainer._data.records.columns import Columns
-from stageloom.trainer._data.records.record import Numbered
-from stageloom.trainer._text import decode, reading
+from stageloom.trainer._data.records.columns import Columns, unknown_columns
+from stageloom.trainer._data.records.record import BadRecordError, Numbered, lines_of
 
 _SUFFIXES = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -27,7 +26,6 @@ _SUFFIXES = {
     ".csv": "csv",
 }
 _PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
-_CHUNK = 1 << 16
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _HEADER = re.compile(r'"?\w[\w -]*+"?(?:([,;\t])"?\w[\w -]*+"?)+\n')
 
@@ -55,6 +53,8 @@ def format_by_name(path: Path) -> str | None:
 
 
 class File:
+    """A file of text or of records, compressed or not."""
+
     def __init__(self, path: Path, key: str, stated_format: str | None = None) -> None:
         self.name, self.files = str(path), [path]
         self._path, self._key = path, key
@@ -66,13 +66,12 @@ class File:
         """Without the line ends at its start and the white space at its end."""
         started = False
         held: list[str] = []
-        for piece in self._decoded("strict"):
+        for piece in self._decoded():
             piece = piece if started else piece.lstrip("\n")
             if not started and not self._stated:
                 self._check_is_text(piece)
             started = started or bool(piece)
-            # Old DOS programs end a file with Ctrl-Z.
-            if content := piece.rstrip(" \t\n\x1a"):
+            if content := piece.rstrip(" \t\n"):
                 yield from held
                 yield content
                 held = []
@@ -81,11 +80,7 @@ class File:
     def records(self, columns: Columns) -> Iterator[Numbered]:
         if self.format in ("parquet", "arrow"):
             return self._columnar(columns)
-        # A byte that is not UTF-8 spoils its own record, and no other.
-        text = self._decoded("surrogateescape")
-        if self.format == "json":
-            return read_json(text, self.name)
-        return read_table(text, self.name, self.format == "tsv", columns.known)
+        return read_json(self._decoded(), self.name) if self.format == "json" else self._rows(columns)
 
     def bytes_read(self) -> int:
         return self._raw.tell() if self._raw and not self._raw.closed else int(self._share * self._path.stat().st_size)
@@ -104,6 +99,14 @@ class File:
             f"Set data.format={kind} to read its records, or data.format=text to learn it as it is."
         )
 
+    def _rows(self, columns: Columns) -> Iterator[Numbered]:
+        table = Table(lines_of(self._decoded(), self.name), self.name, columns.known, tabs=self.format == "tsv")
+        if any(table.header) and not columns.known(table.header):
+            found = f"Line {table.header_line} {unknown_columns(table.header)}"
+            raise UsageError(f"{self.name} has no column whose name is known. {found}")
+        for line, row in table:
+            yield line, BadRecordError(row) if isinstance(row, str) else row
+
     def _columnar(self, columns: Columns) -> Iterator[Numbered]:
         _require_pyarrow(self._path, self.format.title())
         from stageloom.trainer._data.files.arrow import read_columnar
@@ -113,17 +116,18 @@ class File:
                 self._share = share
                 yield -number, record
 
-    def _decoded(self, errors: str) -> Iterator[str]:
+    def _decoded(self) -> Iterator[str]:
         with self._open() as file:
-            yield from decode(file, f"{self._key} {self._path}", errors=errors)
+            yield from decode(file, f"{self._key} {self._path}")
         self._share = 1.0
 
     def _guess(self) -> str:
         with self._open() as file:
-            head = file.read(_CHUNK)
+            head = file.read(6)
         if head.startswith((b"PAR1", b"ARROW1")):
             return "parquet" if head.startswith(b"PAR1") else "arrow"
-        return "json" if _JSON.match(head.decode("utf-8-sig", "replace")) else "text"
+        with self._open() as file:
+            return "json" if _JSON.match(next(decode(file, f"{self._key} {self._path}"))) else "text"
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:

@@ -9,6 +9,8 @@ from stageloom.trainer._data.records.record import Numbered
 
 
 class Dataset:
+    """One split of a data set, as a source of records."""
+
     def __init__(self, name: str, subset: str | None, split: str, key: str) -> None:
         # A split may be a slice of its files, such as train[:10%], so it is part of what decides the records.
         self.name, self.format = f"{name} ({split})", f"datasets {split}"

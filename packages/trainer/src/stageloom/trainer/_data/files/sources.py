@@ -25,6 +25,8 @@ _SPLITS = {"train", "training", *_HELD_OUT}
 
 @dataclass
 class SourceSet:
+    """What one path names."""
+
     sources: list[Source] = field(default_factory=list)
     #: The prefixes of Megatron files. These never come with other sources.
     indexed: list[Path] = field(default_factory=list)

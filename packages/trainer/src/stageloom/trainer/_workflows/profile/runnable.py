@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.core._internal import parse_json
 from stageloom.profiler import Plan, price
 from stageloom.profiler._internal import recomputing
-from stageloom.schedules._internal import format_bytes, parse_json
+from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._config.trees import escaped
 from stageloom.trainer._model.families import FAMILIES, check_supported
 from stageloom.trainer._train.load import load_config
