@@ -30,7 +30,7 @@ def test_base_shapes(tmp_path):
     outcomes = fuzz(read, [path.read_bytes(), flow], path, mutate_text, cases=150)
     assert outcomes["accepted"] and outcomes["refused"]
     path.write_text("a: [" + "1," * 600_000 + "]")
-    with pytest.raises(UsageError, match="500,000 items"):
+    with pytest.raises(UsageError, match="500,000 keys and values"):
         read(path)
 
 

@@ -240,7 +240,7 @@ MISTAKES = {
     "cannot be a readout": lambda m, s: planned(Transformer, roles={"tok": "readout"}),
     "a layer's modules are ln1": lambda m, s: planned(Transformer, depth=Depth("blocks", "mlp")),
     r"grows along axes \[0, 1, 2\]": lambda m, s: planned(lambda w: on_meta(nn.Bilinear, w, w, w)),
-    "cannot be read": lambda m, s: Scaling.from_base_shapes(m, "absent.bsh"),
+    "does not exist": lambda m, s: Scaling.from_base_shapes(m, "absent.bsh"),
 }
 
 

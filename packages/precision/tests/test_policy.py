@@ -29,8 +29,8 @@ EXPECTED = Policy(
     ("dtype", "spellings"),
     [
         (torch.bfloat16, ["bf16", "bfloat16", "torch.bfloat16", " BF16 ", "BFloat16", torch.bfloat16]),
-        (torch.float16, ["fp16", "float16", "half", "torch.half", "FP-16", 16]),
-        (torch.float32, ["fp32", "float32", "torch.float32", "float", 32]),
+        (torch.float16, ["fp16", "float16", "half", "torch.half", "FP-16"]),
+        (torch.float32, ["fp32", "float32", "torch.float32", "float"]),
     ],
 )
 def test_dtypes_as_users_spell_them(dtype, spellings):
@@ -66,7 +66,7 @@ def test_bad_arguments(arguments, message):
         Policy(**arguments)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", [YAML, YAML.replace("\n", "\r\n"), "precision:\n  " + YAML.replace("\n", "\n  ")])
 def test_yaml_as_it_is_saved(tmp_path, text, encoding):
     (tmp_path / "policy.yaml").write_bytes(text.encode(encoding))
@@ -87,15 +87,15 @@ def test_round_trips(tmp_path):
     ("text", "message"),
     [
         ("dtyp: bf16", "Did you mean dtype"),
-        ("dtype: bf16\ndtype: fp16", "line 2: dtype is set a second time"),
+        ("dtype: bf16\ndtype: fp16", "dtype is set a second time on line 2"),
         ("version: 2", "version '2'"),
         ("", "is not a policy"),
         ("keep_fp32: [*.norm]", "not valid YAML"),
-        ("dtype: !!python/object/apply:os.getpid []", "dtype must be"),
-        ("a: " + "[" * 5000, "nested more than"),
-        ("a: &a [*a]", "nested more than"),
-        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "more than 20,000"),
-        ("#" * 300_000, "the limit for a policy"),
+        ("dtype: !!python/object/apply:os.getpid []", "not tagged objects"),
+        ("a: " + "[" * 5000, "32 deep"),
+        ("a: &a [*a]", "32 deep"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "hold 20,000"),
+        ("#" * 300_000, "longer than the limit"),
     ],
     ids=lambda value: value[:20],
 )

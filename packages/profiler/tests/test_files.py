@@ -105,13 +105,13 @@ def test_a_csv_saved_by_a_spreadsheet_reads_the_same(tinker, save):
         ("310.500", "", "Line 2: forward-compute must be a number from 0, not empty"),
         ("310.500", "-3", "Line 2: forward-compute must be a number"),
         ("310.500", "#VALUE!", "#VALUE!"),
-        ("310.500", "310,500", "Line 2 has more cells"),
+        ("310.500", "310,500", "Line 2: the row has 11 cells"),
         ("1200.250", "1.200.250", "decimal marks are mixed"),
         ("final_norm", "norm", "Line 4: Unknown block_name 'norm'"),
         ("_tp2_sp1_ep1_mbs1_algo0,final", ",final", "Line 4: config must look like"),
         ("mbs1_algo0,final", "mbs4_algo0,final", "no final_norm row"),
         ("my_llama_7b_tp2_sp1_ep1_mbs2", "other_7b_tp2_sp1_ep1_mbs2", "several models"),
-        ("config", "PK\x03\x04", "workbook"),
+        ("config", "PK\x03\x04\x14\0", "workbook"),
     ],
 )
 def test_a_damaged_csv_is_refused_with_the_cause(tinker, old, new, message):
@@ -144,7 +144,7 @@ def test_a_written_csv_prices_as_its_profile_does_and_holds_no_formula(tmp_path)
         lambda text: text,
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: json.dumps(json.loads(text), sort_keys=True),
-        lambda text: text.replace('"micro_batch": 1', '"Micro-Batch": "1.0", "comment": "mine"'),
+        lambda text: text.replace('"micro_batch": 1', '"micro_batch": 1.0, "_comment": "mine"'),
         lambda text: text.replace(str(80 * 2**30), '"80 GiB"'),
     ],
 )
@@ -159,7 +159,7 @@ def test_a_hand_edited_profile_reads_the_same(edited, save):
         (lambda text: "", "is empty"),
         (lambda text: "// mine\n" + text, "line 1, .* no comments"),
         (lambda text: text.rstrip()[:-1] + ",}", "no comma after the last"),
-        (lambda text: text[:99] + "\0" * 99, "damaged"),
+        (lambda text: text[:99] + "\0" * 99, "byte 0x00"),
         (lambda text: "[" * 10**5, "nested too deeply"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "reads version 1"),
         (lambda text: text.replace('"forward"', '"forwrad"', 1), "'embedding': 'forwrad' .* Did you mean 'forward'"),

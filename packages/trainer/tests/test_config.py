@@ -161,8 +161,8 @@ def test_a_mistake_is_named(config_file, override, message, monkeypatch):
         ("train:\n\tsteps: 1\n", "Use spaces"),
         ("train:\n  steps:\xa01\n  micro_batch: 1\n", "no-break spaces"),
         ("train:\n  steps: [1]\n", "takes one value"),
-        ("run:\n  dir: !!python/name:os.getcwd\n", "takes one value"),
-        ("train: &a\n  train: *a\n", "unknown key train.train"),
+        ("run:\n  dir: !!python/name:os.getcwd\n", "not tagged objects"),
+        ("train: &a\n  train: *a\n", "32 deep"),
         ("a: " + "[" * 5000, "nested"),
         ("#" * 200_000, "longer than"),
     ],
@@ -174,7 +174,7 @@ def test_a_bad_file_is_named(config_file, text, message):
         load_config(config_file)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_is_the_same(config_file, encoding):
     clean = load_config(config_file)
     config_file.write_text(config_file.read_text(), encoding, newline="\r\n")

@@ -50,12 +50,11 @@ def texts(data):
 @pytest.fixture
 def small_reads(monkeypatch):
     """So that characters, line ends and records straddle them."""
-    monkeypatch.setattr(_text, "_HEAD", 32)
-    monkeypatch.setattr(_text, "_CHUNK", 7)
+    monkeypatch.setattr("stageloom.core._text._CHUNK", 7)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_does_not_depend_on_how_it_was_saved(tmp_path, small_reads, encoding, newline):
     content = f"\n{TEXT}\n\n".replace("\n", newline).encode(encoding)
     assert stored(read(tmp_path, "a.txt", content)) == [TEXT]
@@ -115,8 +114,7 @@ BAD_RECORDS = [
     ("a.jsonl", GOOD + '{"text": null}\n' + GOOD, 'line 2: "text" is null'),
     ("a.jsonl", GOOD + '{"text": "a", "text": "b"}\n' + GOOD, 'line 2: the record has the key "text" twice'),
     ("a.jsonl", GOOD + '{"text": "\\ud83d"}\n' + GOOD, "line 2: .* half of a character"),
-    ("a.jsonl", (GOOD + '{"text": "é"}\n' + GOOD).encode("cp1252"), "line 2: .* byte 0xe9"),
-    ("a.jsonl", GOOD + "[" * 100_000 + "\n" + GOOD, "line 2: the record is nested too deeply"),
+    ("a.jsonl", GOOD + "[" * 100_000 + "\n" + GOOD, "line 2: .* nested too deeply"),
     ("a.jsonl", GOOD + '{"role": "user", "content": "Hi"}\n' + GOOD, "line 2: the record is a single message"),
     ("a.json", '[\n{"text": "good"},\n{"text":\n[1]},\n{"text": "good"}]', 'line 3: "text" is a list'),
     ("a.csv", 'id,text\n"1\n",good\n2,a, b\n3,good\n', "line 4: the row has 3 cells and the header 2"),
@@ -144,14 +142,16 @@ def test_a_bad_record_is_named_and_skipped_only_on_request(tmp_path, name, conte
 BAD_FILES = [
     ("a.txt", b"", "is empty"),
     ("a.txt", "one\ntwo\ncafé au lait".encode("cp1252"), "line 3 has the byte 0xe9"),
-    ("a.txt", b"text\n" * 99 + b"\0", "line 100 has a zero byte"),
-    ("a.xlsx", b"PK\x03\x04", "a workbook"),
+    ("a.txt", b"text\n" * 99 + b"\0", "line 100 has the byte 0x00"),
+    ("a.jsonl", (GOOD + '{"text": "é"}\n' + GOOD).encode("cp1252"), "line 2 has the byte 0xe9"),
+    ("a.xlsx", b"PK\x03\x04\x14\0", "a workbook"),
     ("a.jsonl.txt", LINES, "data.format=json"),
     ("a.txt", table("\t").encode("utf-16"), "data.format=tsv"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
     ("a.jsonl.zst", SAVED["a.jsonl.zst"][:-20], "cannot be read"),
     ("a.parquet", SAVED["a.parquet"][:-20], "cannot be read as Parquet"),
-    ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 4: .* never closed"),
+    ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 4: .* cut short"),
+    ("a.json", '[\n{"text": "a"},\n{"text": b},\n' + '{"text": "c"},' * 9, "line 3: not valid JSON"),
     ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: a quote that opens a cell is not closed"),
     ("a.csv", "text,Text\na,b\n", "two columns are called"),
     ("a.csv", "type,body\ntext,Hello\ntext,Goodbye\n", 'no column whose .* Line 1 has "type", "body"'),

@@ -70,7 +70,7 @@ def test_the_section_may_stand_under_the_model(file):
         ("hiddens.loss=[1]", "must be a mapping, or a list of mappings"),
         ("hiddens.loss=[{a: {}}, {a: {}}]", "has a twice"),
         ("hiddens.loss={a: ", "not valid YAML"),
-        ("hiddens.loss=&a {a: *a}", "may be 8 deep"),
+        ("hiddens.loss=&a {a: *a}", "32 deep"),
         ("hiddens.loss.kl.name=!!python/name:os.getcwd ''", "not tagged objects"),
         ("hiddens.loss.kl.name=${hiddens.transform}", "refers to a section"),
         ("hiddens.loss.kl.name=${oc.decode:1}", "may refer only"),

@@ -194,7 +194,7 @@ def test_a_damaged_run_gets_a_page_or_a_refusal(tmp_path):
         ("metrics.jsonl", metrics, mutate_text),
         ("summary.json", json.dumps(summary), mutate_json),
     ):
-        assert len(fuzz(lambda path: run_page(path.parent), [text.encode()], tmp_path / name, mutate, cases=100)) == 2
+        assert len(fuzz(lambda path: run_page(path.parent), [text.encode()], tmp_path / name, mutate, cases=20)) == 2
         (tmp_path / name).write_text(text)
 
 

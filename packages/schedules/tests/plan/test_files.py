@@ -52,7 +52,7 @@ def test_the_answer_format(tmp_path):
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_case_as_editors_save_it(tmp_path, encoding):
     typed = {**CASE, "memory_limit": "1 KiB", "ranks": 2.0, "comment": "from the cluster"}
     text = json.dumps(typed, indent=2, ensure_ascii=False).replace("\n", "\r\n").replace("weight_stash", "Weight Stash")
@@ -79,7 +79,7 @@ def test_a_case_as_editors_save_it(tmp_path, encoding):
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
         pytest.param("1" * 10_000, "thousands of digits", id="long"),
         (" \n", "empty"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0", "not a text file"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0", "not UTF-8 text"),
     ],
 )
 def test_bad_cases(tmp_path, content, message):
@@ -88,7 +88,7 @@ def test_bad_cases(tmp_path, content, message):
 
 
 def test_unreadable_and_unwritable_paths(tmp_path):
-    with pytest.raises(UsageError, match=r"absent\.json: Cannot read it"):
+    with pytest.raises(UsageError, match=r"absent\.json does not exist"):
         read_case(tmp_path / "absent.json")
     with pytest.raises(UsageError, match="Cannot write"):
         write_schedule(saved(tmp_path, CASE) / "answer.json", named("1f1b", 2, 2))

@@ -102,7 +102,7 @@ def test_sizes(tmp_path):
 )
 def test_a_huge_schedule_is_refused_before_it_is_built(tmp_path, monkeypatch, name, text):
     monkeypatch.setattr(limits, "MAX_OPERATIONS", 100)
-    monkeypatch.setattr(limits, "MAX_FILE_ITEMS", 10**4)
+    monkeypatch.setattr("stageloom.core._documents.MAX_FILE_ITEMS", 10**4)
     (tmp_path / name).write_text(text)
     with pytest.raises(UsageError, match=r"at most|more than the limit"):
         read_schedule(tmp_path / name)

@@ -8,6 +8,8 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from stageloom.core import UsageError
+from stageloom.core._internal import naming
+from stageloom.core._internal import spelling as _letters
 
 # A bare number below this was surely meant in MB or GB.
 _FEWEST_BARE_BYTES = 100_000
@@ -49,10 +51,6 @@ def choose(key: str, value: str, choices: Collection[str], *, otherwise: str = "
     raise UsageError(f"{given} is not supported.{hint} {wanted}{otherwise}.")
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name.lower())
-
-
 def whole_numbers(option: str, text: str | None) -> list[int] | None:
     if text is None:
         return None
@@ -65,10 +63,8 @@ def whole_numbers(option: str, text: str | None) -> list[int] | None:
 def byte_size(key: str, text: str) -> int:
     from stageloom.schedules._internal import parse_bytes  # Here, so that --help does not wait for it.
 
-    try:
+    with naming(key):
         return parse_bytes(text)
-    except UsageError as error:
-        raise UsageError(f"{key}: {error}") from None
 
 
 def memory_size(key: str, text: str | None) -> int | None:

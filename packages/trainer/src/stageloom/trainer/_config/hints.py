@@ -1,5 +1,6 @@
-"""What a key that does not exist was probably meant to be."""
+"""Other tools' names for keys, and what a key that does not exist was probably meant to be."""
 
+import re
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -31,6 +32,11 @@ _ELSEWHERE = {
 }
 #: What is meant by giving a section a value, as in `precision: bf16`.
 _MAIN_KEYS = ("model.name", "data.path", "objective.kind", "precision.dtype")
+
+
+def usual_key(key: str) -> str:
+    """NeMo keeps the hiddens section under the model's."""
+    return re.sub(r"^model\.(?=hiddens(\.|$))", "", key)
 
 
 def section_keys(section: str, keys: Collection[str]) -> list[str]:

@@ -12,9 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.entries import with_entry
-from stageloom.trainer._config.settings import Setting, file_settings, mapping_of, override_setting
-from stageloom.trainer._config.trees import put, texts_in, tree_of
+from stageloom.core._internal import show
+from stageloom.trainer._config.settings import Setting, file_settings, override_setting, owner_of
+from stageloom.trainer._config.trees import Tree, texts_in
 
 T = TypeVar("T")
 
@@ -28,7 +28,18 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 def read_settings(schema: type, path: Path, overrides: Sequence[str]) -> dict[str, Setting]:
     """`schema` is a dataclass of sections. `path` may be os.devnull, for a config with no file."""
     types = key_types(schema)
-    settings = _joined([*file_settings(path, types), *(override_setting(each, types) for each in overrides)], types)
+    settings: dict[str, Setting] = {}
+    # Each key stands where it was last set, and a mapping has all that was set at or below it.
+    for given in [*file_settings(path, types), *(override_setting(each, types) for each in overrides)]:
+        key = cast("str", owner_of(given.key, types))
+        earlier = settings.pop(key, None)
+        if types[key] in (dict, Tree):
+            entries = _mapping(given) if given.key == key else _with_entry(earlier, key, given, types[key])
+            kept = {name: entry for name, entry in entries.items() if entry is not None}
+            given = Setting(key, None, given.source, kept)
+        if types[key] in (list, dict):
+            _check_names(given)
+        settings[key] = given
     _check_references(list(settings.values()))
     return settings
 
@@ -71,26 +82,46 @@ def key_types(schema: Any) -> dict[str, type]:
 
 
 def _kind(annotation: object) -> type:
-    origin = get_origin(annotation)
-    if origin in (None, list, dict):
-        return cast("type", origin or annotation)
-    return _kind(get_args(annotation)[0])
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is dict and arguments[1] is Any:
+        return Tree
+    return cast("type", origin or annotation) if origin in (None, list, dict) else _kind(arguments[0])
 
 
-def _joined(given: list[Setting], types: dict[str, type]) -> dict[str, Setting]:
-    """The last setting of each key, in their order. A mapping's has all that was set at or below it."""
-    settings: dict[str, Setting] = {}
-    for setting in given:
-        key = tree_of(setting.key) or mapping_of(setting.key, types) or setting.key
-        earlier, where = settings.pop(key, None), f"{setting.source}: {setting.key}"
-        entries = earlier.tree if earlier else {}
-        if tree_of(key):
-            settings[key] = Setting(key, None, setting.source, put(entries, setting.key, setting.tree, where))
-        elif name := setting.key[len(key) :]:
-            settings[key] = Setting(key, None, setting.source, with_entry(entries, name[1:], setting.value, where))
-        else:
-            settings[key] = setting
-    return settings
+def _mapping(setting: Setting) -> dict[str, Any]:
+    """NeMo takes a list of mappings, to fix their order. One mapping keeps its order here."""
+    where, given = f"{setting.source}: {setting.key}", {} if setting.tree is None else setting.tree
+    joined: dict[str, Any] = {}
+    for part in given if isinstance(given, list) else [given]:
+        if not isinstance(part, dict):
+            raise UsageError(f"{where} must be a mapping, or a list of mappings, not {show(part)}")
+        if twice := joined.keys() & part.keys():
+            raise UsageError(f"{where} has {min(twice)} twice; rename one")
+        joined |= part
+    return joined
+
+
+def _with_entry(earlier: Setting | None, key: str, entry: Setting, kind: type) -> dict[str, Any]:
+    name = entry.key.removeprefix(f"{key}.")
+    # Dots go down a tree, except before a colon, where they are part of a name such as my.module:Class.
+    *parents, last = re.findall(r"^[^:]*:[^.]*|[^.]+", name) or [""] if kind is Tree else [name]
+    entries = parent = earlier.tree if earlier else {}
+    for each in parents:
+        if not isinstance(parent.get(each), dict):
+            parent[each] = {}
+        parent = parent[each]
+    parent[last] = entry.tree if kind is Tree else entry.value
+    return entries
+
+
+def _check_names(setting: Setting) -> None:
+    """For a list of names, or a name for each name."""
+    where, given = f"{setting.source}: {setting.key}", setting.tree or []
+    for name in [*given, *given.values()] if isinstance(given, dict) else given:
+        if not name or not isinstance(name, str):
+            raise UsageError(f"{where} holds plain values, as in a,b or name:value, not {show(name)}")
+        if "${" in name or "???" in name:
+            raise UsageError(f"{where} cannot hold ${{...}} or ???; write its entries out")
 
 
 def referring_to(key: str, settings: dict[str, Setting]) -> Setting | None:
@@ -117,9 +148,9 @@ def _assign(tree: DictConfig, setting: Setting, kind: type) -> None:
     value: Any = setting.value
     if kind is int and value and _WHOLE_NUMBER.fullmatch(value) and Decimal(value) == int(Decimal(value)):
         value = str(int(Decimal(value)))
-    if kind in (list, dict):
+    if kind in (list, dict, Tree):
         value = setting.tree
-    if kind is list and value is None and not tree_of(setting.key) and OmegaConf.select(tree, setting.key) is not None:
+    if kind is list and value is None and OmegaConf.select(tree, setting.key) is not None:
         value = []  # For this key, null says nothing of its own.
     try:
         OmegaConf.update(tree, setting.key, value, merge=False)

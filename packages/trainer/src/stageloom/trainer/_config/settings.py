@@ -13,20 +13,26 @@ from typing import Any
 import yaml
 
 from stageloom.core import UsageError
-from stageloom.trainer._config import entries
-from stageloom.trainer._config.hints import section_keys, unknown_key
-from stageloom.trainer._config.trees import TreeReader, tree_of
-from stageloom.trainer._text import read_text
+from stageloom.core._internal import compose_yaml, read_text, show, yaml_value
+from stageloom.trainer._config.hints import section_keys, unknown_key, usual_key
+from stageloom.trainer._config.trees import Tree
 
 COMMAND_LINE = "the command line"
-_MAX_CHARACTERS = 100_000
-_MAX_NESTING = 16
-_ODD_SPACES = {"\t": "tabs", "\xa0": "no-break spaces"}
+_MAX_CHARACTERS, _MAX_VALUES = 100_000, 50_000
 _NULLS = ("null", "Null", "NULL", "~")
+_WHOLE = re.compile(r"[-+]?\d{1,30}")
+_REAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# A comma in quotes, or in a glob's brackets, belongs to its entry.
+_ENTRY = re.compile(r"""(?:\[[^][]*\]|"[^"]*"|(?<!\w)'[^']*'|[^,])+""")
+_BRACKETED = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]|\{(.*)\}", re.DOTALL)
+
+Keys = Mapping[str, type]
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One key and its value."""
+
     key: str
     value: str | None
     #: Where it was written, for messages.
@@ -35,99 +41,100 @@ class Setting:
     tree: Any = None
 
 
-def file_settings(path: Path, keys: Mapping[str, type]) -> list[Setting]:
-    root = None if str(path) == os.devnull else _parse(read_text(path, "the config", _MAX_CHARACTERS), path)
-    if root is None:
+def file_settings(path: Path, keys: Keys) -> list[Setting]:
+    text = "" if str(path) == os.devnull else read_text(path, "the config", _MAX_CHARACTERS)
+    if (root := compose_yaml(text, path, _MAX_VALUES)) is None:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path} is not a config: it should hold sections such as `train:`, with keys under them")
     settings: dict[str, Setting] = {}
     for setting in _walk(root, "", path, keys):
-        if setting.key in settings:
-            first = settings[setting.key].source
-            raise UsageError(f"{setting.source}: {setting.key} is set a second time (first at {first}); remove one")
-        settings[setting.key] = setting
+        if (first := settings.setdefault(setting.key, setting)) is not setting:
+            raise UsageError(
+                f"{setting.source}: {setting.key} is set a second time (first at {first.source}); remove one"
+            )
     return list(settings.values())
 
 
-def override_setting(override: str, keys: Mapping[str, type]) -> Setting:
-    key, equals, value = (part.strip() for part in override.partition("="))
+def override_setting(override: str, keys: Keys) -> Setting:
+    key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not key:
         raise UsageError(
             f"{override[:80]!r} is not a setting; write key=value, such as train.steps=100. "
             "Put no space beside the =, and quote a value that has spaces."
         )
-    key = _from_nemo(key)
-    if key not in keys and not tree_of(key) and not mapping_of(key, keys):
+    if not (owner := owner_of(key := usual_key(key), keys)):
         raise unknown_key(key, keys, COMMAND_LINE)
     if any("\ud800" <= char <= "\udfff" for char in override):
         raise UsageError(f"the value of {key} is not text in this locale's encoding; set LC_ALL=C.UTF-8 and use UTF-8")
     if len(override) > _MAX_CHARACTERS:
         raise UsageError(f"the value of {key[:80]} is longer than the limit of {_MAX_CHARACTERS:,} characters")
-    if tree_of(key):
-        where = f"{COMMAND_LINE}: {key}"
-        node = _parse(value, where)
-        return Setting(key, None, COMMAND_LINE, node and TreeReader(where).read(node))
-    return _from_text(key, None if value in _NULLS else value, COMMAND_LINE, keys)
+    if keys[owner] is not Tree:
+        return _setting(key, None if text in _NULLS else text, COMMAND_LINE, keys)
+    node = compose_yaml(text, where := f"{COMMAND_LINE}: {key}", _MAX_VALUES)
+    return Setting(key, None, COMMAND_LINE, node and yaml_value(node, where, _typed))
 
 
-def mapping_of(key: str, keys: Mapping[str, type]) -> str | None:
-    """The key of which `key` names one entry, as mup.roles.lm_head does."""
+def owner_of(key: str, keys: Keys) -> str | None:
+    """`key` if it is one, or the mapping of which it names an entry."""
     parent = ".".join(key.split(".")[:2])
-    return parent if parent != key and keys.get(parent) is dict and not tree_of(key) else None
+    return key if key in keys else parent if keys.get(parent) in (dict, Tree) else None
 
 
-def _from_text(key: str, text: str | None, source: str, keys: Mapping[str, type]) -> Setting:
-    if keys.get(key) is dict or (keys.get(key) is list and text is not None):
-        return Setting(key, None, source, entries.from_text(text or "", keys[key], f"{source}: {key}"))
-    return Setting(key, text, source)
-
-
-def _from_nemo(key: str) -> str:
-    """NeMo keeps the hiddens section under the model's."""
-    return re.sub(r"^model\.(?=hiddens(\.|$))", "", key)
-
-
-def _parse(text: str, path: Path | str) -> yaml.Node | None:
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_NESTING:
-                raise UsageError(f"{path} is nested more than {_MAX_NESTING} deep; a config has sections and keys only")
-        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        odd = next((name for char, name in _ODD_SPACES.items() if char in text), None)
-        hint = f". Use spaces in place of the file's {odd}." if odd else ""
-        raise UsageError(f"{path}{where}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
-    return root
-
-
-def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Mapping[str, type]) -> Iterator[Setting]:
+def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Keys) -> Iterator[Setting]:
     for name, node in mapping.value:
         source = f"{path}, line {name.start_mark.line + 1}"
-        key = _from_nemo(prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?"))
-        empty = node.tag == "tag:yaml.org,2002:null"
-        if tree_of(key):
-            yield Setting(key, None, source, TreeReader(f"{source}: {key}").read(node))
-        elif keys.get(key) in (list, dict) and isinstance(node, yaml.CollectionNode):
-            yield Setting(key, None, source, entries.from_node(node, keys[key], f"{source}: {key}"))
-        elif key in keys or mapping_of(key, keys):
-            if not isinstance(node, yaml.ScalarNode) or not entries.PLAIN_TAG.fullmatch(node.tag):
-                raise UsageError(f"{source}: {key} takes one value, not a list, a section or a tagged object")
-            yield _from_text(key, None if empty else node.value, source, keys)
-        elif isinstance(node, yaml.MappingNode) and section_keys(key, keys):
+        key = usual_key(prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?"))
+        if (owner := owner_of(key, keys)) and keys[owner] is Tree:
+            yield Setting(key, None, source, yaml_value(node, f"{source}: {key}", _typed))
+        elif owner:
+            yield _setting(key, yaml_value(node, f"{source}: {key}"), source, keys)
+        elif isinstance(node, yaml.MappingNode) and node.value:
+            # Under an unknown section too, since its first key says more about what was meant than its name.
             yield from _walk(node, f"{key}.", path, keys)
-        elif isinstance(node, yaml.ScalarNode) and ":\xa0" in f"{key}{node.value}":
+        elif ":\xa0" in key + (node.value if isinstance(node, yaml.ScalarNode) else ""):
             raise UsageError(f"{source}: under {key}, a colon has a no-break space after it; type a plain space")
-        elif not (empty and section_keys(key, keys)):
-            raise unknown_key(_first_below(key, node), keys, source)
+        elif not section_keys(key, keys) or yaml_value(node, source):
+            raise unknown_key(key, keys, source)
 
 
-def _first_below(key: str, node: yaml.Node) -> str:
-    """The first key of an unknown section says more about what was meant than the section's name."""
-    first = node.value[0][0] if isinstance(node, yaml.MappingNode) and node.value else None
-    return f"{key}.{first.value}" if isinstance(first, yaml.ScalarNode) else key
+def _setting(key: str, value: Any, source: str, keys: Keys) -> Setting:
+    kind, where = keys.get(key), f"{source}: {key}"
+    if kind not in (list, dict) or value is None:
+        if isinstance(value, list | dict):
+            raise UsageError(f"{where} takes one value, not a list or a section")
+        return Setting(key, value, source)
+    entries = _entries(value, kind, where) if isinstance(value, str) else value or kind()
+    if not isinstance(entries, kind):
+        raise UsageError(f"{where} must be {'a list such as [a, b]' if kind is list else 'pairs such as name:value'}")
+    return Setting(key, None, source, entries)
+
+
+def _entries(text: str, kind: type, where: str) -> list[str] | dict[str, str]:
+    """From `a,b` or `a:x,b:y`, with or without YAML's brackets and quotes."""
+    if bracketed := _BRACKETED.fullmatch(text):
+        text = bracketed[1] or bracketed[2] or ""
+    entries = [entry for part in _ENTRY.findall(text) if (entry := _unquoted(part))]
+    if kind is list:
+        return entries
+    pairs = [[_unquoted(part) for part in re.split("[:=]", entry, maxsplit=1)] for entry in entries]
+    if any(len(pair) != 2 for pair in pairs) or len(found := dict(pairs)) < len(pairs):
+        raise UsageError(f"{where} must be pairs such as name:value, with each name once, not {show(text)}")
+    return found
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if re.fullmatch(r""""[^"]*"|'[^']*'""", text) else text
+
+
+def _typed(node: yaml.ScalarNode) -> Any:
+    """No annotation says what a tree's values are, so they are typed as OmegaConf would type them."""
+    text: str = node.value
+    if node.style:
+        return text
+    if node.tag.endswith(":bool"):
+        return text.lower() in ("true", "yes", "on")
+    if re.fullmatch(r"[-+]?\.(inf|nan)", text.lower()):
+        return float(text.replace(".", ""))
+    return int(text) if _WHOLE.fullmatch(text) else float(text) if _REAL.fullmatch(text) else text

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jinja2 import Environment, PackageLoader
+
 from stageloom.core import UsageError
 from stageloom.profiler import Plan, Ranking, megatron_flags
 from stageloom.profiler._internal import read_ranking
 from stageloom.schedules import write_svg
 from stageloom.schedules._internal import format_bytes
-from stageloom.trainer._text import counted
+from stageloom.trainer._text import counted, printable
 from stageloom.trainer._workflows.profile import tables
-from stageloom.trainer._workflows.report import charts, html
+from stageloom.trainer._workflows.report import charts
 from stageloom.trainer._workflows.report.runs import Run, read_run
 
 _OTHER_CHARTS = {"grad_norm": "Gradient norm", "learning_rate": "Learning rate"}
@@ -24,13 +26,11 @@ def run_page(folder: Path) -> str:
     run = read_run(folder)
     steps = round(max((step for step, _ in run.series.get("step", ())), default=0))
     state = f"{counted(steps, 'step')}{'' if run.step_seconds else ' so far'}."
-    parts = [html.paragraph(f"{state} {_describe(run.plan)}" if run.plan else state), html.tiles(_run_figures(run))]
-    parts.append(html.grid(list(_run_charts(run))))
-    if run.plan:
-        parts += _schedule(run.plan)
-    if run.config:
-        parts.append(html.folded("Config", html.verbatim(run.config)))
-    return html.page(f"Run {folder.resolve().name}", parts)
+    notes = [f"{state} {_describe(run.plan)}" if run.plan else state]
+    title = f"Run {folder.resolve().name}"
+    return _page(
+        run.plan, title=title, notes=notes, figures=_run_figures(run), charts=_run_charts(run), config=run.config
+    )
 
 
 def plan_page(path: Path) -> str:
@@ -43,14 +43,32 @@ def plan_page(path: Path) -> str:
         "Bubble": (f"{plan.bubble_rate:.1%}", f"{plan.recomputed:.0%} of the forward is recomputed"),
         "Peak memory": (format_bytes(max(plan.peak_bytes)), limit + ", which it exceeds" * (not plan.fits)),
     }
-    parts = [html.paragraph(f"{_describe(plan)} All figures are simulated."), *map(html.paragraph, plan.notes)]
-    parts += [html.tiles(figures), html.grid([*_trade_off(ranking), _memory(plan, [])]), *_schedule(plan)]
+    notes = [f"{_describe(plan)} All figures are simulated.", *plan.notes]
+    parts: dict[str, object] = {"figures": figures, "charts": [*_trade_off(ranking), _memory(plan, [])]}
     with suppress(UsageError):  # Megatron-LM cannot run every layout.
-        parts += [html.heading("Nearest in Megatron-LM"), html.verbatim(shlex.join(megatron_flags(plan)))]
+        parts["megatron"] = shlex.join(megatron_flags(plan))
     if ranking.rejected:
-        rejected = html.table(tables.rejections(ranking, _MOST_REJECTIONS), left=3)
-        parts.append(html.folded(counted(len(ranking.rejected), "rejected layout"), rejected))
-    return html.page(f"Plan for {plan.profile.label}", parts)
+        parts["rejected"] = counted(len(ranking.rejected), "rejected layout")
+        parts["rejections"] = tables.rejections(ranking, _MOST_REJECTIONS)
+    return _page(plan, title=f"Plan for {plan.profile.label}", notes=notes, **parts)
+
+
+def _page(plan: Plan | None, **parts: object) -> str:
+    if plan:
+        with tempfile.TemporaryDirectory() as folder:
+            picture = Path(folder) / "timeline.svg"
+            write_svg(picture, {tables.schedule_name(plan.layout): plan.simulation}, memory_limit=plan.memory_limit)
+            parts |= {
+                "timeline": picture.read_text("utf-8"),
+                "parts": tables.parts(plan),
+                "stages": tables.stages(plan),
+            }
+    environment = Environment(
+        loader=PackageLoader(__package__, ""),
+        autoescape=True,
+        finalize=lambda value: value if hasattr(value, "__html__") else printable(value),
+    )
+    return environment.get_template("page.html").render(parts)
 
 
 def _describe(plan: Plan) -> str:
@@ -75,7 +93,7 @@ def _against(predicted: str, ratio: float) -> str:
     return f"predicted {predicted} ({ratio - 1:+.1%})"
 
 
-def _run_charts(run: Run) -> Iterator[str]:
+def _run_charts(run: Run) -> Iterator[charts.Chart]:
     for title, ends in (("Loss", ("loss",)), ("Accuracy", ("accuracy", "accuracies"))):
         if names := sorted((key for key in run.series if key.endswith(ends)), key=lambda key: (key != "loss", key)):
             yield charts.lines(title, {name.replace("_", " "): run.series[name] for name in names[:_MOST_SERIES]})
@@ -101,7 +119,7 @@ def _near_limit(plan: Plan) -> float | None:
     return limit if limit and limit <= 3 * max(plan.peak_bytes) else None
 
 
-def _memory(plan: Plan, measured: Sequence[float]) -> str:
+def _memory(plan: Plan, measured: Sequence[float]) -> charts.Chart:
     (name, unit), limit = _unit(max(plan.peak_bytes)), _near_limit(plan)
     # A plan has a peak for each pipeline rank, and a run measures each of that rank's replicas and tensor ranks.
     share = plan.layout.data * plan.layout.tensor
@@ -111,7 +129,7 @@ def _memory(plan: Plan, measured: Sequence[float]) -> str:
     return charts.bars(f"Peak memory, {name}", series, ("limit", limit / unit) if limit else None)
 
 
-def _trade_off(ranking: Ranking) -> Iterator[str]:
+def _trade_off(ranking: Ranking) -> Iterator[charts.Chart]:
     [plan] = ranking.plans
     if not ranking.trials:
         return
@@ -122,21 +140,4 @@ def _trade_off(ranking: Ranking) -> Iterator[str]:
         hint = f"{trial.layout}, {tables.schedule_name(trial.layout)}: {tables.seconds(trial.step_seconds)}"
         point = trial.peak_bytes / unit, trial.step_seconds, f"{hint}, {format_bytes(trial.peak_bytes)}"
         series.setdefault("others tried" if fits else "over the limit", []).append(point)
-    yield charts.scatter((f"peak memory, {name}", "Seconds a step against memory"), series, limit and limit / unit)
-
-
-def _schedule(plan: Plan) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        picture = Path(folder) / "timeline.svg"
-        write_svg(picture, {tables.schedule_name(plan.layout): plan.simulation}, memory_limit=plan.memory_limit)
-        timeline = picture.read_text("utf-8")
-    return [
-        html.heading("Timeline"),
-        html.paragraph("The simulated forwards and backwards of one step, with each rank's memory."),
-        f'<div class="wide">{timeline}</div>',
-        html.heading("Where the predicted step goes"),
-        html.table(tables.parts(plan), left=1),
-        html.heading("Stages"),
-        html.paragraph("Times and activations are for one microbatch."),
-        html.table(tables.stages(plan)),
-    ]
+    yield charts.scatter("Seconds a step against memory", f"peak memory, {name}", series, limit and limit / unit)

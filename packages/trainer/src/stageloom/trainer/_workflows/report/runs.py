@@ -18,6 +18,8 @@ _MAX_CHARACTERS = 1 << 20
 
 @dataclass(frozen=True)
 class Run:
+    """The metrics, prediction, config and summary of a run."""
+
     #: For each key in metrics.jsonl, its steps and values.
     series: dict[str, list[tuple[float, float]]]
     plan: Plan | None
