@@ -176,13 +176,13 @@ def test_a_model_is_estimated_with_no_config_and_no_data(run):
 
 def test_a_runs_page_sets_each_measurement_beside_its_own_prediction(run):
     run("simulate estimate --global-batch 8 --pipeline 2 --data 2 --schedule 1f1b --out pairs/prediction.json")
-    Path("pairs/metrics.jsonl").write_text('{"step": 1, "loss": 0.7, "rewards/accuracies": 0.5}\n')
+    Path("pairs/metrics.jsonl").write_text('{"step": 1, "<b>$x$ loss": 0.7, "rewards/accuracies": 0.5}\n')
     summary = {"version": 1, "measured_step_seconds": 2, "predicted_step_seconds": 3}
     peaks = [size * 2**30 for size in (5, 6, 8, 7)]
     Path("pairs/summary.json").write_text(json.dumps({**summary, "measured_peak_bytes": peaks}))
     run("report pairs")
     lines = Page("pairs/report.html").text.splitlines()
-    assert {"predicted 3 s (+50.0%)", "Accuracy"} <= set(lines)
+    assert {"predicted 3 s (+50.0%)", "Accuracy", "<b>$x$ loss"} <= set(lines)
     assert [line for line in lines if ", measured: " in line] == ["rank 0, measured: 6", "rank 1, measured: 8"]
 
 

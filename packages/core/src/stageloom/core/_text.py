@@ -10,8 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-import webencodings
-
 from stageloom.core._errors import UsageError
 
 PathLike = str | os.PathLike[str]
@@ -22,6 +20,8 @@ _CHUNK = 1 << 20
 
 def decode(file: IO[bytes], name: object) -> Iterator[str]:
     """UTF-8, or UTF-16 with a byte-order mark, in pieces and with `\\n` line ends."""
+    import webencodings  # Here, so that --help does not wait for it.
+
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     line, last = 1, "\n"
     try:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ def bars(title: str, series: Mapping[str, Sequence[float]], level: Level = None)
             places = [rank - 0.4 + (at + 0.5) * width for rank in range(len(values))]
             for rank, bar in enumerate(axes.bar(places, values, width, label=name)):
                 bar.set_gid(_hint(f"rank {rank}, {name}: {values[rank]:.4g}"))
+        axes.set_xlim(-0.9, max(map(len, series.values())) - 0.1)
         axes.locator_params("x", integer=True, min_n_ticks=1)
     return chart
 
@@ -79,7 +81,8 @@ def _hint(words: str) -> str:
 
 @contextmanager
 def _drawing(chart: Chart, across: str, level: Level) -> Iterator[Axes]:
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         figure = Figure(figsize=(5.3, 2.9), layout="constrained")
         axes = figure.add_subplot(xlabel=across, axisbelow=True)
         axes.grid(axis="y", color=_INK, alpha=0.2)
