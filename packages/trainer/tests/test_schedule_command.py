@@ -93,7 +93,7 @@ def test_a_refused_csv_does_not_lose_the_answer(run):
     ("arguments", "message"),
     [
         ("", "both --ranks and --microbatches"),
-        ("absent.json", "Cannot read it"),
+        ("absent.json", "does not exist"),
         ("case.json --kind zb-hl", "Did you mean"),
         ("case.json --recompute ful", "Did you mean full?"),
         ("case.json --ranks 5", "more ranks"),
