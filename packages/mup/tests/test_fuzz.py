@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from packages.mup.tests.mup_samples import Transformer, on_meta, planned
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.mup import Depth, Scaling
 
 BUILD = partial(Transformer, tied=True)
@@ -30,7 +30,7 @@ def test_base_shapes(tmp_path):
     outcomes = fuzz(read, [path.read_bytes(), flow], path, mutate_text, cases=150)
     assert outcomes["accepted"] and outcomes["refused"]
     path.write_text("a: [" + "1," * 600_000 + "]")
-    with pytest.raises(UsageError, match="500,000 items"):
+    with pytest.raises(UsageError, match="500,000 keys and values"):
         read(path)
 
 

@@ -37,7 +37,7 @@ def jsonl(folder, records, name="data.jsonl"):
 
 
 def configured(path, kind="pretrain", held_out=0, length=256, **data):
-    config = Config(data=DataConfig(str(path), length, **data))
+    config = Config(data=DataConfig(str(path), sequence_length=length, **data))
     config.objective.kind, config.evaluation.tokens = kind, held_out
     config.check()
     return config

@@ -12,11 +12,11 @@ import pyarrow.parquet
 import pytest
 from safetensors.torch import load_file
 
+from packages.core.tests.fuzzing import fuzz, mutate_bytes, mutate_json, mutate_text
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import chat, documents, jsonl, prepared, seen
 from packages.trainer.tests.model_samples import described
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_bytes, mutate_json, mutate_text
 from stageloom.trainer._data.megatron.stores import write_store
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
 from stageloom.trainer._export.save import save_weights

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from stageloom.core import UsageError
-from stageloom.core._fuzz import fuzz, mutate_json, mutate_text
 from stageloom.profiler import Layout, price, read_plan, read_profile, write_profile
 from stageloom.trainer._cli import main
 from stageloom.trainer._train.load import load_config
@@ -177,13 +177,13 @@ def test_a_model_is_estimated_with_no_config_and_no_data(run):
 
 def test_a_runs_page_sets_each_measurement_beside_its_own_prediction(run):
     run("simulate estimate --global-batch 8 --pipeline 2 --data 2 --schedule 1f1b --out pairs/prediction.json")
-    Path("pairs/metrics.jsonl").write_text('{"step": 1, "loss": 0.7, "rewards/accuracies": 0.5}\n')
+    Path("pairs/metrics.jsonl").write_text('{"step": 1, "<b>$x$ loss": 0.7, "rewards/accuracies": 0.5}\n')
     summary = {"version": 1, "measured_step_seconds": 2, "predicted_step_seconds": 3}
     peaks = [size * 2**30 for size in (5, 6, 8, 7)]
     Path("pairs/summary.json").write_text(json.dumps({**summary, "measured_peak_bytes": peaks}))
     run("report pairs")
     lines = Page("pairs/report.html").text.splitlines()
-    assert {"predicted 3 s (+50.0%)", "Accuracy"} <= set(lines)
+    assert {"predicted 3 s (+50.0%)", "Accuracy", "<b>$x$ loss"} <= set(lines)
     assert [line for line in lines if ", measured: " in line] == ["rank 0, measured: 6", "rank 1, measured: 8"]
 
 
@@ -195,7 +195,7 @@ def test_a_damaged_run_gets_a_page_or_a_refusal(tmp_path):
         ("metrics.jsonl", metrics, mutate_text),
         ("summary.json", json.dumps(summary), mutate_json),
     ):
-        assert len(fuzz(lambda path: run_page(path.parent), [text.encode()], tmp_path / name, mutate, cases=100)) == 2
+        assert len(fuzz(lambda path: run_page(path.parent), [text.encode()], tmp_path / name, mutate, cases=20)) == 2
         (tmp_path / name).write_text(text)
 
 

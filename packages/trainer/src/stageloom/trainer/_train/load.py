@@ -9,7 +9,7 @@ import yaml
 
 from stageloom.core import UsageError
 from stageloom.profiler import read_plan
-from stageloom.trainer._config.checks import spelling, user_path
+from stageloom.trainer._config.checks import exists, spelling, user_path
 from stageloom.trainer._config.load import instantiate, read_settings, referring_to, values_of
 from stageloom.trainer._config.settings import COMMAND_LINE, Setting
 from stageloom.trainer._config.trees import escaped, texts_in
@@ -32,7 +32,7 @@ def load_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[
     config = read_config(path, overrides)
     if not (name := config.pipeline.plan):
         return config
-    if user_path(name).is_dir():
+    if exists(user_path(name)) and user_path(name).is_dir():
         raise UsageError(f"the plan {name} is a folder. Name the file that `stageloom plan` wrote.")
     plan = read_plan(user_path(name))
     if plan.layout.expert > 1:
