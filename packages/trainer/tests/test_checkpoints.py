@@ -195,7 +195,7 @@ def test_a_newer_releases_draft_and_slot_are_refused_and_left_alone(tmp_path):
     head.write_text(head.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UsageError, match="has version 2"):
         CheckpointManager(tmp_path).tidy()
-    slot.Slot(path).write({}, {"step": 1}, held)
+    slot.SnapshotBuffer(path).write({}, {"step": 1}, held)
     path.write_bytes(path.read_bytes().replace(b"slot 2", b"slot 3"))
     with pytest.raises(UsageError, match="a newer stageloom left a step"):
         flush_snapshots(HostMemory(tmp_path), CheckpointManager(tmp_path / "other"), meet=lambda: False)

@@ -31,8 +31,7 @@ def lines_of(text: Iterable[str], name: str) -> Iterator[str]:
         held.append(rest)
         if sum(map(len, held)) > MAX_RECORD_CHARACTERS:
             raise too_long(name, number)
-    # Old DOS programs end a file with Ctrl-Z.
-    if last := "".join(held).removesuffix("\x1a"):
+    if last := "".join(held):
         yield last
 
 

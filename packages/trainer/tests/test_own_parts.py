@@ -1,0 +1,148 @@
+"""A user's model, data, objective, optimizer and callbacks, in every layout and through a resume."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from packages.trainer.tests import own_parts
+from packages.trainer.tests.forked import read_metrics
+from stageloom.core import UsageError, collect_auxiliary
+from stageloom.trainer import Callback, Objective, Trainer, load_config
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._train.job import read_job
+from stageloom.trainer._workflows.export import export
+
+PARTS = own_parts.__name__
+OWN = [
+    *("data.path=", f"data.function={PARTS}:Points", f"data.held_out_function={PARTS}:few_points"),
+    *(f"model.function={PARTS}:network", f"objective.kind={PARTS}:Regression", "pipeline.schedule=1f1b"),
+]
+ODD = [f"optimizer.name={PARTS}:Odd", "optimizer.lr=0.5"]
+TENSOR = ["parallel.pipeline=1", "parallel.tensor=2", "parallel.tensor_plan=*.up:column,*.down:row"]
+SHARDED = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=optimizer"]
+
+
+def stop(at):
+    return f"train.callbacks.stop={{class: '{PARTS}:Stop', at: {at}}}"
+
+
+def figures(metrics, keys=("loss", "grad_norm", "total", "size")):
+    return [line[key] for line in metrics for key in keys]
+
+
+def test_they_resume_in_any_layout_with_all_their_state(on_ranks, tmp_path):
+    def stopped_and_resumed(name, first, then):
+        return {
+            f"{name} whole": [*OWN, *first, stop(0)],
+            f"{name} stopped": [*OWN, *first, f"run.dir={name}", stop(3)],
+            name: [*OWN, *first, *then, f"run.dir={name}", stop(0)],
+        }
+
+    cases = stopped_and_resumed("same", [*ODD, "optimizer.args.rows=true", f"objective.kind={PARTS}:Annealed"], [])
+    cases |= stopped_and_resumed("sharded", ODD, SHARDED)
+    cases |= stopped_and_resumed("tensor", ["optimizer.name=torch.optim:SGD", "optimizer.args.momentum=0.9"], TENSOR)
+    cases["refused rows"] = [*OWN, *ODD, "optimizer.args.rows=true", *TENSOR]
+    cases["refused class"] = [*OWN, "run.dir=sharded", "train.steps=9"]
+    runs = on_ranks("train", 2, cases)
+
+    assert [line["step"] for line in runs["same stopped"].metrics if "held_out_loss" in line] == [2, 3]
+    assert runs["same stopped"].value.summary["steps"] == 3
+    assert figures(runs["same"].metrics) == figures(runs["same whole"].metrics)
+    for name in ("sharded", "tensor"):
+        assert figures(runs[name].metrics) == pytest.approx(figures(runs[f"{name} whole"].metrics), rel=1e-5)
+    assert "could not be resumed" in runs["refused rows"].refusal
+    assert "another optimizer: it was Odd and is now AdamW" in runs["refused class"].refusal
+    export(tmp_path / "tensor", tmp_path / "out", ExportOptions())
+    nn.ModuleList(own_parts.network()).load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+
+
+def test_check_compares_them_with_the_unsplit_model(on_ranks):
+    logits = [f"objective.kind={PARTS}:Entropy", "pipeline.schedule=1f1b"]
+    cases = {"own": OWN, "tensor": [*OWN, *TENSOR], "logits": [*logits, "parallel.pipeline=1", "parallel.tensor=2"]}
+    for name, run in on_ranks("check", 2, cases).items():
+        assert run.value, (name, run.out)
+
+
+def test_an_objective_on_the_logits_trains_as_the_built_in_one(on_ranks):
+    own = [f"objective.kind={PARTS}:Entropy", "sample.tokens=3"]
+    cases = {"built in": ["sample.tokens=3"], "own": own, "refused": [f"objective.kind={PARTS}:Learning"]}
+    runs = on_ranks("train", 1, cases)
+    expected, found = (figures(runs[name].metrics[-1:], ("loss", "held_out_loss")) for name in ("built in", "own"))
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert runs["own"].out.rpartition("writes:")[2] == runs["built in"].out.rpartition("writes:")[2]
+    assert "Learning.temperature gets a gradient" in runs["refused"].refusal
+
+
+def test_fit_trains_the_given_modules_as_a_plain_loop_would(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGELOOM_BACKEND", "cpu")
+
+    class Plain(own_parts.Regression):  # Only by value can a rank get this class.
+        extra_blocks, add_blocks = 0, Objective.add_blocks
+
+    torch.manual_seed(0)
+    model, callback = nn.Sequential(*own_parts.network()), own_parts.Stop(at=4)
+    plain = nn.Sequential(*own_parts.network())
+    plain.load_state_dict(model.state_dict())
+    examples = [own_parts.Points()[index] for index in range(6)]
+    settings = [
+        f"run.dir={tmp_path}",
+        f"recovery.memory_dir={tmp_path}",
+        "parallel.pipeline=2",
+        "pipeline.kernels=torch",
+    ]
+    settings += ["train.global_batch=6", "train.micro_batch=2", "optimizer.warmup_ratio=0", "optimizer.min_lr_ratio=1"]
+    sgd = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+    config = load_config(None, [*settings, "optimizer.max_grad_norm=0"])
+    summary = Trainer(config, model=model, data=examples, objective=Plain(), optimizer=sgd, callbacks=[callback]).fit()
+
+    optimizer, batch, losses = sgd(plain.parameters()), torch.utils.data.default_collate(examples), []
+    for _ in range(4):
+        with collect_auxiliary() as terms:
+            total, count = Plain().loss(plain(batch), batch)
+        (total / count + sum(term.weight * term.total / term.count for term in terms if term.weight)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(total.item() / count.item())
+    assert [line["loss"] for line in read_metrics(tmp_path)] == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert (summary["steps"], callback.total) == (4, pytest.approx(sum(losses), rel=1e-5))
+    with pytest.raises(UsageError, match="was given to the Trainer by a script"):
+        read_job(load_config(tmp_path / "config.resolved.yaml"))
+
+
+def test_a_datasets_records_are_tokenised_as_a_files_are(config_file, tmp_path):
+    records = [{"input_ids": torch.arange(start, start + 9)} for start in range(40)]
+    lines = (json.dumps({"input_ids": each["input_ids"].tolist()}) for each in records)
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    config = load_config(config_file, [f"data.path={tmp_path / 'a.jsonl'}"])
+    given = read_job(Trainer(config, data=records).config).data
+    assert given.train.fingerprint == read_job(config).data.train.fingerprint
+    assert given.lines[0].startswith("<python>:list: ")
+
+
+class Lossless(Objective):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"callbacks": [Callback]}, "each callback must be a Callback"),
+        ({"objective": own_parts.Entropy}, "objective must be"),
+        ({"objective": Lossless()}, "Lossless needs a method `loss"),
+        ({"optimizer": torch.optim.SGD([torch.ones(1)])}, "takes a class or a function"),
+        ({"model": nn.Linear(2, 2)}, "must return a list or an nn.Sequential"),
+        ({"data": torch.utils.data.DataLoader([1])}, "not a DataLoader"),
+        ({"data": []}, "has no examples"),
+        ({"data": [(torch.ones(2), 1)]}, "takes records"),
+        ({"held_out": ["text"]}, "goes with data="),
+        ({"model": [nn.Embedding(256, 4), nn.Linear(4, 256)]}, "Set optimizer.lr"),
+    ],
+)
+def test_a_wrong_part_is_named_before_any_rank_starts(config_file, parts, message):
+    with pytest.raises(UsageError, match=message):
+        Trainer(load_config(config_file, ["optimizer.lr=null"]), **parts).fit()
