@@ -96,6 +96,7 @@ def _writes():
     data = [SimpleNamespace(**each) for each in batches([3] * 2)]
     assert_matches(lambda: [Apply(halving), layer()], [data], lambda h, m: squared_error(h, vars(m)), kernels={})
     _writes_that_leave_no_trace()
+    _writes_to_what_was_handed_on()
 
 
 def _writes_that_leave_no_trace():
@@ -119,6 +120,41 @@ def _writes_that_leave_no_trace():
         return [Apply(lambda layers, m: (layers[0](m["x"]), m["y"])), doubling, layer(), layer()]
 
     assert_matches(blocks, [data], loss_fn, schedule="1f1b", kernels={})
+
+
+class Rewriting(nn.Linear):
+    def forward(self, pair, batch):
+        batch["y"].mul_(2)
+        return super().forward(pair[0]) + pair[1]
+
+
+def _writes_to_what_was_handed_on():
+    def check(take, write, mode="none", wrap=dict, members=dict):
+        def blocks():
+            passing = [Apply(lambda own, pair: (own[0](pair[0].relu_()), pair[1])) for _ in range(2)]
+            handing = Apply(lambda own, m: (own[0](members(m)["x"]), take(m)))
+            return [handing, *passing, write(), layer(), layer()]
+
+        def loss_fn(output, microbatch):
+            return squared_error(output, members(microbatch))
+
+        data = [wrap(**each) for each in batches([3] * 2)]
+        for split in ([2, 4], [3, 3]) if mode != "none" else ([2, 4], [1, 3, 1, 1]):
+            kind = "1f1b" if len(split) == 2 else "interleaved"
+            assert_matches(blocks, [data], loss_fn, schedule=kind, split=split, recompute=mode, kernels={})
+
+    def adding():
+        return Apply(lambda own, pair: pair[1].add_(own[0](pair[0])).sum() * pair[0])
+
+    def assigning():
+        return Apply(lambda own, pair: (pair[1].update(y=own[0](pair[0])), pair[0])[1])
+
+    for mode in ("none", "full", "advance"):
+        check(lambda m: m["y"], adding, mode)
+        check(lambda m: m["y"][:3], adding, mode)
+        check(lambda m: m["y"], lambda: Rewriting(WIDTH, WIDTH, dtype=torch.float64), mode)
+        check(lambda m: m, assigning, mode)
+    check(lambda m: m.y, adding, wrap=Namespace, members=vars)
 
 
 def test_what_a_block_writes_to_the_microbatch_reaches_the_later_ones_with_its_gradient():

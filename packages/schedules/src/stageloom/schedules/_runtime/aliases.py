@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
 def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Slot, ...] | None]:
     """The tensors that travel, and how to get the given ones back. No slots means that nothing overlaps."""
-    groups = list(_overlapping(tensors)) if len(tensors) > 1 else []
+    groups = list(overlapping(tensors)) if len(tensors) > 1 else []
     if not groups:
         return tensors, None
     carriers: list[Tensor] = []
@@ -68,7 +68,8 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return first * tensor.element_size(), (last + 1) * tensor.element_size()
 
 
-def _overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The indices of each group that shares memory."""
     by_storage = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if tensor.numel():

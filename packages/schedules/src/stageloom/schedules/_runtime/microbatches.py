@@ -22,7 +22,7 @@ from stageloom.schedules._runtime.comm.communicator import Communicator
 _SAMPLED_ELEMENTS = 1 << 13
 #: Ranks that each compute their data may round it differently.
 _ROUNDING = 1e-3
-_PLAIN = frozenset((type(None), bool, int, float, str, bytes))
+PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 
 
 def listed(microbatches: Iterable[Any]) -> list[Any]:
@@ -43,14 +43,14 @@ def contents(microbatch: Any) -> list[Any]:
 
 
 def _collect(value: Any, found: list[Any]) -> None:
-    if type(value) in _PLAIN or isinstance(value, Tensor):
+    if type(value) in PLAIN or isinstance(value, Tensor):
         found.append(value)
     elif isinstance(value, dict | Mapping):
         for key in sorted(value, key=str):
             found.append(key)
             _collect(value[key], found)
     elif isinstance(value, list | tuple):
-        if _PLAIN.issuperset(map(type, value)):
+        if PLAIN.issuperset(map(type, value)):
             found += value
         else:
             for item in value:
@@ -160,9 +160,9 @@ class DataCheck:
 def _samples(microbatch: Any) -> list[Sample]:
     """Beside tensors, plain values are left out, since a path or a time may well differ."""
     items = contents(microbatch)
-    arrays = (item if isinstance(item, Tensor) else _as_tensor(item) for item in items if type(item) not in _PLAIN)
-    found = [Sample.of(each) for each in arrays if each is not None and _is_dense(each)]
-    return found or [Sample((), torch.uint8, repr([item for item in items if type(item) in _PLAIN]).encode())]
+    arrays = (item if isinstance(item, Tensor) else _as_tensor(item) for item in items if type(item) not in PLAIN)
+    found = [Sample.of(each) for each in arrays if each is not None and is_dense(each)]
+    return found or [Sample((), torch.uint8, repr([item for item in items if type(item) in PLAIN]).encode())]
 
 
 def _as_tensor(item: Any) -> Tensor | None:
@@ -172,5 +172,5 @@ def _as_tensor(item: Any) -> Tensor | None:
     return torch.frombuffer(bytearray(item.tobytes()), dtype=torch.uint8)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: object) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)

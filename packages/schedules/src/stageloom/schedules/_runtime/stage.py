@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from stageloom.core import AuxiliaryTerm, UsageError, collect_auxiliary
-from stageloom.schedules._runtime import boundary, internals, replay
+from stageloom.schedules._runtime import boundary, handed, internals, replay
 from stageloom.schedules._runtime.blocks import Block
 from stageloom.schedules._runtime.boundary import Inlet, Packet
 from stageloom.schedules._runtime.context import StepContext
 from stageloom.schedules._runtime.deferral import Product, count_rows, rows_worth_watching
 from stageloom.schedules._runtime.gradients import unshare_new
+from stageloom.schedules._runtime.handed import Handed
 from stageloom.schedules._runtime.ledger import main_term
 from stageloom.schedules._runtime.microbatches import WriteWatch, Written
 
@@ -176,8 +177,10 @@ class BlockStage:
         inlet = Inlet()
         value = None if packet is None else inlet.join(packet)
         value, written = value if type(value) is Written else (value, None)
+        value, parts = value if type(value) is Handed else (value, {})
+        parts_watch = WriteWatch(list(parts.values())) if parts else None
         # One watch for them all, since a block may write to what an earlier one took out of the microbatch.
-        watched, watch = None, None
+        source, watched, watch = None, None, None
         with collect_auxiliary() as terms:
             for at, block in enumerate(blocks):
                 reported, microbatch = len(terms), written
@@ -185,9 +188,11 @@ class BlockStage:
                     written = microbatch = watched  # In a replay, each block would get a copy of its own.
                 if written is None and block.reads_microbatch:
                     kept = replays[at].microbatch if replays else None
-                    microbatch = kept.for_replay() if kept else context.microbatch(index)
-                    if microbatch is not watched and not block.is_last:
-                        watched, watch = microbatch, WriteWatch(microbatch)
+                    own = kept.for_replay() if kept else context.microbatch(index)
+                    if own is not source:
+                        source, watched = own, handed.joined(own, parts)
+                        watch = None if block.is_last else WriteWatch(watched)
+                    microbatch = watched
                 if replays:
                     with replays[at].state.restored():
                         value = self._call(block, index, value, microbatch, terms)
@@ -195,14 +200,20 @@ class BlockStage:
                     value = self._call(block, index, value, microbatch, terms)
                     if len(terms) > reported:
                         context.ledger.record(index, block.index, terms[reported:])
-        if written is None and watch and not blocks[-1].is_last and watch.changed():
-            written = watched
         losses = [(t.total, t) for t in terms if isinstance(t.total, Tensor) and t.total.requires_grad]
         inlet.check_writes()
         context.clear_casts()
         if blocks[-1].is_last and (context.loss_fn or not context.training):
             return None, _Graph(blocks[0].index, inlet, [], losses)
-        output, edges = boundary.cut(value if written is None or blocks[-1].is_last else Written(value, written))
+        if blocks[-1].is_last:
+            output, edges = boundary.cut(value)
+            return output, _Graph(blocks[0].index, inlet, edges, losses)
+        if written is None and ((watch and watch.changed()) or (parts_watch and parts_watch.changed())):
+            written = watched if watch else handed.joined(context.microbatch(index), parts)
+        output, edges = boundary.cut(value if written is None else Written(value, written))
+        if written is None and (watch or parts):
+            parts = handed.shared(handed.parts_of(watched) if watch else parts, value, output.tensors)
+            output, edges = boundary.cut(Handed(value, parts)) if parts else (output, edges)
         return output, _Graph(blocks[0].index, inlet, edges, losses)
 
     def _call(self, block: Block, index: int, value: object, microbatch: object, terms: list[AuxiliaryTerm]) -> object:
