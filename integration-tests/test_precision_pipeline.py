@@ -110,7 +110,9 @@ def test_an_input_that_was_written_to_is_handed_on_as_written():
 
     blocks = apply_policy([Writes(), Joins()], Policy("bf16", keep_fp32="ae"))
     (x,) = batches(1)
-    assert torch.equal(blocks[0](x)[1], x.to(BF16) * 2)
+    expected = x.to(BF16) * 2
+    assert torch.equal(blocks[0](x)[1], expected)
+    assert torch.equal(x, expected)
 
 
 def by_hand(ae, middle, last, x):

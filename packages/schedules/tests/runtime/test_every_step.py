@@ -196,7 +196,31 @@ def _train_outside(sizes, shard, count_fn):
         torch.testing.assert_close(model.temperature, expected.temperature, **EXACT)
 
 
+def _torchs_clip(blocks, shard="none", **sizes):
+    (model, expected), data, mesh = twice(lambda: nn.Sequential(*mlp(blocks))), batches([3, 2]), mesh_of(**sizes)
+    pipe = Pipeline(model, "1f1b", model=model, mesh=mesh, shard=shard, kernels={})
+    pipe.step(share(data, mesh), squared_error)
+    unsplit(expected, data, squared_error)
+    pipe.grad_norm()
+    for each in (*pipe.parameters(), *expected.parameters()):
+        each.grad.mul_(2)
+    matrices = [each for each in pipe.parameters() if each.dim() == 2]
+    for wrong in (pipe.parameters(), model.parameters(), list(pipe.parameters()), *[matrices] * (blocks > 4)):
+        with pytest.raises(UsageError, match=r"Call pipe\.clip_grad_norm_"):
+            nn.utils.clip_grad_norm_(wrong, 0.1)
+    nn.utils.clip_grad_norm_(pipe.parameters(), float("inf"))
+    for each in (*model, *expected):
+        nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+    for name, parameter in pipe.named_parameters():
+        torch.testing.assert_close(whole(parameter.grad), expected.get_parameter(name).grad, **EXACT)
+    assert shard != "none" or type(copy.deepcopy(matrices[0].grad)) is torch.Tensor
+    torch.optim.AdamW(pipe.parameters()).step()
+    assert {type(each.grad) for each in pipe.parameters()} <= {torch.Tensor, DTensor}
+
+
 def _outside_in_each_layout():
+    _torchs_clip(4, pipeline=4)
+    _torchs_clip(6, "weights", pipeline=2, data=2)
     _train_outside({"pipeline": 4}, "none", None)
     _train_outside({"pipeline": 2, "data": 2}, "none", counted)
     _train_outside({"pipeline": 2, "data": 2}, "weights", None)
@@ -238,13 +262,14 @@ def _modules_outside():
         pipe.step(data, model.loss)
 
 
-def _nameless_weights():
+def _nameless_weights(groups):
     def run(replicas):
         torch.manual_seed(0)
         blocks = [Apply(lambda layers, m: layers[0](m["x"] + m["prompt"])), layer()]
         prompt, *scales = extra = [torch.ones((), dtype=torch.float64, requires_grad=True) for _ in range(3)]
         data = [each | {"prompt": prompt} for each in batches([2, 3, 3, 2])]
-        _optimizer = torch.optim.SGD([*nn.ModuleList(blocks).parameters(), *extra], 0.1)
+        own = [*nn.ModuleList(blocks).parameters(), prompt]
+        _optimizers = [torch.optim.SGD(group, 0.1) for group in groups(own, scales)]
 
         def loss_fn(output, microbatch):  # The replicas meet the two equal scales in opposite orders.
             return squared_error(output * scales[len(output) - 2], microbatch)
@@ -256,10 +281,43 @@ def _nameless_weights():
         return [each.grad for each in extra]
 
     torch.testing.assert_close(run(mesh_of(data=2)), run(None), **EXACT)
+    gc.collect()
+
+
+class Peeking(nn.Linear):
+    def __init__(self, buffer):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.peeked = [buffer]
+
+    def forward(self, hidden):
+        return super().forward(hidden) + self.peeked[0]
+
+
+def _borrowed_buffers():
+    def blocks(training=False, wrap=lambda block: block):
+        norm = nn.BatchNorm1d(WIDTH, dtype=torch.float64).train(training)
+        return [first(), norm, layer(), layer(), layer(), layer(), layer(), wrap(Peeking(norm.running_var))]
+
+    def compiled(block):
+        block.compile(backend="eager", fullgraph=True)
+        return block
+
+    data = batches([3, 3])
+    assert_matches(lambda: blocks(wrap=compiled), [data], squared_error, schedule="1f1b", kernels={})
+    for kind in ("1f1b", "zb-v"):  # The second has both blocks on one rank.
+        assert_matches(blocks, [data] * 2, squared_error, schedule=kind, kernels={})
+        with pytest.raises(UsageError, match=r"the buffer 1\.running_var changes"):
+            Pipeline(blocks(training=True), kind, kernels={}).step(data, squared_error)
+    pipe = Pipeline(blocks(), "1f1b", kernels={})
+    pipe.load_state_dict({key: value * 2 for key, value in pipe.state_dict().items()})
+    with pytest.raises(UsageError, match=r"the buffer 1\.running_var changes"):
+        pipe.evaluate(data, squared_error)
 
 
 def _outside_on_two_ranks():
-    _nameless_weights()
+    _nameless_weights(lambda own, scales: [own + scales])
+    _nameless_weights(lambda own, scales: [own, scales[:1], scales[1:]])
+    _nameless_weights(lambda own, scales: [own])
     _modules_outside()
 
 
@@ -276,6 +334,21 @@ def test_a_teacher_stays_out_of_the_norm_under_a_new_optimizer():
         pipe.step(batches([3]), lambda output, microbatch: squared_error(teacher(output), microbatch))
         norms.append(pipe.grad_norm())
     assert len(set(norms)) == 1
+
+
+def test_a_meta_parameter_outside_the_blocks_is_refused_only_if_it_is_used():
+    with torch.device("meta"):
+        model = nn.ModuleDict({"body": nn.Sequential(*mlp(2)), "head": linear()})
+
+    def loss_fn(output, microbatch):
+        return squared_error(model.head(output), microbatch)
+
+    pipe = Pipeline(model.body, model=model, kernels={})
+    pipe.step(batches([3]), squared_error)
+    with pytest.raises(UsageError, match=r"head\.weight is on the meta device"):
+        pipe.step(batches([3]), loss_fn)
+    with pytest.raises(UsageError, match=r"head\.weight is on the meta device"):
+        Pipeline(model.body, model=model, sample=batches([3])[0], loss_fn=loss_fn, kernels={})
 
 
 def test_a_tensor_inside_a_reentrant_checkpoint_is_found():
@@ -302,6 +375,10 @@ def _unowned_without_an_answer():
     replicas = DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("data",))
     with pytest.raises(UsageError, match="replica 1 has used none with the same values"):
         Pipeline(mlp(2), mesh=replicas).step(batches([2 + dist.get_rank()]), loss_fn)
+    replicas = DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("data",))
+    prompts = [each | {"prompt": nn.Parameter(torch.ones(()))} for each in batches([2, 2])]
+    with pytest.raises(UsageError, match="cannot tell which is which"):
+        Pipeline(mlp(2), mesh=replicas).step(prompts, lambda output, m: squared_error(output * m["prompt"], m))
     model = _scaled_model()
     model.scale.requires_grad_(False)
     pipe = Pipeline(model.body, model=model)
@@ -360,6 +437,8 @@ def test_another_ranks_weights_take_no_memory_and_cannot_be_used_until_they_are_
 
 
 def _shared_buffers():
+    _borrowed_buffers()
+
     def blocks(norm):
         return [first(), norm, layer(), layer(), norm]
 

@@ -2,19 +2,21 @@
 
 import copy
 import dataclasses
-import operator
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
 from stageloom.precision import _torch_private
 from stageloom.precision._dtypes import NAMES
+from stageloom.precision._torch_private import is_same
 
 _MAX_NESTING = 200
+_FIRST_VERSION = "_precision_first_version"
 _SEQUENCES = (tuple, list, deque, UserList)
 _PLAIN = frozenset((type(None), bool, int, float, str))
 
@@ -70,32 +72,92 @@ class Copy:
 
     def __init__(self, original: Any, made: Any) -> None:
         self._original, self._made, self._before = original, made, _entries(made)
-        self._version = _torch_private.version(made) if isinstance(made, Tensor) else None
+        # It shares the version, and shows whether torch.compile has begun another graph since.
+        self._alias = made.detach() if isinstance(made, Tensor) and torch.compiler.is_compiling() else None
         given = _entries(original)
-        self._parts = [Copy(given[key], new) for key, new in self._before.items() if given.get(key, new) is not new]
+        self._parts = [
+            Copy(given[key], new) for key, new in self._before.items() if not is_same(given.get(key, new), new)
+        ]
+
+    def casts(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that was made, with its original."""
+        if isinstance(self._made, Tensor):
+            return [(self._made, self._original)]
+        return [pair for part in self._parts for pair in part.casts()]
 
     def write_back(self, uncast: Callable[[Tensor], Tensor]) -> None:
         original, made = self._original, self._made
         if isinstance(made, Tensor):
-            # An activation's is not wanted, and the backward may need its earlier values.
-            if _torch_private.version(made) != self._version and not made.requires_grad:
-                original.detach().copy_(made)
+            if self._is_written():
+                _overwrite(original, made)
             return
         for part in self._parts:
             part.write_back(uncast)
         if isinstance(made, tuple):
             return
         now, before = _entries(made), self._before
-        changed = [key for key, new in now.items() if key not in before or before[key] is not new]
+        changed = [key for key, new in now.items() if key not in before or not is_same(before[key], new)]
         if isinstance(made, _SEQUENCES):
             if changed or len(now) != len(before):
+                items = [map_floats(uncast, item) for item in made]
                 original.clear()
-                original.extend(map_floats(uncast, item) for item in made)
+                original.extend(items)
             return
         for key in changed:
-            (operator.setitem if isinstance(made, Mapping) else setattr)(original, key, map_floats(uncast, now[key]))
-        for key in before.keys() - now.keys():
-            (operator.delitem if isinstance(made, Mapping) else delattr)(original, key)
+            if isinstance(made, Mapping):
+                original[key] = map_floats(uncast, now[key])
+            else:
+                setattr(original, key, map_floats(uncast, now[key]))
+        for key in [key for key in before if key not in now]:
+            if isinstance(made, Mapping):
+                del original[key]
+            else:
+                delattr(original, key)
+
+    def _is_written(self) -> bool:
+        if not torch.compiler.is_compiling():
+            return is_written(self._original, self._made)
+        if self._alias is not None:
+            written, is_one_graph = _torch_private.traced_writes(self._alias)
+            if is_one_graph:
+                return written
+        return bool(torch.compiler.disable(is_written)(self._original, self._made))
+
+
+def _overwrite(original: Tensor, made: Tensor) -> None:
+    if original.shape != made.shape:  # as after `unsqueeze_`
+        if not (original.is_contiguous() and made.is_contiguous()):
+            raise UsageError("a module changed the shape of a cast input in place. Use the operation without the _.")
+        original.as_strided_(made.shape, made.stride())
+    # A leaf can only have been written to under `no_grad`.
+    (original.detach() if original.requires_grad and original.is_leaf else original).copy_(made)
+
+
+def write_back(copies: list[Copy]) -> None:
+    """A cast that has only been moved to another place arrives there unrounded."""
+    originals = dict([pair for each in copies for pair in each.casts()])
+    for each in copies:
+        each.write_back(lambda tensor: originals.get(tensor, tensor))
+
+
+def watched_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """One for `is_written`. A write to an inference tensor could only be found by waiting for its values."""
+    if torch.compiler.is_compiling():
+        return tensor.to(dtype)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return watched_cast(tensor, dtype)
+    cast = tensor.to(dtype)
+    if version := _torch_private.version(cast):
+        setattr(cast, _FIRST_VERSION, version)
+    return cast
+
+
+def is_written(original: Tensor, cast: Tensor) -> bool:
+    """Whether anything has written to the cast since it was made."""
+    if (version := _torch_private.version(cast)) is None:
+        return not torch.allclose(original.to(cast.dtype), cast, 0, 0, equal_nan=True)
+    return bool(version > getattr(cast, _FIRST_VERSION, 0))
 
 
 def _entries(value: Any) -> dict[Any, Any]:

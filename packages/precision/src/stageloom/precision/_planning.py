@@ -80,6 +80,7 @@ class Plan:
 def _own_rule(module: nn.Module, facts: Facts) -> Rule:
     setting = facts.setting
     rule = Rule(setting.dtype, is_island=setting.island is not None)
+    rule.may_write = not _is_torch_layer(module) or bool(getattr(module, "inplace", False))
     if not is_called(module):
         return rule
     if rule.is_island:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.precision import _torch_private
-from stageloom.precision._nests import Copy, floats_in, map_floats
+from stageloom.precision._nests import Copy, floats_in, is_written, map_floats, watched_cast, write_back
 from stageloom.precision._operands import MatchOperands, Suspended
 
 #: "first" is the first floating tensor, by convention the activation. What follows it may be a table, such as angles.
@@ -23,8 +23,8 @@ Reach = Literal["none", "only", "first", "all"]
 Context = AbstractContextManager[object]
 
 _RULE, _HOOKED, _ORIGINAL = "_precision_rule", "_precision_hooked", "_precision_original"
-#: From the cast of a block's inputs until its forward starts.
-_COPY = "_precision_copy"
+#: On a cast input until the forward starts: the caller's arguments that it stands in, in their order.
+_GIVEN = "_precision_given"
 # An autoencoder is usually entered through these, and not through its forward.
 _ENTRY_METHODS = ("encode", "decode")
 
@@ -46,6 +46,8 @@ class Rule:
     restores_activation: bool = False
     #: An input that is only handed on comes out unrounded, for an island or a loss further on.
     hands_on: bool = False
+    #: Whether the module might write to its inputs, which the caller must then see in its own.
+    may_write: bool = True
 
     @property
     def only_casts_inputs(self) -> bool:
@@ -64,8 +66,8 @@ def install(module: nn.Module, rule: Rule) -> None:
     if rule.is_edge and rule.inputs != "none" and not state.get(_HOOKED):
         module.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
         state[_HOOKED] = True
-    if not rule.only_casts_inputs or (rule.inputs != "none" and not rule.is_edge):
-        _wrap(module, "forward", _Guard if rule.only_casts_inputs else _Method)
+    if not rule.only_casts_inputs or (rule.inputs != "none" and (rule.may_write or not rule.is_edge)):
+        _wrap(module, "forward", _Guard if rule.only_casts_inputs and not rule.is_edge else _Method)
     for name in _ENTRY_METHODS:
         if rule.is_island and _has_method(module, name):
             _wrap(module, name, _Method)
@@ -86,10 +88,36 @@ def _before_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if is_cast and ("batch" not in kwargs if rule.inputs == "first" else len(args) == 1 and not kwargs):
         return None
     cast = _cast_inputs(rule, args, kwargs)
-    if rule.hands_on and not torch.compiler.is_compiling() and (cast[0] is not args or cast[1] is not kwargs):
-        pairs = zip((*args, *kwargs.values()), (*cast[0], *cast[1].values()), strict=True)
-        vars(module)[_COPY] = [Copy(old, new) for old, new in pairs if new is not old and not isinstance(new, Tensor)]
+    # On the tensors, since torch.compile lets a checkpointed function change nothing that it did not make.
+    for old, new in _changed((args, kwargs), cast) if rule.may_write else ():
+        for tensor, earlier in zip(floats_in(new), floats_in(old), strict=True):
+            if tensor is not earlier:
+                setattr(tensor, _GIVEN, (*getattr(tensor, _GIVEN, ()), old))
     return cast
+
+
+def _hooks_copies(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Copy]:
+    """Of the arguments that `_before_forward` cast, those that no later hook has replaced."""
+    copies = []
+    for new in (*args, *kwargs.values()):
+        sources = []
+        for tensor in floats_in(new):
+            if given := getattr(tensor, _GIVEN, ()):
+                sources.append(given[0])
+                setattr(tensor, _GIVEN, given[1:])
+        if sources and (isinstance(sources[0], Tensor) if isinstance(new, Tensor) else type(sources[0]) is type(new)):
+            copies.append(Copy(sources[0], new))
+    return copies
+
+
+def _changed(given: Any, cast: Any) -> list[tuple[Any, Any]]:
+    """Each argument that a cast has replaced, with its replacement."""
+    pairs = zip((*given[0], *given[1].values()), (*cast[0], *cast[1].values()), strict=True)
+    return [(old, new) for old, new in pairs if not _torch_private.is_same(new, old)]
+
+
+def _copies(given: Any, cast: Any) -> list[Copy]:
+    return [Copy(old, new) for old, new in _changed(given, cast)]
 
 
 def _cast_inputs(rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -109,25 +137,20 @@ def _cast(value: Any, chosen: list[Tensor], dtype: torch.dtype, *, remember: boo
     casts: dict[Tensor, Tensor] = {}
     for tensor in chosen:
         if tensor.dtype is not dtype and tensor not in casts:
-            cast = casts[tensor] = tensor.to(dtype)
+            casts[tensor] = watched_cast(tensor, dtype)
             if remember:
-                setattr(
-                    cast, _ORIGINAL, (tensor, None if torch.compiler.is_compiling() else _torch_private.version(cast))
-                )
+                setattr(casts[tensor], _ORIGINAL, tensor)
     return map_floats(lambda tensor: casts.get(tensor, tensor), value) if casts else value
 
 
 def _original(tensor: Tensor) -> Tensor:
     """What an input was before its cast, unless the module has written to it."""
-    original: Tensor
-    original, version = getattr(tensor, _ORIGINAL, (tensor, -1))
+    original: Tensor = getattr(tensor, _ORIGINAL, tensor)
     if original is tensor:
         return tensor
-    if torch.compiler.is_compiling():  # It can read neither a version nor a value.
+    if torch.compiler.is_compiling():  # The write may have been in another graph.
         return torch.where(original.to(tensor.dtype) == tensor, original, tensor)
-    if version is None:
-        return original if torch.equal(original.to(tensor.dtype), tensor) else tensor
-    return original if version == _torch_private.version(tensor) else tensor
+    return tensor if is_written(original, tensor) else original
 
 
 def _cast_outputs(rule: Rule, output: Any, inputs: object) -> Any:
@@ -171,22 +194,30 @@ class _Guard(_Wrapper):
         rule = module._precision_rule
         if len(args) == 1 and not (kwargs or self.earlier) and getattr(args[0], "dtype", None) is rule.dtype:
             return type(module).forward(module, args[0])
-        return self.run(*_cast_inputs(rule, args, kwargs))
+        cast = _cast_inputs(rule, args, kwargs)
+        copies = _copies((args, kwargs), cast) if rule.may_write else []
+        output = self.run(*cast)
+        if copies:
+            write_back(copies)
+        return output
 
 
 class _Method(_Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rule: Rule = self.module._precision_rule
         is_forward = self.__name__ == "forward"
+        copies: list[Copy] = []
         if not rule.is_edge if is_forward else rule.is_island:
-            args, kwargs = _cast_inputs(rule, args, kwargs)
+            given, (args, kwargs) = (args, kwargs), _cast_inputs(rule, args, kwargs)
+            copies = _copies(given, (args, kwargs)) if rule.may_write else []
+        elif is_forward and rule.may_write:
+            copies = _hooks_copies(args, kwargs)
         contexts = [] if rule.autocast is None else _autocasts(rule, self.module)
         if rule.match_operands is not None:
             contexts += _matching(rule, (args, kwargs))
-        copies = vars(self.module).pop(_COPY, ()) if rule.hands_on and not torch.compiler.is_compiling() else ()
         output = _call_within(contexts, self, args, kwargs)
-        for copy in copies:
-            copy.write_back(_original)
+        if copies:
+            write_back(copies)
         if is_forward and (rule.outputs != "none" or rule.restores_activation or rule.hands_on):
             return _cast_outputs(rule, output, (args, kwargs))
         return output

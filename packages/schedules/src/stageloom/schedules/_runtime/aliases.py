@@ -40,7 +40,9 @@ def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Slot, ...] | None]
         first, size = start // root.element_size(), (stop - start) // root.element_size()
         for index, tensor in zip(group, members, strict=True):
             view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - first
-            slots[index] = Slot(len(carriers), view, detached=not tensor.requires_grad)
+            # Views of one untracked tensor stay joined, since a write may yet give them all a gradient.
+            is_apart = root.requires_grad or internals.base(tensor) is not internals.base(root)
+            slots[index] = Slot(len(carriers), view, detached=is_apart and not tensor.requires_grad)
         carriers.append(root.as_strided((size,), (1,), first))
     for index, tensor in enumerate(tensors):
         if index not in slots:

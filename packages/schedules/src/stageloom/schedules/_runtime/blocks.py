@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stageloom.schedules._runtime import internals
+from stageloom.schedules._runtime.borrowing import Borrowing
 from stageloom.schedules._runtime.shared_buffers import Slot
 
 
@@ -78,6 +79,7 @@ class LocalModel:
     modules: dict[str, nn.Module] = field(default_factory=dict)
     #: The local buffers that another stage holds too.
     shared_buffers: dict[str, Slot] = field(default_factory=dict)
+    borrowing: Borrowing = field(default_factory=Borrowing)
 
     @classmethod
     def of(cls, block: Block) -> LocalModel:

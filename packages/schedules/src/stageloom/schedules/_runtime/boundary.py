@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stageloom.core import UsageError
 from stageloom.schedules._runtime import aliases, internals, structure
+from stageloom.schedules._runtime.marks import Marked
 
 
 class Packet(NamedTuple):
@@ -37,7 +38,7 @@ def cut(value: object) -> tuple[Packet, list[GradientEdge]]:
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UsageError("a sparse, nested or quantized tensor cannot pass between blocks: return its dense parts")
-        if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter):
+        if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter | Marked):
             raise UsageError(f"a {type(tensor).__name__} cannot pass between blocks: return a plain tensor")
     carriers, slots = aliases.merge(tensors)
     tracked = tuple(index for index, t in enumerate(carriers) if t.requires_grad) if torch.is_grad_enabled() else ()

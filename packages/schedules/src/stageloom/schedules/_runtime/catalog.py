@@ -17,6 +17,7 @@ from stageloom.core import Backend, UsageError
 from stageloom.schedules._runtime import internals
 from stageloom.schedules._runtime.attributes import keep_attributes, keep_weights
 from stageloom.schedules._runtime.blocks import Block, LocalModel, WithLossParameters, derive_seed
+from stageloom.schedules._runtime.borrowing import Place
 from stageloom.schedules._runtime.materialize import Initializer, materialize
 from stageloom.schedules._runtime.mesh.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.mesh.tensor_plan import TensorPlan, TensorStyles
@@ -121,6 +122,18 @@ class Catalog:
                         name = self._names[-1][f"holders.{at}.{key}"]
                         found[name] = Slot(internals.buffer_slots(holder), key, is_saved=True, is_outside=True)
         return found
+
+    def buffer_places(self, stages: Sequence[int], model: LocalModel) -> Iterator[Place]:
+        """Those of every block's buffers, given each block's stage."""
+        for index, outline in enumerate(self._outlines):
+            is_local = index in model.blocks
+            block = model.blocks[index].module if is_local else outline
+            for own, buffer in block.named_buffers(remove_duplicate=False):
+                path, _, key = own.rpartition(".")
+                name = self._names[index].get(own, f"{index}.{own}")
+                yield Place(
+                    name, weakref.ref(block.get_submodule(path)), weakref.ref(buffer), key, stages[index], is_local
+                )
 
     @property
     def compute_dtypes(self) -> set[torch.dtype]:

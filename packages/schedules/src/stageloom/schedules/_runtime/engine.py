@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class _Report(NamedTuple):
     checksum: int
     buffers: Report
     unowned: list[Sample]
+    borrowed: set[str]
+    trains: bool = False
 
 
 class _Compiled(NamedTuple):
@@ -74,6 +76,8 @@ class Engine:
     spread: Spread | None = None
     _programs: dict[int, _Compiled] = field(default_factory=dict)
     unowned: Unowned = field(default_factory=Unowned)
+    #: How many of the pipeline's ranks had something to train in the latest step.
+    training_ranks: int = 0
 
     def __post_init__(self) -> None:
         # They decide the order of the messages, and ranks that were each given their own may differ on them.
@@ -101,7 +105,7 @@ class Engine:
             data, buffers = self._data_check(batches), BufferCheck(self.model.shared_buffers)
             stages = self._agree(shared, f"schedule {name}", batches, ledger, list(finished))
         tag = f"step {index} ({len(batches)} microbatches, schedule {name}, counts {ledger.totals}, scale {scale})"
-        gradients = self._gradients(stages, ledger)
+        gradients = self._gradients(stages, ledger, loss_fn)
         context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index), training=True)
         context.check = self._plan_check.before if self._plan_check else None
         stopwatch = Stopwatch(self.backend) if trace is not None else None
@@ -109,15 +113,19 @@ class Engine:
             with self.comm.guarded(f"step {index}"):
                 gradients.set_aside()
                 with self._working():
-                    self._execute(program, tag, context, finished, stopwatch)
+                    with self.model.borrowing.watching():
+                        self._execute(program, tag, context, finished, stopwatch)
                     gradients.adopt_inputs(self._public())
                     gradients.finish(self.comm)
                 self.comm.drain()
                 unowned = list(map(describe, self.trained_unowned())) if self.comm.ranks > 1 else []
                 spans = stopwatch and stopwatch.spans()
-                report = _Report(ledger.entries(), spans, data.checksum(), buffers.report(), unowned)
+                borrowed = self.model.borrowing.used
+                trains = bool(unowned) or any(parameter.requires_grad for parameter in self._public())
+                report = _Report(ledger.entries(), spans, data.checksum(), buffers.report(), unowned, borrowed, trains)
                 reports, entries = self._reports(f"the end of step {index}", tag, report, data)
             result, factor = ledger.settle(entries, training=True)
+            self.training_ranks = sum(each.trains for each in reports)
             self._finish_modules(index, context.step)
         except BaseException:
             gradients.roll_back()
@@ -145,17 +153,19 @@ class Engine:
         tag = f"an evaluation ({len(batches)} microbatches{', returning outputs' * keep})"
         size = _EVALUATION_ROUND * self.comm.ranks
         with self.comm.guarded("an evaluation"), self._working():
-            for start in range(0, len(batches), size):
-                if start:
-                    self.comm.gather(f"microbatch {start} of {tag}", None)
-                chosen = range(start, min(start + size, len(batches)))
-                self._execute(executor.compile_forward(self.planner.stages, chosen, self.comm.rank), tag, context, {})
-                self.comm.drain()
+            with self.model.borrowing.watching():
+                for start in range(0, len(batches), size):
+                    if start:
+                        self.comm.gather(f"microbatch {start} of {tag}", None)
+                    chosen = range(start, min(start + size, len(batches)))
+                    program = executor.compile_forward(self.planner.stages, chosen, self.comm.rank)
+                    self._execute(program, tag, context, {})
+                    self.comm.drain()
             packets = {
                 at: packet._replace(tensors=[t.cpu() for t in packet.tensors])
                 for at, packet in (context.outputs or {}).items()
             }
-            report = _Report(ledger.entries(), packets, data.checksum(), {}, [])
+            report = _Report(ledger.entries(), packets, data.checksum(), {}, [], self.model.borrowing.used)
             reports, entries = self._reports("the end of an evaluation", tag, report, data)
         result, _ = ledger.settle(entries, training=False)
         if not keep:
@@ -217,17 +227,18 @@ class Engine:
         reports = list(map(_Report._make, self.comm.gather(f"the end of {tag}", (twins[0][0], *report[1:]))))
         data.settle((each.checksum for each in reports), self.comm, PIPELINE)
         check_buffers([each.buffers for each in reports])
+        self.model.borrowing.settle({name for each in reports for name in each.borrowed}, self.comm)
         check_apart([each.unowned for each in reports])
         replicas = self.comm.gather(shared, [entry for each in reports for entry in each.entries], DATA)
         return reports, [entry for entries in replicas for entry in entries]
 
-    def _gradients(self, stages: list[int], ledger: Ledger) -> StepGradients:
+    def _gradients(self, stages: list[int], ledger: Ledger, loss_fn: LossFn) -> StepGradients:
         mode: dict[str, Any] = {"scales_at_end": ledger.scales_at_end, "unowned": self.unowned}
         if self.spread:
             # Replicas with unequal shares would start sums and messages in different orders, which a device that
             # runs their streams one at a time may not survive.
             mode["overlaps"] = ledger.is_even or self.spread.data.on_host(self.backend.device)
-            return MeshGradients(self.model, self.sink, self.spread, stages, **mode)
+            return MeshGradients(self.model, self.sink, self.spread, stages, loss_fn, **mode)
         return StepGradients(self.model, self.sink, **mode)
 
     def _working(self) -> AbstractContextManager[None]:
@@ -299,7 +310,11 @@ class Engine:
     ) -> None:
         stages = self.planner.stages
         runners = {
-            index: BlockStage([self.model.blocks[at] for at in range(start, stop)], context)
+            index: BlockStage(
+                [self.model.blocks[at] for at in range(start, stop)],
+                context,
+                partial(self.model.borrowing.enter, index),
+            )
             for index, (start, stop, rank) in enumerate(stages)
             if rank == self.comm.rank
         }

@@ -13,7 +13,7 @@ from torch import Tensor
 from stageloom.schedules._runtime import aliases
 from stageloom.schedules._runtime.microbatches import PLAIN, is_dense
 
-#: Each by the keys that lead to it, and after whatever holds it.
+#: Each by the keys that lead to it.
 Parts = dict[tuple[Any, ...], Any]
 
 
@@ -59,7 +59,8 @@ def shared(parts: Parts, output: Any, tensors: Sequence[Tensor]) -> Parts:
 def joined(microbatch: Any, parts: Parts) -> Any:
     """With these parts in place of its own. The caller's containers stay as they are."""
     for path, part in parts.items():
-        microbatch = _put(microbatch, path, part)
+        if not any(path[:depth] in parts for depth in range(len(path))):  # What holds it may have been written to.
+            microbatch = _put(microbatch, path, part)
     return microbatch
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, Function
 from torch.autograd.graph import GradientEdge, _engine_run_backward
+from torch.nn.utils import clip_grad
 from torch.utils.checkpoint import CheckpointFunction
 
 #: Inside it, operations on a tensor subclass skip its `__torch_function__`.
@@ -117,6 +119,25 @@ def library_of(group: Any, device: torch.device) -> Any:
 def own_initializer(module: nn.Module) -> Callable[[], object] | None:
     """`reset_parameters`, which `nn.MultiheadAttention` spells with an underscore."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+class ClipCall(NamedTuple):
+    parameters: list[Tensor]
+    max_norm: float
+    #: Whether they were passed as `module.parameters()`.
+    of_a_module: bool
+
+
+def clip_call(frame: FrameType | None) -> ClipCall | None:
+    """The call of torch's `clip_grad_norm_` for which this frame is taking the norm, if it is."""
+    while frame and frame.f_globals is vars(clip_grad) and frame.f_code.co_name != "_clip_grads_with_norm_":
+        if frame.f_code.co_name == "clip_grad_norm_" and frame.f_back:
+            own, wrapper = frame.f_locals, frame.f_back.f_locals
+            given = wrapper["args"][0] if wrapper["args"] else wrapper["kwargs"]["parameters"]
+            of_a_module = getattr(given, "gi_code", None) is nn.Module.parameters.__code__
+            return ClipCall(own["parameters"], float(own["max_norm"]), of_a_module)
+        frame = frame.f_back
+    return None
 
 
 def take_hooks(tensor: Tensor) -> tuple[Any, Any]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from itertools import chain
 
 from torch import nn
 
 from stageloom.schedules._runtime import internals
+from stageloom.schedules._runtime.marks import marking
 
 
 class Outside:
@@ -16,6 +19,9 @@ class Outside:
     def __init__(self, whole: nn.Module, blocks: Iterable[nn.Module]) -> None:
         together = nn.ModuleList(blocks)
         inside, self._held = set(map(id, together.modules())), set(map(id, together.buffers()))
+        held = self._held | set(map(id, together.parameters()))
+        tensors = chain(whole.named_parameters(), whole.named_buffers())
+        self._unfilled = [(name, tensor) for name, tensor in tensors if tensor.is_meta and id(tensor) not in held]
         # Weakly, since those around the blocks hold the other ranks' too.
         self._around: list[weakref.ref[nn.Module]] = []
         self._beside: list[weakref.ref[nn.Module]] = []
@@ -39,6 +45,10 @@ class Outside:
             if is_free and any(internals.is_saved_buffer(module, name) for name in buffers):
                 holders.append(internals.with_buffers_of(module))
         return holders
+
+    def refusing_unfilled(self) -> AbstractContextManager[None]:
+        """Nothing gives values to a meta tensor outside the blocks. That is no fault until it is used."""
+        return marking(((name, tensor) for name, tensor in self._unfilled if tensor.is_meta), set())
 
     def train(self, mode: bool) -> None:
         for module in _living(self._around):

@@ -6,7 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
@@ -21,6 +21,7 @@ from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.sizes import parse_bytes
 from stageloom.schedules._runtime import measure
 from stageloom.schedules._runtime.catalog import BlockSource, Catalog
+from stageloom.schedules._runtime.clipping import ClipGuard
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
 from stageloom.schedules._runtime.context import LossFn
 from stageloom.schedules._runtime.deferral import Products
@@ -129,7 +130,8 @@ class Pipeline:
             products = Products(backend.kernels(self._kernels), DotGrad() if spread else sink, backend.device)
             if sample is not None:
                 hooks = spread.hooks if spread else None
-                own = measure.measure(catalog, backend, products.kernels, sample, loss_fn, hooks)
+                with self._outside.refusing_unfilled():
+                    own = measure.measure(catalog, backend, products.kernels, sample, loss_fn, hooks)
                 costs = with_message_costs(measure.average(comm.gather_all("measuring", own)), comm, backend)
             if spread:
                 costs = comm.gather_all("the costs", costs if grid.own == grid.everyone[0] else None)[0]
@@ -148,6 +150,7 @@ class Pipeline:
             self._retry = Retry(group, comm, catalog, planner.stages) if retries else None
         self._engine = Engine(backend, comm, planner, self._model, products, sink, reduction, seed, spread)
         self._parameters = spread.public if spread else self._model.parameters
+        self._clip_guard = ClipGuard(self._model, self._parameters)
         self._on_step = on_step
         #: How many steps have run. Random draws depend on it, so set it when resuming.
         self.step_index = 0
@@ -172,7 +175,7 @@ class Pipeline:
         while True:
             microbatches = self._retry.begin(self._engine, microbatches) if self._retry else microbatches
             try:
-                with self._unlocked():
+                with self._running():
                     result = self._engine.step(self.step_index, microbatches, loss_fn, count_fn, loss_scale, trace)
                 break
             except Exception as error:
@@ -181,6 +184,8 @@ class Pipeline:
                 self._engine, self._close = engine, weakref.finalize(self, engine.comm.close)
         if self._retry:
             self._retry.end()
+        if self._engine.training_ranks > 1:
+            self._clip_guard.arm()
         self.step_index += 1
         if self._on_step:
             self._on_step(result)
@@ -191,7 +196,7 @@ class Pipeline:
     ) -> StepResult:
         """Run forwards only, without gradients. Call `eval()` first to turn dropout off."""
         self._reclaim()
-        with self._unlocked():
+        with self._running():
             return self._engine.evaluate(self.step_index, microbatches, loss_fn, return_outputs)
 
     def _reclaim(self) -> None:
@@ -199,13 +204,20 @@ class Pipeline:
             with self._engine.comm.guarded("taking the weights back from another Pipeline"):
                 self._placement.reclaim(self._engine.comm)
 
-    def _unlocked(self) -> AbstractContextManager[None]:
-        return self._engine.spread.unlocked() if self._engine.spread else nullcontext()
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        spread = self._engine.spread
+        with (
+            self._clip_guard.lifted(),
+            self._outside.refusing_unfilled(),
+            spread.unlocked() if spread else nullcontext(),
+        ):
+            yield
 
     def grad_norm(self) -> float:
         """The 2-norm of the whole model's gradient. Every rank must call it."""
         sink, comm = self._engine.sink, self._engine.comm
-        with comm.guarded("grad_norm"):
+        with comm.guarded("grad_norm"), self._clip_guard.lifted():
             unowned = {f"unowned {comm.rank} {at}": each for at, each in enumerate(self._unowned_gradients())}
             if spread := self._engine.spread:
                 return mesh_norm(spread, sink, comm, unowned)
@@ -226,11 +238,12 @@ class Pipeline:
         """
         if not max_norm > 0:
             raise UsageError(f"max_norm must be positive, not {max_norm!r}")
-        norm = self.grad_norm()
-        if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
-            for gradient in (*map(self._engine.sink.get, self.parameters()), *self._unowned_gradients()):
-                if gradient is not None:
-                    local(gradient).mul_(factor)
+        with self._clip_guard.lifted():
+            norm = self.grad_norm()
+            if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
+                for gradient in (*map(self._engine.sink.get, self.parameters()), *self._unowned_gradients()):
+                    if gradient is not None:
+                        local(gradient).mul_(factor)
         return norm
 
     def zero_grad(self) -> None:

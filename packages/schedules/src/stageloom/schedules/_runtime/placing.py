@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 
 from stageloom.schedules._plan.schedule import Stage
 from stageloom.schedules._runtime.blocks import LocalModel
+from stageloom.schedules._runtime.borrowing import Borrowing
 from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.catalog import Catalog
 from stageloom.schedules._runtime.comm.communicator import Communicator
@@ -24,6 +25,7 @@ def place_blocks(
     model = catalog.build(ranks, comm.rank, seed, spread.shrink if spread else None)
     stages = [index for index, stage in enumerate(planner.stages) for _ in range(stage.start, stage.stop)]
     model.shared_buffers = catalog.shared_buffers(stages, model)
+    model.borrowing = Borrowing(catalog.buffer_places(stages, model) if len(planner.stages) > 1 else ())
     connect_stages(planner.stages, holders, comm)
     for name, (first, *others) in model.ties.items():
         values = model.parameters[name].detach()

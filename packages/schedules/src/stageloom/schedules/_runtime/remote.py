@@ -14,14 +14,10 @@ from torch import Tensor, nn
 from stageloom.core import UsageError
 from stageloom.schedules._runtime import internals
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.marks import needs_values, operands
 from stageloom.schedules._runtime.state import assemble, pieces_of
 
 _NAME = "_remote_name"
-_WITHOUT_VALUES = {
-    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "is_contiguous", "get_device"),
-    *("is_floating_point", "is_complex", "is_inference", "data_ptr", "untyped_storage", "__len__", "__hash__"),
-    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "__set__", "__delete__"),
-}
 _living: weakref.WeakSet[Placement] = weakref.WeakSet()
 
 
@@ -35,13 +31,9 @@ class RemoteParameter(nn.Parameter):
             if name == "copy_" and type(args[0]) is cls and type(args[1]) is not cls:
                 _allocate(args[0])
                 return func(*args, **kwargs)
-            if name in _WITHOUT_VALUES:
+            if not needs_values(func, args):
                 return func(*args, **kwargs)
-            if name == "__get__" and (not isinstance(found := func(*args), Tensor) or found is args[0].grad):
-                return found
-        items = (*args, *kwargs.values())
-        flat = (each for item in items for each in (item if isinstance(item, list | tuple) else (item,)))
-        raise remote_error(next((vars(each)[_NAME] for each in flat if type(each) is cls), "a parameter"))
+        raise remote_error(next((vars(each)[_NAME] for each in operands(cls, args, kwargs)), "a parameter"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with internals.plain_tensors():

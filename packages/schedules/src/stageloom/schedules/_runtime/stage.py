@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Protocol
@@ -64,8 +64,9 @@ class _Dropped:
 class BlockStage:
     """A run of the user's blocks. `loss_fn` counts as part of the model's last block."""
 
-    def __init__(self, blocks: Sequence[Block], context: StepContext) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: Sequence[Block], context: StepContext, enter: Callable[[], None] = lambda: None) -> None:
+        """`enter` is called before each operation."""
+        self._blocks, self._enter = blocks, enter
         self._context = context
         self._parameters = [parameter for block in blocks for parameter in block.parameters]
         self._without_gradient: list[Tensor] = [p for p in self._parameters if p.requires_grad and p.grad is None]
@@ -81,6 +82,7 @@ class BlockStage:
         self._diverged: dict[int, Tensor] = {}
 
     def forward(self, microbatch: int, packet: Packet | None, dropped: int, *, defer: bool) -> Packet | None:
+        self._enter()
         inputs = packet.tensors if packet else self._context.microbatch_tensors(microbatch)
         self._watched[microbatch] = watched = defer or count_rows(inputs) >= self._enough_rows
         self._context.products.watch(watched)
@@ -111,6 +113,7 @@ class BlockStage:
                 self._context.gradients.blocks_done(block.index for block in self._blocks if block.index >= first)
 
     def recompute(self, microbatch: int) -> None:
+        self._enter()
         self._context.products.watch(self._watched[microbatch])
         parts = self._waiting[microbatch]
         dropped = [part for part in parts if isinstance(part, _Dropped)]
@@ -118,6 +121,7 @@ class BlockStage:
             parts[: len(dropped)] = [self._rebuild(dropped, microbatch)]
 
     def backward(self, microbatch: int, gradient: Packet | None) -> Packet:
+        self._enter()
         context = self._context
         gradients: list[Tensor | None] = []
         if gradient is not None:
@@ -151,6 +155,7 @@ class BlockStage:
         return boundary.pack_gradients(gradients, context.ledger.main_counts.get(microbatch))
 
     def weight_gradients(self, microbatch: int) -> None:
+        self._enter()
         products = self._deferred.pop(microbatch)
         products.reverse()
         with torch.no_grad(), self._context.without_autocast():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import combinations
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from stageloom.core import UsageError
 from stageloom.schedules._runtime import internals, structure
 from stageloom.schedules._runtime.microbatches import Sample
+from stageloom.schedules._runtime.routes import find_routes
 
 #: A search for optimizers goes through every object of the process.
 _FIRST_SEARCHES, _MOST_SEARCHES = 3, 32
@@ -29,9 +30,11 @@ class Mark(NamedTuple):
     sample: Sample
     #: How many with the same values come before it in its optimizer. Weights of tasks all start alike.
     twin: int
+    #: If those two fit another tensor as well, how `loss_fn` or a block reaches this one. None if that is unknown.
+    route: str | None
 
 
-#: One replica's tensors in the order of their first use, each with its gradient of this step.
+#: One replica's tensors, each with its gradient of this step.
 Shares = list[tuple[Mark, Tensor | None]]
 
 
@@ -78,6 +81,8 @@ class Unowned:
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._searches, self._searched_at = 0, (0, 0)
+        self._routes: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self._routed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def add(self, tensor: Tensor) -> None:
         self._tensors[id(tensor)] = tensor
@@ -101,21 +106,34 @@ class Unowned:
                     if id(tensor) in held and (uses > 1 or not held.isdisjoint(own)):
                         self.add(tensor)
 
-    def marks(self, tensors: Sequence[Tensor], parameters: Iterable[Tensor]) -> list[Mark]:
+    def marks(self, tensors: Sequence[Tensor], parameters: Iterable[Tensor], roots: Mapping[str, Any]) -> list[Mark]:
+        """`roots` are the code that uses the tensors, by names that all replicas give it."""
         if not tensors:
             return []
-        samples, twins = {id(tensor): describe(tensor) for tensor in tensors}, dict[int, int]()
-        own, shapes = set(map(id, parameters)), {tensor.shape for tensor in tensors}
-        for updated in self._updated():
-            if samples.keys().isdisjoint(map(id, updated)):
-                continue
+        if any(id(tensor) not in self._routed for tensor in tensors):
+            self._routes = WeakValueDictionary(find_routes(roots))
+            self._routed = WeakValueDictionary({id(tensor): tensor for tensor in tensors})
+        own, shapes, optimizers = set(map(id, parameters)), {tensor.shape for tensor in tensors}, self._updated()
+        # Another replica may have used one that this one has not.
+        samples = {id(tensor): describe(tensor) for tensor in tensors}
+        for each in chain(self._routes.values(), *optimizers):
+            is_rival = id(each) not in own and type(each) in (Tensor, nn.Parameter) and each.shape in shapes
+            if is_rival and id(each) not in samples and not each.is_meta:
+                samples[id(each)] = describe(each)
+        twins = dict.fromkeys(samples, 0)
+        for updated in optimizers:
             counts = Counter[Sample]()
-            for each in updated:
-                if id(each) not in own and type(each) in (Tensor, nn.Parameter) and each.shape in shapes:
-                    sample = samples.get(id(each)) or describe(each)
-                    twins[id(each)] = max(twins.get(id(each), 0), counts[sample])
-                    counts[sample] += 1
-        return [Mark(sample, twins.get(key, 0)) for key, sample in samples.items()]
+            for key in filter(samples.__contains__, map(id, updated)):
+                twins[key] = max(twins[key], counts[samples[key]])
+                counts[samples[key]] += 1
+        routes = {id(tensor): route for route, tensor in self._routes.items()}
+        alike = Counter((samples[key], twins[key]) for key in samples)
+        lost = Counter((samples[key], twins[key]) for key in samples if key not in routes)
+        marks = []
+        for key in map(id, tensors):
+            kind = samples[key], twins[key]
+            marks.append(Mark(*kind, "" if alike[kind] == 1 else routes.get(key, "" if lost[kind] == 1 else None)))
+        return marks
 
     def _updated(self) -> list[list[Tensor]]:
         """The tensors of each optimizer. When one has gone, or a tensor has come, there may be a new one."""
@@ -139,25 +157,26 @@ def describe(tensor: Tensor) -> Sample:
 
 def sum_shares(replicas: Sequence[Shares]) -> list[dict[int, Tensor]]:
     """For each replica, the sums by the places of its tensors."""
-    places = [_places(shares) for shares in replicas]
-    sums: dict[tuple[Mark, int], Tensor] = {}
-    for shares, keys in zip(replicas, places, strict=True):
-        for key, (_, gradient) in zip(keys, shares, strict=True):
-            if gradient is not None:
-                sums[key] = sums[key] + gradient if key in sums else gradient
-    for replica, keys in enumerate(places):
-        if missing := [mark.sample for mark, _ in sums.keys() - set(keys)]:
+    if len(replicas) == 1:
+        return [{at: gradient for at, (_, gradient) in enumerate(replicas[0]) if gradient is not None}]
+    sums: dict[Mark, Tensor] = {}
+    for mark, gradient in chain(*replicas):
+        if gradient is None:
+            continue
+        if mark.route is None:
             raise UsageError(
-                f"a replica trains a tensor of shape {missing[0].shape} that no block holds, and replica {replica} "
-                f"has used none with the same values and place in the optimizer, "
+                f"several equal tensors of shape {mark.sample.shape} need a gradient and no block holds them, so the "
+                f"replicas cannot tell which is which. Put them in one optimizer, or name each. {_NAME_IT}"
+            )
+        sums[mark] = sums[mark] + gradient if mark in sums else gradient
+    for replica, shares in enumerate(replicas):
+        if missing := sums.keys() - {mark for mark, _ in shares}:
+            raise UsageError(
+                f"a replica trains a tensor of shape {missing.pop().sample.shape} that no block holds, and replica "
+                f"{replica} has used none with the same values and place in the program, "
                 f"so the gradient cannot be summed. {_NAME_IT}"
             )
-    return [{at: sums[key] for at, key in enumerate(keys) if key in sums} for keys in places]
-
-
-def _places(shares: Shares) -> list[tuple[Mark, int]]:
-    marks = [mark for mark, _ in shares]
-    return [(mark, marks[:at].count(mark)) for at, mark in enumerate(marks)]
+    return [{at: sums[mark] for at, (mark, _) in enumerate(shares) if mark in sums} for shares in replicas]
 
 
 def check_apart(ranks: Sequence[Sequence[Sample]]) -> None:

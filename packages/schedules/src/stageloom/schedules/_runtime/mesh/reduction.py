@@ -35,6 +35,7 @@ class MeshGradients(StepGradients):
         sink: GradientSink,
         spread: Spread,
         stages: Sequence[int],
+        loss_fn: object,
         *,
         scales_at_end: bool,
         overlaps: bool,
@@ -43,6 +44,7 @@ class MeshGradients(StepGradients):
         """`stages` is the order in which every replica reduces this rank's stages. With `overlaps`, it starts early."""
         super().__init__(model, DotGrad(), scales_at_end=scales_at_end, unowned=unowned)
         self._spread, self._public_sink = spread, sink
+        self._roots = {"loss_fn": loss_fn, **{f"block {index}": block.own for index, block in model.blocks.items()}}
         buckets = [bucket for stage in stages for bucket in spread.buckets.get(stage, ())]
         self._waiting: deque[Bucket] = deque(buckets if spread.data.size > 1 else ())
         self._started: list[Bucket] = []
@@ -103,7 +105,8 @@ class MeshGradients(StepGradients):
             self._sums |= bucket.finish_reduce()
         unused = {name for name, weight in weights.items() if weight.working.requires_grad} - self._present
         unowned, reached = list(self._unowned), set(map(id, self.found()))
-        marked = zip(self._unowned.marks(unowned, (weight.public for weight in weights.values())), unowned, strict=True)
+        named = (form for weight in weights.values() for form in (weight.public, weight.working, weight.original))
+        marked = zip(self._unowned.marks(unowned, named, self._roots), unowned, strict=True)
         shares: Shares = [(mark, on_host(each.grad if id(each) in reached else None)) for mark, each in marked]
         for axis in (TENSOR, DATA):
             theirs, everyones = zip(*comm.gather("the unused and unowned tensors", (unused, shares), axis), strict=True)
