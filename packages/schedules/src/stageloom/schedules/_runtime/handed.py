@@ -27,23 +27,23 @@ class Handed(NamedTuple):
 def parts_of(whole: Any) -> Parts:
     """All that can be written to."""
     found: Parts = {}
-
-    def visit(value: Any, path: tuple[Any, ...], around: tuple[int, ...]) -> None:
-        found[path] = value
-        if isinstance(value, Tensor) or id(value) in around:
-            return
-        # No deeper into any other object, since it may be as large as a tokenizer.
-        is_open = not path or isinstance(value, Mapping | list | tuple | SimpleNamespace) or _is_record(value)
-        for key, item in _members(value).items():
-            if type(item) in PLAIN:
-                continue
-            if is_open:
-                visit(item, (*path, key), (*around, id(value)))
-            else:
-                found[(*path, key)] = item
-
-    visit(whole, (), ())
+    _collect(whole, (), (), found)
     return found
+
+
+def _collect(value: Any, path: tuple[Any, ...], around: tuple[int, ...], found: Parts) -> None:
+    found[path] = value
+    if isinstance(value, Tensor) or id(value) in around:
+        return
+    # No deeper into any other object, since it may be as large as a tokenizer.
+    is_open = not path or isinstance(value, Mapping | list | tuple | SimpleNamespace) or _is_record(value)
+    for key, item in _members(value).items():
+        if type(item) in PLAIN:
+            continue
+        if is_open:
+            _collect(item, (*path, key), (*around, id(value)), found)
+        else:
+            found[(*path, key)] = item
 
 
 def shared(parts: Parts, output: Any, tensors: Sequence[Tensor]) -> Parts:
