@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
 def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Slot, ...] | None]:
     """The tensors that travel, and how to get the given ones back. No slots means that nothing overlaps."""
-    groups = list(_overlapping(tensors)) if len(tensors) > 1 else []
+    groups = list(overlapping(tensors)) if len(tensors) > 1 else []
     if not groups:
         return tensors, None
     carriers: list[Tensor] = []
@@ -40,7 +40,9 @@ def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Slot, ...] | None]
         first, size = start // root.element_size(), (stop - start) // root.element_size()
         for index, tensor in zip(group, members, strict=True):
             view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - first
-            slots[index] = Slot(len(carriers), view, detached=not tensor.requires_grad)
+            # Views of one untracked tensor stay joined, since a write may yet give them all a gradient.
+            is_apart = root.requires_grad or internals.base(tensor) is not internals.base(root)
+            slots[index] = Slot(len(carriers), view, detached=is_apart and not tensor.requires_grad)
         carriers.append(root.as_strided((size,), (1,), first))
     for index, tensor in enumerate(tensors):
         if index not in slots:
@@ -68,7 +70,8 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return first * tensor.element_size(), (last + 1) * tensor.element_size()
 
 
-def _overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The indices of each group that shares memory."""
     by_storage = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if tensor.numel():
