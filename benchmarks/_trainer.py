@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stageloom.core import get_backend
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.step import TrainStep

@@ -24,8 +24,8 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401 (imported once, before the forks)
 
 from stageloom.trainer._data.config import DataConfig
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.parts import load_tokenizer, prepare_tokens
-from stageloom.trainer._train.schema import Config
 
 PARAGRAPHS = [each for topic in topics.values() for each in topic.split("\n\n") if each.strip()]
 CHATML = (

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from stageloom.trainer._data.stores.store import ANSWER
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.parts import prepare_tokens
 from stageloom.trainer.latents import LatentModel
 

@@ -128,8 +128,8 @@ def config_promises():
 
     from stageloom.trainer._config.checks import choose
     from stageloom.trainer._config.load import key_types
-    from stageloom.trainer._train.load import load_config
-    from stageloom.trainer._train.schema import Config
+    from stageloom.trainer._train.configs.load import load_config
+    from stageloom.trainer._train.configs.schema import Config
 
     defaults = OmegaConf.to_container(OmegaConf.structured(Config))
     for key in key_types(Config):

@@ -151,7 +151,7 @@ class Plain:
 def by_hand(folder):
     from transformers import AutoModelForCausalLM
 
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.trainer import prepare_job
 
     job, host = prepare_job(load_config(folder / "all.yaml", [])), torch.device("cpu")

@@ -84,7 +84,7 @@ def measure_less():
 def run_cases(work, config, cases):
     from stageloom.trainer._log import show_log
     from stageloom.trainer._train.check import check_rank
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.loop import train_rank
     from stageloom.trainer._train.trainer import prepare_job
 

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 
 from stageloom.trainer._data.config import DataConfig
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.parts import prepare_tokens
-from stageloom.trainer._train.schema import Config
 
 HOST = torch.device("cpu")
 CHATML = (

@@ -10,7 +10,7 @@ from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._precision.build import cast_model
 from stageloom.trainer._train import parts
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.schema import Config
 
 VOCABULARY = 600  # Two slices of the head.
 SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "max_position_embeddings": 64}

@@ -19,8 +19,8 @@ from stageloom.trainer._checkpoint.chunks import Chunk
 from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.parts import write_part
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.identity import changed_settings, config_record
-from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.recovery import buffer as slot
 from stageloom.trainer._train.recovery.flush import flush_snapshots

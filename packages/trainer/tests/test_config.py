@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 from packages.core.tests.fuzzing import fuzz, mutate_text
 from stageloom.core import UsageError
 from stageloom.trainer._config.load import key_types
-from stageloom.trainer._train.load import config_text, load_config
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.load import config_text, load_config
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.trainer import prepare_job
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from packages.trainer.tests.data_samples import chat, jsonl, prepared, seen
 from stageloom.trainer._cli import main
-from stageloom.trainer._data.stores import tokenising
+from stageloom.trainer._data import tokenising
 
 
 @pytest.fixture

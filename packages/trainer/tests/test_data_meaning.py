@@ -244,15 +244,14 @@ def test_the_default_length_holds_the_records_up_to_the_context(tmp_path, words,
     if context:
         model_samples.pretrained("llama", tmp_path / "base", max_position_embeddings=context)
         config.model.name, config.data.tokenizer = str(tmp_path / "base"), "bytes"
-    (text,) = stored(prepare_tokens(config))
-    assert (config.data.sequence_length, text.endswith("<|end|>")) == (length, not context)
+    (text,) = stored(data := prepare_tokens(config))
+    assert (data.length, text.endswith("<|end|>")) == (length, not context)
 
 
 @pytest.mark.parametrize(("kind", "length"), [("sft", 400), ("pretrain", 128)])
 def test_the_default_length_holds_records_of_text_unless_they_are_pretrained_on(tmp_path, kind, length):
     config = configured(jsonl(tmp_path, [{"text": "a" * 400}]), kind, length=None)
-    prepare_tokens(config)
-    assert config.data.sequence_length == length
+    assert prepare_tokens(config).length == length
 
 
 def test_a_byte_order_mark_is_a_character_unless_it_opens_a_line(tmp_path):

@@ -17,8 +17,8 @@ from stageloom.core import UsageError
 from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._model import weights as checkpoint
 from stageloom.trainer._train.check import check_rank
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.job import read_job
-from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._workflows.export import export
 

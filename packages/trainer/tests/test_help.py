@@ -13,7 +13,7 @@ from stageloom.schedules import KINDS, RECOMPUTE_MODES
 from stageloom.trainer._cli import build_app
 from stageloom.trainer._commands import _options
 from stageloom.trainer._commands._arguments import file_and_settings
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 

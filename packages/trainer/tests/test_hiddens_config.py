@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stageloom.core import UsageError
-from stageloom.trainer._train.load import config_text, load_config
+from stageloom.trainer._train.configs.load import config_text, load_config
 from stageloom.trainer._train.parts import prepare_tokens
 from stageloom.trainer._train.trainer import prepare_job
 

@@ -14,7 +14,7 @@ from stageloom.schedules._internal import derive_seed
 from stageloom.trainer._model import drawing
 from stageloom.trainer._train.auto.estimate import estimate_job
 from stageloom.trainer._train.auto.machine import Machine
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline import build
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.trainer import prepare_job

@@ -14,7 +14,7 @@ from stageloom.core._internal import cgroups
 from stageloom.profiler import Layout, estimate_profile, price, read_plan, write_plan
 from stageloom.schedules import DoesNotFit
 from stageloom.schedules._internal import usable_memory
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline.predict import predict
 from stageloom.trainer._train.trainer import prepare_job
 

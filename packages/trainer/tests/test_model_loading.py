@@ -14,7 +14,7 @@ from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.precision import Policy
 from stageloom.schedules import measure_costs
-from stageloom.trainer._model import hub
+from stageloom.trainer import _hub as hub
 from stageloom.trainer._model.weights import WeightFiles
 
 NORM = "model.layers.1.input_layernorm.weight"

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, silu
 from packages.trainer.tests import model_samples as samples
 from stageloom.precision import Policy
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.trainer import prepare_job

@@ -18,7 +18,7 @@ from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._mup.scaling import scaling_record
 from stageloom.trainer._train.check import check_rank
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.step import optimizer_for

@@ -45,8 +45,8 @@ def test_they_resume_in_any_layout_with_all_their_state(on_ranks, tmp_path):
     cases = stopped_and_resumed("same", [*ODD, "optimizer.args.rows=true", f"objective.kind={PARTS}:Annealed"], [])
     cases |= stopped_and_resumed("sharded", ODD, SHARDED)
     cases |= stopped_and_resumed("tensor", ["optimizer.name=torch.optim:SGD", "optimizer.args.momentum=0.9"], TENSOR)
-    cases["refused rows"] = [*OWN, *ODD, "optimizer.args.rows=true", *TENSOR]
     cases["refused class"] = [*OWN, "run.dir=sharded", "train.steps=9"]
+    cases["refused rows"] = [*OWN, *ODD, "optimizer.args.rows=true", *TENSOR]
     runs = on_ranks("train", 2, cases)
 
     assert [line["step"] for line in runs["same stopped"].metrics if "held_out_loss" in line] == [2, 3]
@@ -145,4 +145,4 @@ class Lossless(Objective):
 )
 def test_a_wrong_part_is_named_before_any_rank_starts(config_file, parts, message):
     with pytest.raises(UsageError, match=message):
-        Trainer(load_config(config_file, ["optimizer.lr=null"]), **parts).fit()
+        Trainer(load_config(config_file, ["optimizer.lr=null", "pipeline.schedule=1f1b"]), **parts).fit()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from stageloom.core import UsageError
 from stageloom.profiler import Repeats, find_plans, read_plan, write_plan
 from stageloom.trainer._export.saved import SavedWeights
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.trainer import prepare_job
 
 from .model_samples import FAMILIES, pretrained

@@ -16,8 +16,8 @@ from packages.core.tests.fuzzing import fuzz, mutate_json, mutate_text
 from stageloom.core import UsageError
 from stageloom.profiler import Layout, price, read_plan, read_profile, write_profile
 from stageloom.trainer._cli import main
-from stageloom.trainer._train.load import load_config
-from stageloom.trainer._train.pipeline.config import ParallelConfig
+from stageloom.trainer._train.configs.load import load_config
+from stageloom.trainer._train.configs.parallel import ParallelConfig
 from stageloom.trainer._train.pipeline.predict import predict
 from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.report.pages import run_page

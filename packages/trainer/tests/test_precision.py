@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from stageloom.core import UsageError
 from stageloom.trainer._model.operators import use_backend_operators
-from stageloom.trainer._train.load import config_text, load_config
+from stageloom.trainer._train.configs.load import config_text, load_config
 
 OVERFLOW = """
     import os

@@ -6,7 +6,7 @@ import pytest
 
 from stageloom.profiler import Layout, Repeats, find_plans, price, read_plan, read_profile, write_plan
 from stageloom.schedules import read_schedule
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.measure import profile_model
 from stageloom.trainer._train.trainer import prepare_job

@@ -9,10 +9,10 @@ from huggingface_hub import constants, errors
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.data_samples import saved_tokenizer
 from stageloom.core import UsageError
-from stageloom.trainer._model import hub
+from stageloom.trainer import _hub as hub
 from stageloom.trainer._model.revisions import write_revisions
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.job import read_job
-from stageloom.trainer._train.load import load_config
 
 FIRST, SECOND = "a" * 40, "b" * 40
 

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.trainer import prepare_job
 
 FIGURES = ("loss", "grad_norm", "held_out_loss")

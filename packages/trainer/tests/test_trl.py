@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from packages.trainer.tests import model_samples as samples
-from stageloom.trainer._data.tokens.pretrained import bytes_for_transformers
+from stageloom.trainer._data.tokens.tokenizer import bytes_for_transformers
 
 pytestmark = pytest.mark.skipif(find_spec("trl") is None, reason="needs TRL: run `./dev trl`")
 

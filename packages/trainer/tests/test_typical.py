@@ -2,7 +2,7 @@ import json
 
 import torch
 
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.pipeline.typical import typical_examples
 from stageloom.trainer._train.trainer import prepare_job
 

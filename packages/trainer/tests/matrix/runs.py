@@ -72,7 +72,7 @@ def _elsewhere(row):
 
 
 def _job(name, row):
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.trainer import prepare_job
 
     return prepare_job(load_config(Path("empty.yaml"), [*settings(row), f"run.dir={name}"]))

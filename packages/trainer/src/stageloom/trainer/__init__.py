@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stageloom.trainer._objectives.objective import Objective
     from stageloom.trainer._train.callback import Callback, TrainerState
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.trainer import Trainer
 
 __all__ = ["Callback", "Objective", "Trainer", "TrainerState", "load_config"]
-_HOMES = {"Objective": "_objectives.objective", "Trainer": "_train.trainer", "load_config": "_train.load"}
+_HOMES = {"Objective": "_objectives.objective", "Trainer": "_train.trainer", "load_config": "_train.configs.load"}
 
 
 def __getattr__(name: str) -> Any:

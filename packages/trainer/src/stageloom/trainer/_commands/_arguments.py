@@ -58,7 +58,7 @@ def _refuse_if_key(name: str, options: set[str]) -> None:
 
     from stageloom.trainer._config.hints import nearest_key
     from stageloom.trainer._config.load import key_types
-    from stageloom.trainer._train.schema import Config
+    from stageloom.trainer._train.configs.schema import Config
 
     key = nearest_key(name[2:], key_types(Config))
     if key and "." in key and not get_close_matches(name, options, cutoff=0.85):

@@ -15,7 +15,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     Example:
       stageloom check examples/quickstart.yaml parallel.pipeline=4 pipeline.schedule=1f1b
     """
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.trainer import CommandTrainer
 
     if not CommandTrainer(load_config(*file_and_settings(config, overrides))).check():

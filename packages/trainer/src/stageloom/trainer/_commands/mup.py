@@ -174,8 +174,8 @@ def show(config: ConfigFile, overrides: Overrides = None) -> None:
     Example:
       stageloom mup show examples/mup.yaml model.hidden_size=1024 model.num_attention_heads=64
     """
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.job import read_job
-    from stageloom.trainer._train.load import load_config
 
     job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
     if job.config.mup.base_width is None:
@@ -197,8 +197,8 @@ def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> Job
         raise UsageError(f"--plot {plot} must end in {', '.join(_PLOTS)}")
 
     from stageloom.trainer._run.folder import check_writable
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.job import read_job
-    from stageloom.trainer._train.load import load_config
 
     job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:

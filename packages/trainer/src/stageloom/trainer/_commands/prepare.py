@@ -32,7 +32,7 @@ def prepare(
     from stageloom.trainer._data.preview import LEGEND, preview
     from stageloom.trainer._text import printable
     from stageloom.trainer._train import parts
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
 
     settings = load_config(*file_and_settings(config, overrides))
     prefix = megatron and check_prefix(megatron)

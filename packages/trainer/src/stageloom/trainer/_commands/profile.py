@@ -59,8 +59,9 @@ def profile(
       stageloom profile model.name=HuggingFaceTB/SmolLM2-135M --device a100 --dtype bf16 --out runs/smol
     """
     from stageloom.profiler import Repeats
+    from stageloom.trainer._workflows.profile.launching import measure
     from stageloom.trainer._workflows.profile.printing import say, show_profile
-    from stageloom.trainer._workflows.profile.request import ProfileRequest, measure, micro_batches
+    from stageloom.trainer._workflows.profile.request import ProfileRequest, micro_batches
 
     file, settings = file_and_settings(config, overrides)
     sizes = micro_batches(whole_numbers("--prof-mbs-list", prof_mbs_list), prof_mbs_limit)

@@ -26,7 +26,7 @@ def train(
       torchrun --standalone --nproc-per-node 2 -m stageloom.trainer train examples/dpo.yaml
     """
     from stageloom.trainer._config.trees import escaped
-    from stageloom.trainer._train.load import load_config
+    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.trainer import CommandTrainer
 
     file, settings = file_and_settings(config, overrides)

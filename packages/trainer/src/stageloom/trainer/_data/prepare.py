@@ -18,8 +18,8 @@ from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._data.stores.cache import Cache
 from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import BLOCK, Store
-from stageloom.trainer._data.stores.tokenising import StoreBuilder
-from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer, Tokenizer
+from stageloom.trainer._data.tokenising import StoreBuilder
+from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer, Tokenizer, bytes_for_transformers
 from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._text import read_text
 
@@ -153,7 +153,6 @@ def load_tokenizer(data: DataConfig, model: str | None, revision: str | None) ->
 
     from stageloom.trainer._data.tokens.pretrained import (
         PretrainedTokenizer,
-        bytes_for_transformers,
         open_pretrained,
         own_template,
     )

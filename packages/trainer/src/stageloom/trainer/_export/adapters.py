@@ -11,7 +11,7 @@ from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._export.saved import MANIFEST, SavedWeights
 from stageloom.trainer._export.shards import write_tensors
-from stageloom.trainer._model.hub import locate
+from stageloom.trainer._hub import locate
 from stageloom.trainer._model.keys import SCORE
 from stageloom.trainer._model.pretrained import open_checkpoint
 from stageloom.trainer._model.token_rows import ROWS

@@ -14,7 +14,7 @@ from torch import nn
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.manifest import DamagedError
 from stageloom.trainer._checkpoint.parts import checksum
-from stageloom.trainer._model.hub import read_json
+from stageloom.trainer._hub import read_json
 from stageloom.trainer._model.weights import DTYPES, WeightFiles, is_file_name, open_tensors
 from stageloom.trainer._run.folder import TOKENIZER
 

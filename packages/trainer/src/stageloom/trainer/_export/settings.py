@@ -8,7 +8,7 @@ import torch
 
 from stageloom.trainer._data.tokens.files import SETTINGS
 from stageloom.trainer._export.saved import SavedWeights
-from stageloom.trainer._model.hub import read_json, write_json
+from stageloom.trainer._hub import read_json, write_json
 
 
 def write_config(saved: SavedWeights, model: Any, changes: dict[str, Any], dtype: torch.dtype, folder: Path) -> None:

@@ -20,11 +20,11 @@ from stageloom.hiddens import HiddensModule, get_registered_hiddens
 from stageloom.trainer._config.checks import check_range, user_path
 from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._data.tokens.pretrained import PretrainedTokenizer, open_pretrained
+from stageloom.trainer._hub import first_line
 from stageloom.trainer._latent.data import UNLABELLED, PairMicrobatch, encode_texts, pair_microbatch
 from stageloom.trainer._latent.module import build_hiddens
 from stageloom.trainer._latent.stored import StoredLatentModel
 from stageloom.trainer._latent.t5 import HIDDENS, PROJECTION, add_projection, empty_t5
-from stageloom.trainer._model.hub import first_line
 
 _BATCH = 64
 _MOST = 1 << 20

@@ -13,13 +13,13 @@ from stageloom.trainer._data.base import Data
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._distributed.threads import one_thread
+from stageloom.trainer._hub import first_line, locate, read_json
 from stageloom.trainer._latent.config import HiddensConfig
 from stageloom.trainer._latent.data import pair_microbatch
 from stageloom.trainer._latent.model import LatentTransformer
 from stageloom.trainer._latent.module import blaming_the_config, build_hiddens
 from stageloom.trainer._latent.t5 import HEAD, SHARED, empty_t5, scratch_settings, stored_keys, t5_targets
 from stageloom.trainer._model.config import ModelConfig
-from stageloom.trainer._model.hub import first_line, locate, read_json
 from stageloom.trainer._model.model import Model, ModelSpec, Size
 from stageloom.trainer._model.pretrained import open_checkpoint
 from stageloom.trainer._model.sizes import resized_section, resized_settings

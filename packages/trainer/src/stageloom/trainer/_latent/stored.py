@@ -18,8 +18,8 @@ from stageloom.trainer._export.rounding import choose_dtype
 from stageloom.trainer._export.saved import SavedWeights
 from stageloom.trainer._export.shards import write_shards, write_tensors
 from stageloom.trainer._export.writers import ExportOptions, cast
+from stageloom.trainer._hub import read_json
 from stageloom.trainer._latent.t5 import HIDDENS, PROJECTION, empty_t5, stored_keys
-from stageloom.trainer._model.hub import read_json
 from stageloom.trainer._model.weights import WeightFiles, weight_files
 
 VERSION = 1

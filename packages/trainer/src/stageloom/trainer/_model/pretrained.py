@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.trainer._hub import first_line, locate, read_json
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.families import FAMILIES, check_supported
-from stageloom.trainer._model.hub import first_line, locate, read_json
 from stageloom.trainer._model.keys import find_parts
 from stageloom.trainer._model.rotary import context_of
 from stageloom.trainer._model.weights import INDEX, SINGLE, WeightFiles, weight_files

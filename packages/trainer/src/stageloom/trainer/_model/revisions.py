@@ -49,7 +49,7 @@ def _resolve(named: list[tuple[str, str | None, str, str | None]], run: Path) ->
     commits: Commits = {}
     for key, name, _, revision in named:
         if name and not exists(user_path(name)):
-            from stageloom.trainer._model.hub import locate  # The hub's client is slow to import.
+            from stageloom.trainer._hub import locate  # The hub's client is slow to import.
 
             at = _at(name, revision)
             commits[at] = commits.get(at) or _recorded(run).get(at) or locate(name, ["config.json"], revision, key).name
@@ -57,7 +57,7 @@ def _resolve(named: list[tuple[str, str | None, str, str | None]], run: Path) ->
 
 
 def _recorded(run: Path) -> Commits:
-    from stageloom.trainer._model.hub import read_json
+    from stageloom.trainer._hub import read_json
 
     path = run / REVISIONS
     match read_json(path, "the run's revisions") if exists(path) else {"version": VERSION, "commits": {}}:

@@ -15,7 +15,7 @@ from torch import Tensor
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import cache_folder
 from stageloom.trainer._data.stores.cache import Cache
-from stageloom.trainer._model.hub import first_line, read_json
+from stageloom.trainer._hub import first_line, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -14,9 +14,9 @@ from stageloom.trainer._checkpoint.chunks import Record
 from stageloom.trainer._config.load import values_of
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._mup.scaling import scaling_record
+from stageloom.trainer._train.configs.load import config_text
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.load import config_text
-from stageloom.trainer._train.schema import Config
 
 _ALWAYS_THE_SAME = ("run.seed", "objective.kind", "objective.mtp_depth", "hiddens.transform", "hiddens.enc_output_name")
 # The weights and the architecture are compared themselves, so a model's folder may move.

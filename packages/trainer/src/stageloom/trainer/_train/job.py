@@ -19,10 +19,10 @@ from stageloom.trainer._objectives.objective import Objective, RunContext
 from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._train import parts
 from stageloom.trainer._train.callback import Callback
-from stageloom.trainer._train.pipeline.config import ParallelConfig
-from stageloom.trainer._train.pipeline.layout_checks import check_layout
-from stageloom.trainer._train.pipeline.plan import PlanRequest, read_plan
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.parallel import ParallelConfig
+from stageloom.trainer._train.configs.schema import Config
+from stageloom.trainer._train.layout_checks import check_layout
+from stageloom.trainer._train.plan_request import PlanRequest, read_plan
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -23,9 +23,9 @@ from stageloom.trainer._train.callbacks.checkpointing import Checkpointing
 from stageloom.trainer._train.callbacks.display import Display
 from stageloom.trainer._train.callbacks.evaluation import Evaluation, write_sample
 from stageloom.trainer._train.callbacks.logger import RunLogger, store_plan, store_summary
+from stageloom.trainer._train.configs.load import config_text
 from stageloom.trainer._train.identity import result_changes
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.load import config_text
 from stageloom.trainer._train.metrics import json_figures
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import build_pipeline

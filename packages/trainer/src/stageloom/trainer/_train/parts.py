@@ -12,7 +12,7 @@ from stageloom.trainer._model.transformer_spec import describe_transformer
 from stageloom.trainer._objectives import build as objectives
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._train.callback import Callback
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._user_code import build_named, is_named
 
 

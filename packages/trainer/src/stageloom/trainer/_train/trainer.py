@@ -14,8 +14,8 @@ from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._optimizer.config import ADAMW_KEYS, OptimizerConfig
 from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, read_job
-from stageloom.trainer._train.schema import Config
 from stageloom.trainer._user_code import name_of
 
 if TYPE_CHECKING:

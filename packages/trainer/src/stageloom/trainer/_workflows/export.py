@@ -18,8 +18,8 @@ from stageloom.trainer._export.settings import copy_tokenizer
 from stageloom.trainer._export.writers import ExportOptions, write_own, write_transformer
 from stageloom.trainer._run.folder import CONFIG
 from stageloom.trainer._train import parts
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.job import read_job
-from stageloom.trainer._train.load import load_config
 
 
 class Exported(NamedTuple):

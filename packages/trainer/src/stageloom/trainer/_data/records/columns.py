@@ -8,9 +8,8 @@ from typing import Any
 
 from stageloom.trainer._data.config import DIRECTIONS, FIELDS
 from stageloom.trainer._data.records.messages import messages_of, said
-from stageloom.trainer._data.records.record import BadRecordError, shown
+from stageloom.trainer._data.records.record import BadRecordError, Message, shown
 from stageloom.trainer._data.records.values import holds_messages, is_missing, text_of
-from stageloom.trainer._data.tokens.tokenizer import Message
 
 _LAYOUTS_KEPT = 256
 

@@ -6,9 +6,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from stageloom.trainer._data.records.record import BadRecordError, shown
+from stageloom.trainer._data.records.record import BadRecordError, Message, shown
 from stageloom.trainer._data.records.values import CALLERS, ROLES, checked, list_of, text_of
-from stageloom.trainer._data.tokens.tokenizer import Message
 
 #: Our own keys, which no template sees: the content as `[text, is learnt]` pairs, and a role's name in the record.
 PARTS, OWN_ROLE = "\0parts", "\0role"

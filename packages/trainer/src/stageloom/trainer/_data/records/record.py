@@ -7,6 +7,7 @@ from typing import Any
 from stageloom.core import UsageError
 
 #: Room for a long book.
+Message = dict[str, Any]
 MAX_RECORD_CHARACTERS = 1 << 26
 
 

@@ -9,9 +9,8 @@ from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.records.columns import Fields, listed, spelled, unknown_columns
 from stageloom.trainer._data.records.directions import template_arguments
 from stageloom.trainer._data.records.messages import PARTS, messages_of, said, tools_of
-from stageloom.trainer._data.records.record import BadRecordError
+from stageloom.trainer._data.records.record import BadRecordError, Message
 from stageloom.trainer._data.records.values import holds_messages, list_of, text_of
-from stageloom.trainer._data.tokens.tokenizer import Message
 
 # For each task, the fields that decide a record's shape, in order of preference.
 _DECIDING = {"text": ("text",), "answers": ("messages", "completion", "chosen", "text")}

@@ -12,10 +12,10 @@ from os.path import commonprefix
 from typing import Any
 
 from stageloom.trainer._data.records.messages import OWN_ROLE, PARTS, REASONING, is_learnt, said
-from stageloom.trainer._data.records.record import BadRecordError
+from stageloom.trainer._data.records.record import BadRecordError, Message
 from stageloom.trainer._data.records.shapes import Dialogue
 from stageloom.trainer._data.records.values import MAX_MESSAGES
-from stageloom.trainer._data.tokens.tokenizer import Arguments, Message, Tokenizer
+from stageloom.trainer._data.tokens.tokenizer import Arguments, Tokenizer
 
 _MARKER = "\udbfe"
 # Plain letters, which stay the same in a message that the template writes as JSON.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._model.hub import locate, read_json, write_json
+from stageloom.trainer._hub import locate, read_json, write_json
 
 SETTINGS = "tokenizer_config.json"
 _SPECIALS, _TEMPLATE, _TEMPLATES = "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates"

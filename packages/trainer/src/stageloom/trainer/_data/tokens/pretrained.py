@@ -10,13 +10,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import tokenizers
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers import AutoConfig, AutoTokenizer
 
 from stageloom.core import UsageError
+from stageloom.trainer._data.records.record import Message
 from stageloom.trainer._data.tokens.files import read_tokenizer, tokenizer_folder, write_tokenizer
-from stageloom.trainer._data.tokens.tokenizer import BYTE_EOS, Arguments, ByteTokenizer, Message, Tokenizer
+from stageloom.trainer._data.tokens.tokenizer import Arguments, Tokenizer
 
 _MIXED_TEXT = "It's 12345 degrees, isn't it?\n\n    x = f(e, 10)  # \u4e16\u754c"
 _PROBE = "A probe"
@@ -118,15 +117,6 @@ def open_pretrained(name: str, key: str, revision: str | None = None) -> Any:
 def own_template(source: Any) -> str | None:
     template = source.chat_template
     return (template.get("default") if isinstance(template, dict) else template) or None
-
-
-def bytes_for_transformers() -> Any:
-    """The byte tokenizer's twin, with the same ids."""
-    names = {**bytes_to_unicode(), ByteTokenizer.eos_id: BYTE_EOS}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: byte for byte, name in names.items()}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=BYTE_EOS)
 
 
 def check_loads_beside(tokenizer: Tokenizer, model_type: str) -> None:

@@ -8,13 +8,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from stageloom.trainer._data.records.record import Message
+
 if TYPE_CHECKING:
     import jinja2
 
 #: Marks a place that no token may span. It is half a surrogate pair, which no valid text holds.
 BREAK = "\udbff"
 BYTE_EOS = "<|end|>"
-Message = dict[str, Any]
 #: What a chat template gets beside the messages, such as tools.
 Arguments = dict[str, Any]
 
@@ -145,8 +146,19 @@ class ByteTokenizer(Tokenizer):
         return self.name
 
     def save(self, folder: Path, *, pad_id: int | None = None) -> None:
-        from stageloom.trainer._data.tokens.pretrained import bytes_for_transformers
-
         tokenizer = bytes_for_transformers()
         tokenizer.chat_template = self.plain_template if self.plain_chat else None
         tokenizer.save_pretrained(folder)
+
+
+def bytes_for_transformers() -> Any:
+    """The byte tokenizer's twin, with the same ids."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    names = {**bytes_to_unicode(), ByteTokenizer.eos_id: BYTE_EOS}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: byte for byte, name in names.items()}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=BYTE_EOS)

@@ -8,7 +8,7 @@ from stageloom.core import UsageError
 from stageloom.profiler import read_plan
 from stageloom.trainer._precision.config import DTYPES
 from stageloom.trainer._run.folder import PREDICTION
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.schema import Config
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from stageloom.schedules import KINDS
 from stageloom.schedules._internal import Budget, format_bytes
 from stageloom.trainer._train.auto.estimate import estimate_job, real_blocks, sheet_for
 from stageloom.trainer._train.auto.machine import Machine
+from stageloom.trainer._train.configs.parallel import SIZES, ParallelConfig
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.config import SIZES, ParallelConfig
-from stageloom.trainer._train.pipeline.layout_checks import tensor_sizes
+from stageloom.trainer._train.layout_checks import tensor_sizes
 
 #: An estimate cannot tell apart layouts whose times are this close.
 _TIE = 1.05

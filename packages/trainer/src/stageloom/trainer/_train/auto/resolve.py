@@ -8,8 +8,8 @@ from stageloom.core import UsageError
 from stageloom.trainer._distributed import torchrun
 from stageloom.trainer._train.auto.earlier import EarlierRun, earlier_run
 from stageloom.trainer._train.auto.machine import Machine, describe_devices, of_ranks, this_host
+from stageloom.trainer._train.configs.parallel import SIZES, ParallelConfig
 from stageloom.trainer._train.job import Job, Reasons
-from stageloom.trainer._train.pipeline.config import SIZES, ParallelConfig
 
 
 def resolve(job: Job, smaller: Sequence[Job] = ()) -> Job:

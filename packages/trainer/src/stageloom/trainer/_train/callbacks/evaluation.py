@@ -14,7 +14,7 @@ from stageloom.trainer._model.model import Model, Sampler
 from stageloom.trainer._objectives.accumulator import MetricAccumulator
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._train.callback import Callback, TrainerState
-from stageloom.trainer._train.config import SampleConfig, TrainConfig
+from stageloom.trainer._train.configs.loop import SampleConfig, TrainConfig
 from stageloom.trainer._train.metrics import HELD_OUT, json_figures
 from stageloom.trainer._train.step import require_finite
 

@@ -14,7 +14,7 @@ from stageloom.trainer._log import log
 from stageloom.trainer._run import folder
 from stageloom.trainer._train.callback import Callback, TrainerState
 from stageloom.trainer._train.metrics import MetricsLog
-from stageloom.trainer._train.pipeline.plan import kernels_record
+from stageloom.trainer._train.plan_request import kernels_record
 from stageloom.trainer._train.summary import Summary
 
 

@@ -13,7 +13,7 @@ from stageloom.profiler import Profile, Repeats, profile_blocks
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.pipeline.layout_checks import tensor_sizes
+from stageloom.trainer._train.layout_checks import tensor_sizes
 
 #: For the start of a run.
 BRIEFLY = Repeats(tolerance=0.02, seconds=0.2)

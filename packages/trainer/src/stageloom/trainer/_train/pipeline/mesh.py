@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from stageloom.core import get_backend
-from stageloom.trainer._train.pipeline.config import ParallelConfig
+from stageloom.trainer._train.configs.parallel import ParallelConfig
 
 
 def build_mesh(config: ParallelConfig) -> DeviceMesh | None:

@@ -20,13 +20,13 @@ from stageloom.trainer._checkpoint.state import TrainingState
 from stageloom.trainer._distributed.collectives import all_agree, on_first_rank, wait_for_all
 from stageloom.trainer._launch.signals import DeferredStop
 from stageloom.trainer._log import log
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.recovery.buffer import Snapshot
 from stageloom.trainer._train.recovery.interval import SnapshotInterval
 from stageloom.trainer._train.recovery.resume import ResumePoint
 from stageloom.trainer._train.recovery.room import check_disk, claim_slots, describe_room
 from stageloom.trainer._train.recovery.saver import Saver, SaveStatus
-from stageloom.trainer._train.schema import Config
 
 #: How long a stop waits for a step to end. torchrun kills after 30 s, and the snapshot has still to reach the disk.
 _STOP_SECONDS = 15

@@ -18,11 +18,11 @@ from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._distributed.collectives import gather, on_all
 from stageloom.trainer._log import log
 from stageloom.trainer._run.folder import CONFIG, METRICS
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.metrics import logged_steps
 from stageloom.trainer._train.recovery.buffer import Snapshot
 from stageloom.trainer._train.recovery.flush import flush_snapshots
 from stageloom.trainer._train.recovery.memory import HostMemory
-from stageloom.trainer._train.schema import Config
 
 
 @dataclass(frozen=True)

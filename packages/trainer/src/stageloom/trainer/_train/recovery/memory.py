@@ -16,8 +16,8 @@ from stageloom.core import UsageError
 from stageloom.core.devices import HostCopier
 from stageloom.trainer._checkpoint.chunks import Held
 from stageloom.trainer._files import matching
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.recovery.buffer import Snapshot, SnapshotBuffer
-from stageloom.trainer._train.schema import Config
 
 
 class HostMemory:

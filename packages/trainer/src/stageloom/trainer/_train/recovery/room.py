@@ -17,11 +17,11 @@ from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.state import TrainingState
 from stageloom.trainer._distributed.collectives import gather, on_all, on_first_rank, wait_for_all
 from stageloom.trainer._text import counted
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.recovery.buffer import NoRoomError, slot_size
 from stageloom.trainer._train.recovery.interval import describe_interval
 from stageloom.trainer._train.recovery.resume import ResumePoint
-from stageloom.trainer._train.schema import Config
 
 #: With two, a failure in the middle of a copy leaves the snapshot before it whole.
 _SLOTS = 2

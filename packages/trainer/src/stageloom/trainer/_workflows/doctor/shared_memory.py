@@ -4,7 +4,7 @@ import shutil
 import tempfile
 
 from stageloom.schedules._internal import format_bytes
-from stageloom.trainer._train.recovery.config import RecoveryConfig
+from stageloom.trainer._train.configs.recovery import RecoveryConfig
 from stageloom.trainer._workflows.doctor.result import Request, Result, Status
 
 _NEEDED_A_RANK = 16 * 2**20

@@ -14,8 +14,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._run.folder import METRICS, WEIGHTS
+from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.job import Job
-from stageloom.trainer._train.load import load_config
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.recovery.supervisor import run_supervised
 from stageloom.trainer._train.trainer import prepare_job

@@ -8,10 +8,10 @@ from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.profiler import Profile, estimate_profile
-from stageloom.trainer._model.hub import locate, read_json
+from stageloom.trainer._hub import locate, read_json
 from stageloom.trainer._train import parts
-from stageloom.trainer._train.load import load_config
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.load import load_config
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._workflows.profile.request import ProfileRequest
 from stageloom.trainer._workflows.profile.runnable import MODEL_CONFIG
 

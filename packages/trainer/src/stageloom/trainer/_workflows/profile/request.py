@@ -1,19 +1,14 @@
-"""What `stageloom profile` is asked for, how its ranks start, and the files that it leaves."""
+"""What `stageloom profile` is asked for, and the files that it leaves."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from stageloom.core import UsageError, get_backend
+from stageloom.core import UsageError
 from stageloom.profiler import Profile, Repeats, read_profile, write_profile
-from stageloom.trainer._distributed.torchrun import is_rank, leads_host
-from stageloom.trainer._train.load import load_config
-from stageloom.trainer._workflows.profile.printing import say
 
 JSON, CSV = "profile.json", "profiled_data.csv"
 _USUAL_SIZES = (1, 2, 4, 8)
-#: A profile is of the blocks, however the config would schedule them. Any batch then has a microbatch for each replica.
-_ANY_LAYOUT = ["pipeline.schedule=auto", "pipeline.plan=null", "train.global_batch=4096", "train.micro_batch=1"]
 
 
 @dataclass(frozen=True)
@@ -54,23 +49,3 @@ def micro_batches(listed: list[int] | None, limit: int | None) -> list[int]:
     if not sizes:
         raise UsageError(f"--prof-mbs-limit {limit} leaves no microbatch size, since only those below it are tried.")
     return sizes
-
-
-def measure(config: Path, overrides: list[str], sweep: ProfileRequest, lengths: list[int] | None) -> Profile:
-    from stageloom.trainer._train.trainer import prepare_job
-
-    each_length = [[f"data.sequence_length={length}"] for length in sorted(set(lengths))] if lengths else [[]]
-    overrides = [*overrides, *_ANY_LAYOUT]
-    if not is_rank():
-        # Where the layout is left open, two devices are enough to measure the link.
-        asked = load_config(config, overrides).parallel
-        linked = "pipeline" in asked.auto and asked.tensor == 1 and get_backend().device_count() > 1
-        overrides += ["parallel.data=1", *["parallel.pipeline=2"] * linked]
-    jobs = [prepare_job(load_config(config, [*overrides, *length]), weights=False) for length in each_length]
-    if leads_host() and (sweep.folder / JSON).exists():
-        say(f"Resuming {sweep.folder / JSON}: the sizes that it has are not measured again.")
-
-    from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._workflows.profile.measuring import profile_rank
-
-    return launch(profile_rank, (jobs, sweep), ranks=jobs[0].config.parallel.ranks)

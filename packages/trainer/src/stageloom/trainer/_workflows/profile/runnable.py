@@ -11,7 +11,7 @@ from stageloom.profiler._internal import recomputing
 from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._config.trees import escaped
 from stageloom.trainer._model.families import FAMILIES, check_supported
-from stageloom.trainer._train.load import load_config
+from stageloom.trainer._train.configs.load import load_config
 
 #: Where an estimate keeps its model's config.json, among the facts about it.
 MODEL_CONFIG = "model_config"

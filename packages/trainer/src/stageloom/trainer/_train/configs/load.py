@@ -13,8 +13,8 @@ from stageloom.trainer._config.checks import exists, spelling, user_path
 from stageloom.trainer._config.load import instantiate, read_settings, referring_to, values_of
 from stageloom.trainer._config.settings import COMMAND_LINE, Setting
 from stageloom.trainer._config.trees import escaped, texts_in
-from stageloom.trainer._train.pipeline.config import SIZES
-from stageloom.trainer._train.schema import Config
+from stageloom.trainer._train.configs.parallel import SIZES
+from stageloom.trainer._train.configs.schema import Config
 
 
 def load_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:

@@ -10,7 +10,7 @@ from stageloom.core import UsageError
 from stageloom.schedules import BlockCost, Costs, Schedule, place, read_schedule
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._text import read_text
-from stageloom.trainer._train.pipeline.config import PipelineConfig, names_file
+from stageloom.trainer._train.configs.parallel import PipelineConfig, names_file
 
 _KERNELS_VERSION = 1
 _MAX_KERNELS_CHARACTERS = 1_000_000

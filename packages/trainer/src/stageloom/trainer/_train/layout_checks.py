@@ -4,8 +4,8 @@ import math
 
 from stageloom.core import UsageError
 from stageloom.trainer._model.model import ModelSpec
-from stageloom.trainer._train.config import TrainConfig
-from stageloom.trainer._train.pipeline.config import ParallelConfig
+from stageloom.trainer._train.configs.loop import TrainConfig
+from stageloom.trainer._train.configs.parallel import ParallelConfig
 
 
 def check_layout(parallel: ParallelConfig, train: TrainConfig, model: ModelSpec, blocks: int) -> None:

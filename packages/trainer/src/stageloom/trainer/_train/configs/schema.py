@@ -16,9 +16,9 @@ from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._precision.config import PrecisionConfig
 from stageloom.trainer._run.config import RunConfig
 from stageloom.trainer._run.folder import CHECKPOINTS, CONFIG, WEIGHTS
-from stageloom.trainer._train.config import EvaluationConfig, SampleConfig, TrainConfig
-from stageloom.trainer._train.pipeline.config import ParallelConfig, PipelineConfig
-from stageloom.trainer._train.recovery.config import RecoveryConfig
+from stageloom.trainer._train.configs.loop import EvaluationConfig, SampleConfig, TrainConfig
+from stageloom.trainer._train.configs.parallel import ParallelConfig, PipelineConfig
+from stageloom.trainer._train.configs.recovery import RecoveryConfig
 
 FORMAT_VERSION = 1
 

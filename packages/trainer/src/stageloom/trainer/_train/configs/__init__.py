@@ -1,0 +1,1 @@
+"""The whole config, and the sections that set the loop itself."""
