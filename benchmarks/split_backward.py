@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 from stageloom.schedules import Pipeline, Schedule
-from stageloom.schedules._runtime import executor
+from stageloom.schedules._runtime.pipeline import executor
 
 SHAPES = [(32, 16, 4), (32, 16, 16), (256, 128, 4)]
 

@@ -12,9 +12,9 @@ from pipelines import SCENARIOS
 
 from stageloom.core import get_backend
 from stageloom.core.testing import run_ranks
-from stageloom.schedules._runtime.gradients import StepGradients
-from stageloom.schedules._runtime.microbatches import DataCheck, WriteWatch
-from stageloom.schedules._runtime.shared_buffers import BufferCheck
+from stageloom.schedules._runtime.checks.microbatches import DataCheck, WriteWatch
+from stageloom.schedules._runtime.checks.shared_buffers import BufferCheck
+from stageloom.schedules._runtime.stage.gradients import StepGradients
 
 CHECKS = {
     "graph": [(StepGradients, "audit")],

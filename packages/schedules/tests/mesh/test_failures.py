@@ -14,7 +14,7 @@ from packages.schedules.tests.mesh.models import PLAN, build, labelled, language
 from stageloom.core import RankError, UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Pipeline, TensorSplit
-from stageloom.schedules._runtime.mesh.axis import Axis
+from stageloom.schedules._runtime.parallel.collectives import Axis
 
 
 def strike(how):

@@ -25,9 +25,9 @@ from packages.schedules.tests.mesh.models import (
 from stageloom.core import DotGrad
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Op, Pipeline, Schedule, Stage, generate, place
-from stageloom.schedules._runtime import executor
-from stageloom.schedules._runtime.deferral import Products
-from stageloom.schedules._runtime.mesh.axis import Axis
+from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.pipeline import executor
+from stageloom.schedules._runtime.stage.wgrad_store import Products
 
 SHARDS = ["none", "optimizer", "weights"]
 # Replicas with different numbers of microbatches, and with none.

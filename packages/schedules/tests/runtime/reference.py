@@ -8,7 +8,7 @@ from torch import nn
 
 from stageloom.core import collect_auxiliary, get_backend
 from stageloom.schedules import Pipeline
-from stageloom.schedules._runtime.blocks import block_seed, derive_seed
+from stageloom.schedules._runtime.stage.blocks import block_seed, derive_seed
 
 SEED = 7
 WIDTH = 4

@@ -10,7 +10,7 @@ from torch import nn
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import KINDS, Pipeline
-from stageloom.schedules._runtime import deferral
+from stageloom.schedules._runtime.stage import wgrad_store
 
 from .reference import Apply, assert_matches, batches, counted, first, mlp, squared_error, unsplit
 
@@ -115,7 +115,7 @@ def test_the_norm_is_global_and_counts_a_tied_weight_once():
 
 
 def _norm_of(kind):
-    deferral._SMALL_PRODUCT = 0  # as in any model of real size
+    wgrad_store._SMALL_PRODUCT = 0  # as in any model of real size
     torch.manual_seed(0)
     pipe = Pipeline([block.float() for block in mlp()], kind, kernels={})
     data = [{key: value.float() for key, value in microbatch.items()} for microbatch in batches([3] * 5)]

@@ -20,7 +20,7 @@ from stageloom.core.testing import run_ranks
 from stageloom.schedules import Costs, Pipeline
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.connection import _listen, connect, wait_readable
-from stageloom.schedules._runtime.grid import Grid
+from stageloom.schedules._runtime.parallel_dims import Grid
 
 from .reference import assert_matches, batches, mlp, squared_error
 from .ways import take_way

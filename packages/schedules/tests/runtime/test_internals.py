@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from stageloom.core.testing import run_ranks
-from stageloom.schedules._runtime import internals
+from stageloom.schedules._runtime.utils import internals
 
 
 class Probe(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from stageloom.core import RankError, current_step, get_backend
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import DoesNotFit, Pipeline
-from stageloom.schedules._runtime import measure
+from stageloom.schedules._runtime.measure import block_costs
 
 from .reference import SEED, WIDTH, assert_same_gradients, batches, counted, mlp, squared_error, unsplit
 
@@ -35,7 +35,7 @@ def _trains_within_what_is_free():
     blocks = copy.deepcopy(whole)
     unsplit(whole, data, squared_error)
     _with_free(free)
-    measure._MOST_REPEATS = 1  # Only the sizes matter here.
+    block_costs._MOST_REPEATS = 1  # Only the sizes matter here.
     options = {"sample": data[0], "loss_fn": squared_error, "seed": SEED, "kernels": {}, "microbatches": 4}
     for schedule, recompute, limit in (("auto", None, None), ("1f1b", None, "1GiB"), ("1f1b", "none", None)):
         pipe = Pipeline(copy.deepcopy(blocks), schedule, recompute, memory_limit=limit, **options)
@@ -129,7 +129,7 @@ def _runs_out(ranks, case):
 
 def _runs_out_in_each_case(ranks, cases):
     gc.freeze()
-    measure._MOST_REPEATS = 1
+    block_costs._MOST_REPEATS = 1
     for case in cases:
         _runs_out(ranks, case)
 

@@ -69,7 +69,7 @@ NOT_DEFERRED = {
 @pytest.mark.parametrize("use", [*DEFERRED, *NOT_DEFERRED])
 @pytest.mark.parametrize("schedule", [LATE, "1f1b"], ids=["split", "whole"])
 def test_each_use_of_a_weight_matches(use, schedule, monkeypatch):
-    monkeypatch.setattr("stageloom.schedules._runtime.deferral._SMALL_PRODUCT", 0)
+    monkeypatch.setattr("stageloom.schedules._runtime.stage.wgrad_store._SMALL_PRODUCT", 0)
     make = (DEFERRED | NOT_DEFERRED)[use]
     pipe = assert_matches(lambda: [first(), make(), layer()], [batches([3, 3])] * 2, squared_error, schedule=schedule)
     assert all(type(parameter) is nn.Parameter and not vars(parameter) for parameter in pipe.parameters())

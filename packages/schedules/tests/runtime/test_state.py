@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from stageloom.core import UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Pipeline
-from stageloom.schedules._runtime import state
+from stageloom.schedules._runtime.model import state_dict
 
 from .reference import batches, first, layer, linear, squared_error, unsplit
 
@@ -61,7 +61,7 @@ def _same(found, expected):
 
 
 def _round_trip():
-    state._PIECE_ELEMENTS = 7
+    state_dict._PIECE_ELEMENTS = 7
     (model, blocks), pipe = _model(0), _pipeline(0, "1f1b")
     unsplit(blocks, batches([3, 4]), squared_error)
     pipe.step(batches([3, 4]), squared_error)

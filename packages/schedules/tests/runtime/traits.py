@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stageloom.core import add_loss
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
-from stageloom.schedules._runtime import deferral
+from stageloom.schedules._runtime.stage import wgrad_store
 
 from .reference import WIDTH, assert_matches, batches, counted, linear, squared_error
 from .ways import WAYS, take_way
@@ -162,7 +162,7 @@ def check_combination(seed, ranks):
     count = 2 * ranks + draw.randrange(4)
     # These models are tiny, so half the time they are made to take the paths of large ones.
     take_way(draw.choice(WAYS))
-    deferral._SMALL_PRODUCT = draw.choice([0, 2_000_000])
+    wgrad_store._SMALL_PRODUCT = draw.choice([0, 2_000_000])
     steps = []
     for step in range(draw.randint(1, 3)):
         size = draw.randint(1, 2 * ranks + 3)

@@ -1,12 +1,14 @@
 """The parts of the pipeline runtime that this package drives itself. The two are released together."""
 
-from stageloom.schedules._runtime import boundary, executor, internals, replay, structure
-from stageloom.schedules._runtime.boundary import Inlet, Packet
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
-from stageloom.schedules._runtime.gradients import unshare_new
-from stageloom.schedules._runtime.message_costs import with_message_costs
-from stageloom.schedules._runtime.planner import digest
+from stageloom.schedules._runtime.measure.message_costs import with_message_costs
+from stageloom.schedules._runtime.pipeline import executor
+from stageloom.schedules._runtime.pipeline.planner import digest
+from stageloom.schedules._runtime.stage import boundary, recomputation
+from stageloom.schedules._runtime.stage.boundary import Inlet, Packet
+from stageloom.schedules._runtime.stage.gradients import unshare_new
+from stageloom.schedules._runtime.utils import internals, pytree
 
 __all__ = [
     "Communicator",
@@ -17,8 +19,8 @@ __all__ = [
     "digest",
     "executor",
     "internals",
-    "replay",
-    "structure",
+    "pytree",
+    "recomputation",
     "unshare_new",
     "with_message_costs",
 ]

@@ -21,10 +21,10 @@ from stageloom.schedules._plan.validation import validate
 
 if TYPE_CHECKING:
     from stageloom.schedules._plan.search import search
-    from stageloom.schedules._runtime.measure import measure_costs
-    from stageloom.schedules._runtime.mesh.cross_entropy import split_cross_entropy
-    from stageloom.schedules._runtime.mesh.tensor_plan import TensorSplit
-    from stageloom.schedules._runtime.pipeline import Pipeline
+    from stageloom.schedules._runtime.measure.block_costs import measure_costs
+    from stageloom.schedules._runtime.parallel.cross_entropy import split_cross_entropy
+    from stageloom.schedules._runtime.parallel.tensor_plan import TensorSplit
+    from stageloom.schedules._runtime.pipeline.pipeline import Pipeline
     from stageloom.schedules._runtime.result import StepResult
 
 __all__ = [
@@ -60,12 +60,12 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Pipeline": "_runtime.pipeline",
+    "Pipeline": "_runtime.pipeline.pipeline",
     "StepResult": "_runtime.result",
-    "TensorSplit": "_runtime.mesh.tensor_plan",
-    "measure_costs": "_runtime.measure",
+    "TensorSplit": "_runtime.parallel.tensor_plan",
+    "measure_costs": "_runtime.measure.block_costs",
     "search": "_plan.search",
-    "split_cross_entropy": "_runtime.mesh.cross_entropy",
+    "split_cross_entropy": "_runtime.parallel.cross_entropy",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt import type-check

@@ -13,10 +13,10 @@ from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from stageloom.schedules._plan.search import auto, peak_of_1f1b, priced, with_slack
-    from stageloom.schedules._runtime.blocks import derive_seed
-    from stageloom.schedules._runtime.boundary import tracked
-    from stageloom.schedules._runtime.measure import BlockProbe
-    from stageloom.schedules._runtime.message_costs import measure_messages
+    from stageloom.schedules._runtime.measure.block_costs import BlockProbe
+    from stageloom.schedules._runtime.measure.message_costs import measure_messages
+    from stageloom.schedules._runtime.stage.blocks import derive_seed
+    from stageloom.schedules._runtime.stage.boundary import tracked
 
 __all__ = [
     "MAX_BLOCKS",
@@ -40,13 +40,13 @@ __all__ = [
 ]
 
 _LAZY = {
-    "BlockProbe": "_runtime.measure",
+    "BlockProbe": "_runtime.measure.block_costs",
     "auto": "_plan.search",
-    "derive_seed": "_runtime.blocks",
-    "measure_messages": "_runtime.message_costs",
+    "derive_seed": "_runtime.stage.blocks",
+    "measure_messages": "_runtime.measure.message_costs",
     "peak_of_1f1b": "_plan.search",
     "priced": "_plan.search",
-    "tracked": "_runtime.boundary",
+    "tracked": "_runtime.stage.boundary",
     "with_slack": "_plan.search",
 }
 

@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stageloom.core import Backend, Step, UsageError
 from stageloom.core._internal import running
-from stageloom.megatron._private import internals, replay, structure
+from stageloom.megatron._private import internals, pytree, recomputation
 from stageloom.megatron._step.random import RandomState
 
 NOT_REPEATED = (
@@ -49,21 +49,21 @@ class Region:
             self._leaves.append(tensor.detach().requires_grad_())
             return self._leaves[-1]
 
-        self._arguments = args, kwargs = structure.map_tensors(cut, (args, kwargs))
+        self._arguments = args, kwargs = pytree.map_tensors(cut, (args, kwargs))
         self._versions = self._present_versions()
         with torch.no_grad():
             output = self._function(*args, **kwargs)
-            tensors = structure.tensors_in(output)
+            tensors = pytree.tensors_in(output)
             self._shapes, self._mark = [tensor.shape for tensor in tensors], _fingerprint(tensors)
         if self._autocast[0]:  # the weights' cached casts have no graph
             torch.clear_autocast_cache()
         # The weights inside want a gradient even if no argument does.
         anchor = torch.empty(0, device=self._device, requires_grad=True)
         joined = iter(_join(self, tensors, anchor, *tracked))
-        return structure.map_tensors(lambda _: next(joined), output)
+        return pytree.map_tensors(lambda _: next(joined), output)
 
     def _present_versions(self) -> list[int]:
-        return [internals.version(tensor) for tensor in structure.tensors_in(self._arguments)]
+        return [internals.version(tensor) for tensor in pytree.tensors_in(self._arguments)]
 
     def rebuild(self) -> None:
         if self._edges is not None:
@@ -80,13 +80,13 @@ class Region:
         autocast = torch.autocast(self._device.type, dtype, enabled, cache_enabled=False)
         # Outside a backward, nothing else tells a codebook that it has counted these vectors already.
         with self._random.restored(), torch.enable_grad(), autocast, _unobserved(), running(Step(replaying=True)):
-            tensors = structure.tensors_in(self._function(*args, **kwargs))
+            tensors = pytree.tensors_in(self._function(*args, **kwargs))
             self._edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in tensors]
         if [tensor.shape for tensor in tensors] != self._shapes:
             raise UsageError(NOT_REPEATED)
         if self._mark is not None and (mark := _fingerprint(tensors)) is not None:
             dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()] + [dtype] * enabled
-            self._report(replay.differs(self._mark, mark, max(torch.finfo(each).eps for each in dtypes)))
+            self._report(recomputation.differs(self._mark, mark, max(torch.finfo(each).eps for each in dtypes)))
 
     def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         if not internals.accumulating():
@@ -106,7 +106,7 @@ def _unobserved() -> Any:
 
 
 def _fingerprint(tensors: list[Tensor]) -> Tensor | None:
-    return replay.fingerprint([t.detach() for t in tensors if t.is_floating_point() and t.element_size() > 1])
+    return recomputation.fingerprint([t.detach() for t in tensors if t.is_floating_point() and t.element_size() > 1])
 
 
 class _Join(Function):

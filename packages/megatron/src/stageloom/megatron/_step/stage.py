@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from megatron.core.pipeline_parallel.schedules import forward_step
 from stageloom.core import Backend, UsageError
-from stageloom.megatron._private import Inlet, Packet, boundary, internals, replay, structure, unshare_new
+from stageloom.megatron._private import Inlet, Packet, boundary, internals, pytree, recomputation, unshare_new
 from stageloom.megatron._step.batches import Recording
 from stageloom.megatron._step.call import Call
 from stageloom.megatron._step.chunk import Chunk
@@ -89,7 +89,7 @@ class ChunkStage:
         inlet = Inlet()
         value = None if packet is None else inlet.join(packet)
         if not call.forward_only:
-            value = structure.map_tensors(_wanting_gradient, value)
+            value = pytree.map_tensors(_wanting_gradient, value)
         self._dropped, self._regions = dropped, []
         with self._operation(microbatch, "forward"):
             output, tokens = self._run(microbatch, value)
@@ -188,10 +188,10 @@ class ChunkStage:
     def _replayable(self, microbatch: int, iterator: Any, results: list[Any]) -> Callable[[Any], Any]:
         """The step on one batch. Its replay reads nothing new, reports nothing and changes only routers' counts."""
         batches = Recording(iterator) if hasattr(iterator, "__next__") else iterator
-        state = replay.BlockState(self._chunk.module)
+        state = recomputation.BlockState(self._chunk.module)
 
         def step(value: Any) -> Any:
-            value = replay.clone_microbatch(value)  # the model may write to its input
+            value = recomputation.clone_microbatch(value)  # the model may write to its input
             if not torch.is_grad_enabled():
                 return self._step(microbatch, batches, results, value)
             if isinstance(batches, Recording):
@@ -236,7 +236,7 @@ class ChunkStage:
 
 
 @contextmanager
-def _replaying(state: replay.BlockState, module: nn.Module) -> Iterator[None]:
+def _replaying(state: recomputation.BlockState, module: nn.Module) -> Iterator[None]:
     """Routers count tokens for their biases only when gradients are on, so those counts outlive the replay."""
     tallies = [(x, name) for x in module.modules() for name in _TALLIES if getattr(x, name, None) is not None]
     with state.restored():

@@ -14,12 +14,12 @@ from torch.distributed import PrefixStore, Store
 
 from stageloom.core import Backend, StageloomError
 from stageloom.core.devices import Channel
-from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.comm import connection
 from stageloom.schedules._runtime.comm.monitor import GRACE_SECONDS, FaultMonitor, RankUsageError, call_at_once
 from stageloom.schedules._runtime.comm.peer import TAG, Peer
 from stageloom.schedules._runtime.comm.topology import in_rounds, tree, tree_and_ring
-from stageloom.schedules._runtime.grid import AXES, PIPELINE, Grid
+from stageloom.schedules._runtime.parallel_dims import AXES, PIPELINE, Grid
+from stageloom.schedules._runtime.stage.boundary import Packet
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.05

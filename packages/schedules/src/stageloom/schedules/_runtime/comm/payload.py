@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from stageloom.schedules._runtime import internals
+from stageloom.schedules._runtime.utils import internals
 
 #: The dtype's name, the sizes in memory order, the permutation that restores the shape, and if it is on the host.
 Layout = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stageloom.core.devices import Channel, Transfer
-from stageloom.schedules._runtime.boundary import Packet
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.connection import Connection
+from stageloom.schedules._runtime.stage.boundary import Packet
 
 #: A host tensor up to this size travels in the header, and never visits a device.
 INLINE_BYTES = 64 * 1024

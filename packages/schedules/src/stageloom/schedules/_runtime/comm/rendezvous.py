@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from stageloom.core import Backend, RankError, UsageError
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.monitor import Fault
-from stageloom.schedules._runtime.grid import PIPELINE, Grid
+from stageloom.schedules._runtime.parallel_dims import PIPELINE, Grid
 
 
 class Rendezvous:

@@ -1,0 +1,1 @@
+"""What every step checks, where a split model could silently differ from the whole."""

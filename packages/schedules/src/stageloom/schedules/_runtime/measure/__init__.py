@@ -1,0 +1,1 @@
+"""What blocks and messages cost, measured through the code that a step runs."""

@@ -1,0 +1,228 @@
+"""One block as a stage of its own, run again and again on one input through the code that the executor runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stageloom.core import Backend, DotGrad, Step
+from stageloom.core.devices import Kernels
+from stageloom.schedules._plan.costs import BlockCost
+from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.stage import boundary, recomputation
+from stageloom.schedules._runtime.stage.block_stage import BlockStage
+from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
+from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.stage.context import LossFn, StepContext
+from stageloom.schedules._runtime.stage.gradients import StepGradients
+from stageloom.schedules._runtime.stage.losses import Ledger
+from stageloom.schedules._runtime.stage.wgrad_store import Products
+from stageloom.schedules._runtime.utils import internals
+
+_OPTIMIZER_STATES = 2  # Adam's
+#: Beside a forward this long, neither warming up nor counting memory shows in the times.
+_SLOW_SECONDS = 0.1
+
+#: Seconds for each part of a lap: `forward` and `backward`, then `split_forward`, `backward_input` and
+#: `backward_weight`, and from `replay`, `dropped_forward` and `recompute`.
+Lap = dict[str, float]
+
+
+class Trial:
+    def __init__(
+        self,
+        block: Block,
+        packet: Packet | None,
+        backend: Backend,
+        kernels: Kernels,
+        sample: Any,
+        loss_fn: LossFn | None,
+        tensor: Axis | None = None,
+    ) -> None:
+        self._block, self._input, self._backend = block, packet, backend
+        self._sample, self._tensor = sample, tensor
+        self._microbatches = [sample]
+        self._trained = [parameter for parameter in block.parameters if parameter.requires_grad]
+        self._context = StepContext(
+            backend=backend,
+            products=Products(kernels, DotGrad(), backend.device),
+            ledger=Ledger(self._microbatches, lambda _: 1, "token", 1.0),
+            gradients=StepGradients(LocalModel.of(block), DotGrad(), scales_at_end=True),
+            microbatches=self._microbatches,
+            loss_fn=loss_fn,
+            seed=0,
+            training=True,
+            step=Step(tensor=tensor),
+        )
+        self._stage = BlockStage([block], self._context)
+        self._held: list[Packet | None] = []
+        self._lap: Lap = {}
+        #: What to give the next block's trial. Its `tensors` are the block's output.
+        self.output: Packet | None = None
+        #: The bytes of the gradients that a split backward leaves to its W.
+        self.deferred_gradients = 0
+        #: For a slow block, the lap that `sizes` ran.
+        self.sized_lap: Lap | None = None
+        self._slow = False
+
+    @contextmanager
+    def ready(self) -> Iterator[Trial]:
+        gradients = self._context.gradients
+        gradients.set_aside()
+        try:
+            with self._context.running([self._block]), recomputation.BlockState(self._block.module).restored():
+                self._warm_up()
+                yield self
+        finally:
+            gradients.roll_back()
+
+    def _warm_up(self) -> None:
+        self._forward("forward")
+        self.output = self._held.pop()
+        self._slow = self._lap["forward"] > _SLOW_SECONDS
+        if group := self._context.step.tensor:  # Its ranks have to run the same passes.
+            self._slow = bool(group.sum_(torch.tensor([float(self._slow)], device=self._backend.device)))
+        if self._slow:
+            self._stage = BlockStage([self._block], self._context)
+            for parameter in self._trained:
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+        else:
+            self._backward("backward")
+
+    def _timed(self, name: str, run: Callable[[], Packet | None]) -> None:
+        start = self._backend.mark()
+        self._held = [run()]
+        self._lap[name] = self._backend.mark().seconds_since(start)
+
+    def _give_input(self) -> None:
+        """Copies, since a block may write to its input."""
+        self._microbatches[0] = recomputation.clone_microbatch(self._sample) if self._block.reads_microbatch else None
+        self._context.release(0)
+        packet = self._input
+        self._held = [packet and Packet(packet.form, [tensor.clone() for tensor in packet.tensors])]
+
+    def _forward(self, name: str, *, given: bool = False) -> None:
+        if not given:
+            self._give_input()
+        dropped, defer = int(name == "dropped_forward"), name == "split_forward"
+        self._timed(name, lambda: self._stage.forward(0, self._held.pop(), dropped, defer=defer))
+
+    def _backward(self, name: str) -> None:
+        output = self.output
+        self._held = []
+        self._held = [output and boundary.pack_gradients([torch.ones_like(t) for t in boundary.tracked(output)], None)]
+        self._timed(name, lambda: self._stage.backward(0, self._held.pop()))
+
+    def _weight_gradients(self) -> None:
+        self._timed("backward_weight", partial(self._stage.weight_gradients, 0))
+
+    def lap(self) -> Lap:
+        """Time one microbatch with a whole backward, and one with a split backward."""
+        self._lap = {}
+        self._forward("forward")
+        self._backward("backward")
+        self._forward("split_forward")
+        self._backward("backward_input")
+        self._weight_gradients()
+        return dict(self._lap)
+
+    def replay(self) -> Lap:
+        """Time a forward that drops its activations, and their recomputation."""
+        self._lap = {}
+        self._forward("dropped_forward")
+        self._timed("recompute", partial(self._stage.recompute, 0))
+        self._stage = BlockStage([self._block], self._context)
+        return dict(self._lap)
+
+    def sizes(self) -> BlockCost:
+        """The sizes as the simulator defines them. The block's input counts as its own, and its output does not."""
+        output = _bytes(self.output.tensors) if self.output and not self._block.is_last else 0
+        found: dict[str, Any] = {}
+        self._lap = {}
+        with self._backend.track_memory() as meter, self._tensor.counting_bytes() if self._tensor else nullcontext():
+
+            def above(floor: float, run: Callable[[], None]) -> tuple[float, float]:
+                meter.reset_peak()
+                run()
+                peak, self._held = meter.peak, []
+                return max(0, meter.live - floor), peak - floor
+
+            for forward, backward, name in (
+                ("forward", "backward", "transient_backward"),
+                ("split_forward", "backward_input", "transient_input"),
+            ):
+                self._give_input()
+                floor = meter.live - (_bytes(self._held[0].tensors) if self._held[0] else 0)
+                activation, peak = above(floor, partial(self._forward, forward, given=True))
+                stash, backward_peak = above(floor, partial(self._backward, backward))
+                found[name] = max(0, backward_peak - activation)
+            before = self._gradient_versions()
+            _, weight_peak = above(floor, self._weight_gradients)
+        changed = (
+            p for p, old, new in zip(self._trained, before, self._gradient_versions(), strict=True) if old != new
+        )
+        self.deferred_gradients = sum(map(_gradient_bytes, changed))
+        self.sized_lap = dict(self._lap) if self._slow else None
+        return BlockCost(
+            name=type(self._block.own).__name__,
+            forward=0,
+            backward_input=0,
+            backward_weight=0,
+            state=sum(state_bytes(self._block.module)),
+            activation=activation,
+            weight_stash=stash,
+            output=output,
+            transient_forward=max(0, peak - activation),
+            transient_weight=max(0, weight_peak - stash),
+            **found,
+        )
+
+    def _gradient_versions(self) -> list[int | None]:
+        return [None if p.grad is None else internals.version(p.grad) for p in self._trained]
+
+    @staticmethod
+    def timed_cost(sizes: BlockCost, lap: Mapping[str, float], overhead: float) -> BlockCost:
+        """`sizes` with a typical lap's times, less what every operation costs once however many blocks it has."""
+        forward, whole, inputs = (max(0.0, lap[name] - overhead) for name in ("forward", "backward", "backward_input"))
+        deferred = lap["backward_weight"]
+        weight = min(deferred, whole)
+        return replace(
+            sizes,
+            forward=forward,
+            backward_input=whole - weight,
+            backward_weight=weight,
+            split_overhead=max(0.0, lap["split_forward"] - lap["forward"] + inputs + deferred - whole),
+        )
+
+
+class StateBytes(NamedTuple):
+    """What a block holds throughout training."""
+
+    #: With its buffers.
+    weights: int
+    gradients: int
+    #: With any master weights.
+    optimizer: int
+
+
+def state_bytes(block: nn.Module) -> StateBytes:
+    trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
+    gradients = [_gradient_bytes(parameter) for parameter in trained]
+    # An optimizer can only use a gradient that is wider than its weight through a master copy.
+    masters = sum(size for size, p in zip(gradients, trained, strict=True) if size > _bytes([p]))
+    weights = _bytes([*block.parameters(), *block.buffers()])
+    return StateBytes(weights, sum(gradients), masters + sum(gradients) * _OPTIMIZER_STATES)
+
+
+def _gradient_bytes(parameter: Tensor) -> int:
+    return parameter.numel() * (parameter.grad_dtype or parameter.dtype).itemsize
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

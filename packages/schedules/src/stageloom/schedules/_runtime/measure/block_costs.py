@@ -1,0 +1,210 @@
+"""Measures blocks through the stage code that the executor runs."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from stageloom.core import Backend, get_backend
+from stageloom.core.devices import Kernels
+from stageloom.schedules._plan.costs import BlockCost, Costs
+from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
+from stageloom.schedules._runtime.measure.benchmark import Lap, Trial
+from stageloom.schedules._runtime.model.materialize import Initializer
+from stageloom.schedules._runtime.model.spec import BlockSource, Catalog
+from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.tensor_equivalence import blaming_plan
+from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
+from stageloom.schedules._runtime.parallel.tensor_plan import TensorStyles
+from stageloom.schedules._runtime.parallel.wrapper import check_mesh_options
+from stageloom.schedules._runtime.parallel_dims import TENSOR
+from stageloom.schedules._runtime.stage import boundary, recomputation
+from stageloom.schedules._runtime.stage.blocks import Block
+from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.stage.context import LossFn
+
+_REPEATS, _MOST_REPEATS = 3, 15
+_SECONDS_PER_BLOCK = 0.1
+_TIMES = ("forward", "backward_input", "backward_weight", "split_overhead")
+
+
+class BlockProbe:
+    """Runs any one of a model's blocks as a stage, for a profiler. The arguments are those of `Pipeline`.
+
+    With a mesh, blocks are split among its tensor ranks, which must all run the same trials. Close it afterwards.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[BlockSource],
+        loss_fn: LossFn | None = None,
+        *,
+        model: nn.Module | None = None,
+        tied: Iterable[Sequence[str]] = (),
+        initialize: Initializer | None = None,
+        mesh: DeviceMesh | None = None,
+        tensor_plan: TensorStyles | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        self._backend, self._loss_fn = get_backend(), loss_fn
+        self._catalog = Catalog(blocks, self._backend, model=model, tied=tied, initialize=initialize)
+        #: Each block as it was given, or for a factory, as it is built on the meta device.
+        self.outlines = self._catalog.outlines
+        #: Each parameter that several blocks hold, with their indices.
+        self.ties = self._catalog.shared()
+        self._comm: Communicator | None = None
+        self._hooks: TensorHooks | None = None
+        if mesh is not None:
+            rendezvous = Rendezvous(None, timeout, mesh)
+            check_mesh_options(rendezvous.grid, self.outlines, "none", tensor_plan is not None)
+            if plan := self._catalog.tensor_plan(tensor_plan, rendezvous.grid.size(TENSOR)):
+                self._comm = rendezvous.connect(self._backend)
+                self._hooks = TensorHooks(plan, Axis(self._comm, TENSOR), self._backend)
+
+    def parameters(self, index: int) -> list[nn.Parameter]:
+        """A block's parameters on the meta device, in the shapes that the first tensor rank has."""
+        found = []
+        for name, parameter in self._catalog.parameters_of(index).items():
+            values = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            if self._hooks:
+                values = self._hooks.plan.roles[name].share(values, 0, self._hooks.axis.size)
+            found.append(nn.Parameter(values, parameter.requires_grad))
+            found[-1].grad_dtype = parameter.grad_dtype
+        return found
+
+    def anyone(self, flag: bool) -> bool:
+        """Whether any tensor rank passes True. They must run the same number of laps, whatever their clocks say."""
+        return any(self._comm.gather("a trial", flag, TENSOR)) if self._comm else flag
+
+    def close(self) -> None:
+        if self._comm:
+            self._comm.close()
+
+    def guarded(self) -> AbstractContextManager[None]:
+        """What one tensor rank raises inside, the others raise too. The probe and its mesh are then of no more use."""
+        return self._comm.guarded("a trial") if self._comm else nullcontext()
+
+    timed_cost = staticmethod(Trial.timed_cost)
+
+    def tune_kernels(self) -> dict[str, str]:
+        return self._backend.tune_kernels(self._catalog.compute_dtypes)
+
+    def overhead(self, kernels: Mapping[str, str]) -> float:
+        """What an operation costs when its block does next to nothing."""
+        return _operation_overhead(self._backend, self._backend.kernels(kernels))
+
+    @contextmanager
+    def trial(self, index: int, sample: Any, given: Packet | None, kernels: Mapping[str, str]) -> Iterator[Trial]:
+        """Build the block and warm it up. `given` is the `output` of the trial before, or None for block 0."""
+        chosen = self._backend.kernels(kernels)
+        with _trying(self._catalog, index, given, self._backend, chosen, sample, self._loss_fn, self._hooks) as trial:
+            yield trial
+
+
+def measure_costs(
+    blocks: Iterable[BlockSource],
+    sample: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    initialize: Initializer | None = None,
+    kernels: Mapping[str, str] | None = None,
+) -> Costs:
+    """Measure each block on one microbatch, holding one block at a time. Messages are not measured.
+
+    Weights, gradients, buffers and random state are left as they were.
+    """
+    backend = get_backend()
+    catalog = Catalog(blocks, backend, model=None, tied=(), initialize=initialize)
+    choices = backend.tune_kernels(catalog.compute_dtypes) if kernels is None else kernels
+    return measure(catalog, backend, backend.kernels(choices), sample, loss_fn)
+
+
+def measure(
+    catalog: Catalog,
+    backend: Backend,
+    kernels: Kernels,
+    sample: Any,
+    loss_fn: LossFn | None,
+    hooks: TensorHooks | None = None,
+) -> Costs:
+    overhead = _operation_overhead(backend, kernels)
+    costs, packet = [], None
+    for index in range(len(catalog)):
+        with _trying(catalog, index, packet, backend, kernels, sample, loss_fn, hooks) as trial:
+            # Tensor ranks cannot each stop by their own clock.
+            sizes, lap = trial.sizes(), _typical_lap(trial, 2 * _REPEATS if hooks else None)
+            costs.append(trial.timed_cost(sizes, lap, overhead))
+            packet = trial.output
+    return Costs(blocks=tuple(_pooled(costs)), overhead=overhead)
+
+
+@contextmanager
+def _trying(
+    catalog: Catalog,
+    index: int,
+    given: Packet | None,
+    backend: Backend,
+    kernels: Kernels,
+    sample: Any,
+    loss_fn: LossFn | None,
+    hooks: TensorHooks | None,
+) -> Iterator[Trial]:
+    with catalog.borrowed(index, hooks) as block:
+        try:
+            sample, group = recomputation.clone_microbatch(sample), hooks.axis if hooks else None
+            blaming = blaming_plan(block, backend) if hooks and hooks.plan.checked else nullcontext()
+            with blaming, Trial(block, given, backend, kernels, sample, loss_fn, group).ready() as trial:
+                yield trial
+        except Exception as error:
+            error.add_note(f"stageloom: while measuring block {index} on the sample")
+            raise
+
+
+def _typical_lap(trial: Trial, count: int | None = None) -> Lap:
+    laps = [trial.sized_lap] if trial.sized_lap else []
+    while len(laps) < (count or _MOST_REPEATS):
+        if not count and len(laps) >= _REPEATS and sum(sum(lap.values()) for lap in laps) > _SECONDS_PER_BLOCK:
+            break
+        laps.append(trial.lap())
+    return {name: statistics.median(lap[name] for lap in laps) for name in laps[0]}
+
+
+def average(ranks: Sequence[Costs]) -> Costs:
+    """One set of costs from each rank's measurement of the same blocks."""
+    blocks = [_median(same) for same in zip(*(costs.blocks for costs in ranks), strict=True)]
+    return replace(ranks[0], blocks=tuple(blocks), overhead=statistics.median(costs.overhead for costs in ranks))
+
+
+def _median(same: Sequence[BlockCost]) -> BlockCost:
+    times: dict[str, Any] = {name: statistics.median(getattr(cost, name) for cost in same) for name in _TIMES}
+    return replace(same[0], **times)
+
+
+def _pooled(costs: Sequence[BlockCost]) -> list[BlockCost]:
+    """Blocks of one class and size, and about one speed, get one time. Noise would otherwise decide the split."""
+    alike = defaultdict(list)
+    for index, cost in enumerate(costs):
+        alike[cost.name, cost.state, cost.activation, cost.output].append(index)
+    pooled = list(costs)
+    for indices in alike.values():
+        typical = _median([costs[index] for index in indices])
+        for index in indices:
+            if typical.work / 1.5 <= costs[index].work <= typical.work * 1.5:
+                pooled[index] = replace(costs[index], **{name: getattr(typical, name) for name in _TIMES})
+    return pooled
+
+
+def _operation_overhead(backend: Backend, kernels: Kernels) -> float:
+    packet, _ = boundary.cut(torch.zeros(1, device=backend.device, requires_grad=True))
+    with Trial(Block(nn.Tanh(), 1, 3), packet, backend, kernels, None, None).ready() as trial:
+        lap = _typical_lap(trial)
+    return (lap["forward"] + lap["backward"]) / 2

@@ -1,0 +1,1 @@
+"""The unsplit model: its names and ties, its state, and how its blocks get memory."""

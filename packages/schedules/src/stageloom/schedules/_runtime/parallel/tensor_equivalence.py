@@ -1,0 +1,230 @@
+"""A split block is compared with itself unsplit: before it first trains, and whenever it computes something new."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stageloom.core import Backend, StageloomError, UsageError
+from stageloom.schedules._runtime.checks.unowned import graph_nodes
+from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
+from stageloom.schedules._runtime.parallel.tensor_runs import Run, Twins
+from stageloom.schedules._runtime.parallel.weights import Weight
+from stageloom.schedules._runtime.stage import recomputation
+from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
+from stageloom.schedules._runtime.stage.context import LossFn
+from stageloom.schedules._runtime.utils import pytree
+
+# A difference counts if it passes this share of a tensor's norm, which leaves room for TF32, or this many roundings,
+_LEAST_TOLERANCE, _ROUNDINGS = 0.005, 8
+# and this many times what two unsplit runs differ by, as a gradient that cancels to zero is all rounding,
+_NOISES = 8
+# in each of this many attempts.
+_ATTEMPTS = 3
+#: A block whose graph follows its data has ever new ones. After this many, only a new kind of operator counts.
+_MOST_GRAPHS = 8
+
+_ACROSS = (
+    "Between a 'column' and its 'row' a rank has only its own features, so nothing there may mix them, as a softmax "
+    "or a norm across them does. Cut fused matrices with a TensorSplit, keep each head on one rank, and 'divide' any "
+    "count of heads."
+)
+_SHARED = "A rank has only its share of a 'column' head's logits, so work out the loss with split_cross_entropy."
+_REPORTED = "Report it from a tensor that every rank has whole, not from one between a 'column' and its 'row'."
+_SUMMED = "Its gradient is summed over the ranks, so 'between' is only for what runs between a 'column' and its 'row'."
+_WHOLE = "If its module runs between a 'column' and a 'row', give it the style 'between'."
+_BYPASSED = "Call each split module and do not use its weight directly, and let nothing else enter between the two."
+
+
+class _UncheckedError(Exception):
+    """Why a block cannot be compared. Every tensor rank raises it at once."""
+
+
+class PlanCheck:
+    """Only the tensor ranks take part, so other stages and replicas may be anywhere in their step."""
+
+    def __init__(self, hooks: TensorHooks, weights: Mapping[str, Weight], model: LocalModel, backend: Backend) -> None:
+        self._hooks, self._weights, self._modules, self._backend = hooks, weights, model.modules, backend
+        #: For each block, the graphs that have passed, each as its operators and which of its weights were trained.
+        self._passed: dict[int, set[tuple[object, ...]]] = defaultdict(set)
+        self._whole: set[int] = set()
+
+    def before(
+        self, block: Block, value: Any, microbatch: Any, loss_fn: LossFn | None, precision: float
+    ) -> Callable[[Any], None] | None:
+        """What it returns is to be called with the block's results."""
+        if block.index in self._whole:
+            return None
+        passed, compare = (
+            self._passed[block.index],
+            partial(self._compare, block, value, microbatch, loss_fn, precision),
+        )
+        try:
+            first = None if passed else compare()
+        except _UncheckedError as reason:
+            return partial(_refuse, block, reason)  # A block's own fault is for its forward to raise.
+        inputs = [tensor.grad_fn for tensor in pytree.tensors_in(value)]
+
+        def after(results: Any) -> None:
+            roots = [tensor for tensor in pytree.tensors_in(results) if tensor.requires_grad]
+            graph = (tuple(p.requires_grad for p in block.parameters), *map(type, graph_nodes(roots, inputs)))
+            if graph in passed or (len(passed) >= _MOST_GRAPHS and set().union(*passed).issuperset(graph)):
+                return
+            try:
+                if compare() if first is None else first:
+                    passed.add(graph)
+            except _UncheckedError as reason:
+                _refuse(block, reason)
+
+        return after
+
+    def _compare(self, block: Block, value: Any, microbatch: Any, loss_fn: LossFn | None, precision: float) -> bool:
+        """False if this microbatch has no loss to tell by."""
+        plan, parts = self._hooks.plan, set(block.module.modules())
+        own = {name: module for name, module in self._modules.items() if module in parts}
+        sums = {
+            name: module for name, module in own.items() if name in plan.splits and plan.splits[name].output == "sum"
+        }
+        weights = [weight for weight in self._weights.values() if block.index in weight.blocks]
+        loss_fn = loss_fn if block.is_last else None
+        twins = Twins(block, value, microbatch, loss_fn, weights, sums, self._hooks, self._backend)
+        if block.index and self._differs_by_rank(value):
+            twins.gather()
+            with blaming_plan(block, self._backend):
+                twins.split(0, None)
+            raise _UncheckedError("the tensor ranks give it different inputs, as after a 'column' with no 'row'")
+        if not any(name in plan.splits or name in plan.divided for name in own):
+            self._whole.add(block.index)
+            return True
+        return self._check(twins, precision)
+
+    def _check(self, twins: Twins, precision: float) -> bool:
+        twins.gather()
+        faults: dict[str, float] = {}
+        for seed in range(_ATTEMPTS):
+            whole = self._unsplit(partial(twins.whole, seed))
+            if self._anyone(not whole.counted):
+                return False
+            again = self._unsplit(partial(twins.whole, seed, whole))
+            with blaming_plan(twins.block, self._backend):
+                split = twins.split(seed, whole)
+            if self._anyone(split.shapes != whole.shapes):
+                raise _UncheckedError("its output is still split, as a 'column' has no 'row' in the same block")
+            found = self._faults(whole, again, split, precision)
+            faults = {what: gap for what, gap in found.items() if not seed or what in faults}
+            if not faults:
+                return True
+            del whole, again, split
+        what, gap = next(iter(faults.items()))
+        raise UsageError(
+            f"tensor_plan changes what {_name(twins.block)} computes: {what} is {gap:.0%} away from the unsplit "
+            f"block's. {self._advice(what)}"
+        )
+
+    def _unsplit(self, run: Callable[[], Run]) -> Run:
+        found, reason = None, "it does not run unsplit on another rank"
+        try:
+            found = run()
+        except Exception as error:
+            reason = f"it does not run unsplit ({type(error).__name__}: {error})"
+        if self._anyone(found is None) or found is None:
+            raise _UncheckedError(reason)
+        return found
+
+    def _faults(self, whole: Run, again: Run, split: Run, precision: float) -> dict[str, float]:
+        """What differs and by how much, the same on all ranks. Values come first, then gradients from the last."""
+        wanted, repeated, found = (run.values | dict(reversed(run.gradients.items())) for run in (whole, again, split))
+        if not wanted:
+            return {}
+        squares = [
+            [
+                _norm(_finite(tensor, tensor)) ** 2,
+                _gap(tensor, repeated.get(what)) ** 2,
+                _gap(tensor, found.get(what)) ** 2,
+            ]
+            for what, tensor in wanted.items()
+        ]
+        totals = self._hooks.axis.sum_(torch.tensor(squares, dtype=torch.float32, device=self._backend.device))
+        norms = dict(zip(wanted, totals.sqrt().tolist(), strict=True))
+        precision = max(precision, *(torch.finfo(tensor.dtype).eps for tensor in wanted.values()))
+        tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * precision)
+        largest = max((norms[what][0] for what in whole.gradients if math.isfinite(norms[what][0])), default=0)
+        faults = {}
+        for what, (size, noise, gap) in norms.items():
+            floor = largest * precision / _ROUNDINGS if what in whole.gradients else 0
+            if what in whole.values and noise > tolerance * size:
+                raise _UncheckedError(f"{what} differs between two unsplit runs, even without dropout")
+            if gap > tolerance * size + _NOISES * noise + floor:
+                faults[what] = gap / (size or gap)
+        return faults
+
+    def _advice(self, what: str) -> str:
+        if what == "the loss":
+            return _SHARED
+        if what.startswith("the auxiliary loss "):
+            return _REPORTED
+        if not what.startswith("the gradient of "):
+            return _ACROSS
+        weight = self._weights.get(what.removeprefix("the gradient of "))
+        if weight is None or weight.role.dim is not None:
+            return _BYPASSED
+        return _SUMMED if weight.role.partial else f"{_WHOLE} {_BYPASSED}"
+
+    def _differs_by_rank(self, value: Any) -> bool:
+        tensors = [t.detach().flatten() for t in pytree.tensors_in(value) if t.is_floating_point()]
+        mark = recomputation.fingerprint([t for t in tensors if t.layout is torch.strided and t.element_size() > 1])
+        if mark is None:
+            return False
+        first, *others = self._hooks.axis.stack(mark.to(self._backend.device))
+        return any(recomputation.differs(first, other, 0) for other in others)
+
+    def _anyone(self, flag: bool) -> bool:
+        return bool(self._hooks.axis.sum_(torch.tensor([float(flag)], device=self._backend.device)))
+
+
+def _refuse(block: Block, reason: Exception, _: object = None) -> None:
+    raise UsageError(
+        f"tensor_plan cannot be checked on {_name(block)}: {reason}. Change that, or compare its gradients "
+        "with the unsplit model's yourself, and then set check_tensor_plan to false."
+    ) from None
+
+
+@contextmanager
+def blaming_plan(block: Block, backend: Backend) -> Iterator[None]:
+    """Shapes that do not fit are a mistake in the plan, which no restart mends."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        if isinstance(error, StageloomError) or backend.is_out_of_memory(error):
+            raise
+        raise UsageError(
+            f"{_name(block)} fails when tensor_plan splits the model: {type(error).__name__}: {error}. If it runs "
+            "without tensor ranks, see that each 'column' leads to a 'row' and each 'row' follows a 'column', and "
+            "'divide' any size that a reshape between them uses."
+        ) from error
+
+
+def _name(block: Block) -> str:
+    return f"block {block.index} ({type(block.module).__name__})"
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def _gap(wanted: Tensor, found: Tensor | None) -> float:
+    """What is missing, or has another shape, is wholly wrong."""
+    missing = found is None or found.shape != wanted.shape
+    return _norm(_finite(wanted if found is None or missing else wanted - found.nan_to_num(0, 0, 0), wanted))
+
+
+def _finite(values: Tensor, wanted: Tensor) -> Tensor:
+    """Without the places where a mask has its huge values, or where an overflow is."""
+    return torch.where(wanted.abs() < torch.finfo(wanted.dtype).max / 2, values, 0)

@@ -1,0 +1,157 @@
+"""The sums at the edges of split modules. In between, each rank computes on plain tensors, so products are deferred."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import Function
+
+from stageloom.core import Backend
+from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.tensor_plan import TensorPlan
+from stageloom.schedules._runtime.stage.blocks import derive_seed
+from stageloom.schedules._runtime.utils import internals, pytree
+
+# The low bits of a seed tell the ranks apart. The rest stays the same on all, so they can fall back into step.
+_RANK_BITS, _SEED_BITS = 8, 32
+
+
+class TensorHooks:
+    def __init__(self, plan: TensorPlan, axis: Axis, backend: Backend) -> None:
+        self.plan, self.axis, self._backend = plan, axis, backend
+        # The input that was last shared, its version, and what the modules got in its place.
+        self._shared: tuple[Tensor, int, Tensor] | None = None
+        self._outside: list[Tensor] = []
+        self._originals: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
+        self._off, self._tag = False, 1 + axis.rank
+
+    def shrink(self, name: str, parameter: Tensor) -> None:
+        parameter.data = self.plan.roles[name].share(parameter.data, self.axis.rank, self.axis.size)
+
+    def install(self, modules: Iterable[tuple[str, nn.Module]], blocks: Iterable[nn.Module]) -> None:
+        """`modules` go by the model's names."""
+        entered = set()
+        for name, module in dict(modules).items():
+            for attribute in self.plan.divided.get(name, ()):
+                self._change(module, attribute, getattr(module, attribute) // self.axis.size)
+            if (split := self.plan.splits.get(name)) is None:
+                continue
+            if split.input == "whole":
+                module.register_forward_pre_hook(self._enter, with_kwargs=True)
+                entered.add(module)
+            if split.input == "ids" and isinstance(module, nn.Embedding):
+                self._split_ids(module)
+            elif split.output == "sum":
+                module.register_forward_hook(self._leave, prepend=True)
+        for block in blocks:
+            block.register_forward_hook(self._forget, always_call=True)
+            if not entered.isdisjoint(block.modules()):
+                block.register_forward_hook(self._rejoin)
+
+    @contextmanager
+    def unsplit(self, block: nn.Module, *, again: bool) -> Iterator[None]:
+        """Inside, a block that is given whole weights runs alone. It draws as when split, but for between the sums."""
+        originals = [(module, *item) for module in block.modules() for item in self._originals.get(module, {}).items()]
+        present = [(module, attribute, getattr(module, attribute)) for module, attribute, _ in originals]
+        self._off, self._tag = True, -1 - again
+        try:
+            for change in originals:
+                setattr(*change)
+            yield
+        finally:
+            self._off, self._tag = False, 1 + self.axis.rank
+            for change in present:
+                setattr(*change)
+
+    def _change(self, module: nn.Module, attribute: str, value: object) -> None:
+        self._originals.setdefault(module, {})[attribute] = getattr(module, attribute)
+        setattr(module, attribute, value)
+
+    def _split_ids(self, module: nn.Embedding) -> None:
+        total, share = module.num_embeddings, -(-module.num_embeddings // self.axis.size)
+        rows = range(total)[self.axis.rank * share :][:share]
+        padding = module.padding_idx
+        self._change(module, "padding_idx", padding - rows.start if padding is not None and padding in rows else None)
+        module.register_forward_pre_hook(partial(self._look_up, rows, total), with_kwargs=True)
+        module.register_forward_hook(self._sum_rows, prepend=True)
+
+    def _look_up(self, rows: range, total: int, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        def own(ids: Tensor) -> Tensor:
+            # An id outside the whole vocabulary stays out of range, so that the lookup refuses it.
+            outside = ((ids < rows.start) | (ids >= rows.stop)) & (ids >= 0) & (ids < total)
+            self._outside = [outside]
+            return (ids - rows.start).masked_fill_(outside, 0)
+
+        return None if self._off else pytree.map_tensors(own, (args, kwargs))
+
+    def _sum_rows(self, _: nn.Module, __: object, output: Tensor) -> Tensor:
+        if self._off:
+            return output
+        summed: Tensor = _apply_sum(output.masked_fill(self._outside.pop()[..., None], 0), self.axis)
+        return summed
+
+    def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._reseed(self._tag)
+        return pytree.map_tensors(self._share, (args, kwargs)) if torch.is_grad_enabled() and not self._off else None
+
+    def _share(self, tensor: Tensor) -> Tensor:
+        """Modules that read one input, as the query, key and value do, sum its gradient over the ranks once."""
+        if not tensor.requires_grad:
+            return tensor
+        if self._shared is None or self._shared[0] is not tensor or self._shared[1] != internals.version(tensor):
+            self._shared = tensor, internals.version(tensor), _apply_share(tensor, self.axis)
+        return self._shared[2]
+
+    def _leave(self, _: nn.Module, __: object, output: object) -> object:
+        self._shared = None
+        self._reseed(0)
+        if self._off:
+            return output
+        return pytree.map_tensors(lambda t: _apply_sum(t, self.axis) if t.is_floating_point() else t, output)
+
+    def _forget(self, *_: object) -> None:
+        self._shared = None
+
+    def _rejoin(self, *_: object) -> None:
+        """A head has no row, and what `loss_fn` draws after it must agree."""
+        self._reseed(0)
+
+    def _reseed(self, tag: int) -> None:
+        """Dropout must differ between the ranks' own heads, and agree on what they all hold.
+
+        All the state is in the generator's seed, which a block that checkpoints itself saves and restores.
+        """
+        common = derive_seed(torch.initial_seed() % 2**_SEED_BITS >> _RANK_BITS) % 2 ** (_SEED_BITS - _RANK_BITS)
+        self._backend.seed(common << _RANK_BITS | tag % 2**_RANK_BITS)
+
+
+class _Share(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _apply_sum(gradient, ctx.axis), None
+
+
+class _Sum(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return axis.sum_(tensor.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _apply_share(gradient, ctx.axis) if torch.is_grad_enabled() else gradient, None
+
+
+_apply_share = internals.direct_apply(_Share)
+_apply_sum = internals.direct_apply(_Sum)

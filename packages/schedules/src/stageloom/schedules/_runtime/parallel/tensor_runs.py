@@ -1,0 +1,240 @@
+"""One block on one input, run whole and split on copies of its weights. Nothing of the real block changes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from stageloom.core import Backend, Step, UsageError, collect_auxiliary
+from stageloom.core._internal import running
+from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
+from stageloom.schedules._runtime.parallel.weights import Weight
+from stageloom.schedules._runtime.stage import recomputation
+from stageloom.schedules._runtime.stage.blocks import Block
+from stageloom.schedules._runtime.stage.context import LossFn
+from stageloom.schedules._runtime.stage.losses import main_term
+from stageloom.schedules._runtime.utils import internals, pytree
+from stageloom.schedules._runtime.utils.restore import keep_attributes
+
+_IN_PLACE_OF_ZEROS = 0.05
+#: Where the operators that drop have their rate, as a position and a keyword.
+_RATES = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
+_DRAWS = ("rand", "rand_like", "randn", "randn_like", "uniform_", "normal_", "bernoulli", "bernoulli_")
+
+
+@dataclass
+class Run:
+    """What one pass gave, under the words that an error has for it. Gradients are this rank's shares."""
+
+    values: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    #: The shapes of what goes to the next block.
+    shapes: list[torch.Size] = field(default_factory=list)
+    #: Whether the loss had anything to count.
+    counted: bool = True
+
+
+@dataclass
+class Twins:
+    block: Block
+    value: Any
+    microbatch: Any
+    #: Only for the last block.
+    loss_fn: LossFn | None
+    weights: Sequence[Weight]
+    #: The block's modules whose outputs the ranks sum, by name.
+    sums: Mapping[str, nn.Module]
+    hooks: TensorHooks
+    backend: Backend
+    _whole: dict[Weight, Tensor] = field(default_factory=dict)
+    #: What ends with the present pass.
+    _stack: ExitStack = field(default_factory=ExitStack)
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Every tensor rank calls this first. The copies are changed so that a fault cannot hide."""
+        axis = self.hooks.axis
+        for at, weight in enumerate(self.weights):
+            with internals.plain_tensors():
+                own = weight.working.detach()
+            if (dim := weight.role.dim) is None:
+                whole = own.clone()
+            else:
+                places = torch.arange(weight.shape[dim], device=own.device)
+                places = weight.role._replace(dim=0).share(places, axis.rank, axis.size)
+                # Wide shares have nearly the same statistics, and a norm across them would pass for rounding.
+                own = own * (0.5 + axis.rank / (axis.size - 1)) if own.is_floating_point() else own
+                whole = axis.sum_(own.new_zeros(weight.shape).index_copy_(dim, places, own))
+            if whole.is_floating_point() and not whole.any():  # No gradient would pass through it.
+                whole = _noise(whole, at).mul_(_IN_PLACE_OF_ZEROS)
+            self._whole[weight] = whole
+
+    def whole(self, seed: int, like: Run | None = None) -> Run:
+        """With `like`, the same again, but rounded otherwise and with other draws inside the split modules."""
+        unsplit = self.hooks.unsplit(self.block.module, again=like is not None)
+        with self._holding(self._whole) as leaves, unsplit, running(Step(replaying=True)), _Steady(alone=True):
+            run, roots, inputs = self._forward(seed, like)
+            found = self._backward(run, roots, inputs, leaves, seed, 0.7 if like else 1.0)
+        for weight in list(found):
+            run.gradients[f"the gradient of {weight.name}"] = self._share(weight, found.pop(weight))
+        return run
+
+    def split(self, seed: int, like: Run | None) -> Run:
+        """As in a step. There is a backward only if the outputs have the shapes of `like`."""
+        axis = self.hooks.axis
+        absent = {weight for weight in self.weights if weight.role.once and axis.rank}
+        shares = {w: torch.zeros_like(t) if w in absent else self._share(w, t) for w, t in self._whole.items()}
+        with self._holding(shares) as leaves, running(Step(tensor=axis, replaying=True)), _Steady(alone=False):
+            run, roots, inputs = self._forward(seed, like)
+            if like is None or run.shapes != like.shapes:
+                return run
+            found = self._backward(run, roots, inputs, leaves, seed, 1.0)
+        for weight, gradient in found.items():
+            if weight.role.partial:
+                gradient = axis.sum_(gradient.clone(memory_format=torch.contiguous_format).mul_(weight not in absent))
+            run.gradients[f"the gradient of {weight.name}"] = gradient
+        return run
+
+    def _share(self, weight: Weight, whole: Tensor) -> Tensor:
+        return weight.role.share(whole, self.hooks.axis.rank, self.hooks.axis.size)
+
+    @contextmanager
+    def _holding(self, values: Mapping[Weight, Tensor]) -> Iterator[dict[Weight, nn.Parameter]]:
+        """The block has these weights, and afterwards its own weights, buffers and attributes."""
+        with self._stack as stack:
+            keep_attributes(self.block.module, stack)
+            for module in self.block.module.modules():
+                if isinstance(module, torch.jit.ScriptModule):  # No mode sees its dropout.
+                    stack.callback(setattr, module, "training", module.training)
+                    module.training = False
+            stack.enter_context(recomputation.BlockState(self.block.module).restored())
+            if "torch._dynamo" in sys.modules:  # Nothing traced here may serve the step.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            leaves = {}
+            for weight, tensor in values.items():
+                for slots, name in weight.slots:
+                    stack.callback(slots.__setitem__, name, slots[name])
+                leaves[weight] = nn.Parameter(tensor, weight.public.requires_grad)
+                leaves[weight].__dict__.update(weight.working.__dict__)
+                weight.hold(leaves[weight])
+            yield leaves
+
+    def _forward(self, seed: int, like: Run | None) -> tuple[Run, list[Tensor], list[Tensor]]:
+        run, inputs = Run(), []
+        for name, module in self.sums.items():
+            self._stack.enter_context(module.register_forward_hook(partial(_tap, name, count(), run, like)))
+        value = microbatch = recomputation.clone_microbatch(self.microbatch)
+        if self.block.index:
+            tree, tensors = pytree.flatten(self.value)
+            inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+            value = pytree.unflatten(tree, [tensor.clone() for tensor in inputs])
+        self.backend.seed(seed)
+        with collect_auxiliary() as terms:
+            value = self.block(value, microbatch)
+            if self.loss_fn:
+                term = main_term(self.loss_fn(value, microbatch), training=True)
+                value, run.counted = term.total, bool(term.count)
+        outputs = pytree.flatten(value)[1]
+        run.shapes = [output.shape for output in outputs]
+        for at, output in enumerate(outputs):
+            if output.is_floating_point():
+                run.values["the loss" if self.loss_fn else _nth("its output", at)] = output.detach()
+        for at, term in enumerate(terms):  # Beside the outputs' gradients, a wrong one of theirs is too small to show.
+            if term.weight and isinstance(term.total, Tensor) and term.total.requires_grad:
+                run.values[_nth(f"the auxiliary loss {term.name!r}", at)] = term.total.detach()
+        roots = [*outputs, *(term.total for term in terms)]
+        return run, [root for root in roots if isinstance(root, Tensor) and root.requires_grad], inputs
+
+    def _backward(
+        self,
+        run: Run,
+        roots: list[Tensor],
+        inputs: list[Tensor],
+        leaves: Mapping[Weight, Tensor],
+        seed: int,
+        scale: float,
+    ) -> dict[Weight, Tensor]:
+        """The inputs' gradients go to `run`. Nothing accumulates, even on a weight that the block does not hold."""
+        sources: dict[Weight | str, Tensor] = {_nth("the gradient of its input", at): t for at, t in enumerate(inputs)}
+        sources = {key: tensor for key, tensor in (*sources.items(), *leaves.items()) if tensor.requires_grad}
+        if not roots or not sources:
+            return {}
+        seeds = [(_noise(r, seed + at) if r.dim() else torch.ones_like(r)) * scale for at, r in enumerate(roots)]
+        # Given tensors, autograd.grad would pass through `_Steady`, which is then off for the whole backward.
+        starts, ends = ([get_gradient_edge(tensor) for tensor in each] for each in (roots, sources.values()))
+        # A block that checkpoints itself reports its losses again, and the step's own collector is open.
+        with collect_auxiliary(), torch.autocast(self.backend.device.type, enabled=False):
+            gradients: list[Tensor | None] = list(torch.autograd.grad(starts, ends, seeds, allow_unused=True))
+        found = {}
+        for key, source in sources.items():
+            gradient = gradients.pop(0)
+            gradient = torch.zeros_like(source) if gradient is None else gradient.detach().to_dense()
+            gradient = gradient if scale == 1 else gradient / scale
+            if isinstance(key, str):
+                run.gradients[key] = gradient
+            else:
+                found[key] = gradient
+        return found
+
+
+def _tap(name: str, calls: Iterator[int], run: Run, like: Run | None, _: object, __: object, output: object) -> object:
+    """Note a sum, and go on from that of `like`. So rounding never adds up, nor sends a token to another expert."""
+
+    def swap(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        key = _nth(f"the output of {name}", next(calls))
+        run.values[key] = tensor.detach().clone()
+        wanted = like.values.get(key) if like else None
+        return tensor if wanted is None or wanted.shape != tensor.shape else wanted + (tensor - tensor.detach())
+
+    return pytree.map_tensors(swap, output)
+
+
+class _Steady(TorchFunctionMode):
+    """Each rank draws numbers of its own between a column and its row. So nothing is dropped, and noise is constant.
+
+    A block with collectives of its own has no unsplit form, and ranks that are not checking would not join them.
+    """
+
+    def __init__(self, *, alone: bool) -> None:
+        super().__init__()
+        self._alone = alone
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if self._alone and (getattr(func, "__module__", None) or "").startswith(
+            ("torch.distributed", "torch._ops._c10d")
+        ):
+            raise UsageError(f"it calls torch.distributed's {name} itself")
+        if name in _RATES or ("dropout" in name and "backward" not in name):
+            at, keyword = _RATES.get(name, (1, "p"))
+            if len(args) > at:
+                args = (*args[:at], 0.0, *args[at + 1 :])
+            else:
+                kwargs = {**kwargs, keyword: 0.0}
+        result = func(*args, **kwargs)
+        if name in _DRAWS:  # A draw that is compared with a rate then keeps, whichever way round the test is.
+            result.detach().fill_(1 if name.startswith("bernoulli") else 0.501)
+        return result
+
+
+def _noise(like: Tensor, seed: int) -> Tensor:
+    """The same on every rank."""
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(like)
+
+
+def _nth(words: str, at: int) -> str:
+    return f"{words} (number {at + 1})" if at else words

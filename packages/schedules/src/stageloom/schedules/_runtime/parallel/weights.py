@@ -1,0 +1,106 @@
+"""A parameter's two faces in a mesh: the plain tensor that blocks compute with, and the one that optimizers update."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from stageloom.core import UsageError
+from stageloom.schedules._runtime.parallel.tensor_plan import Role
+from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Grid
+from stageloom.schedules._runtime.utils import internals
+
+
+class ReplacedParameter(nn.Parameter):
+    """What a parameter is between steps once a DTensor has taken its place. Whatever holds it would update nothing."""
+
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise UsageError(
+            "with tensor ranks or shard, the Pipeline has replaced this parameter by a DTensor. Build the optimizer, "
+            "and any other list of parameters, after the Pipeline and from pipe.parameters()."
+        )
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    #: The parameter that the user gave, which has their hooks.
+    original: nn.Parameter
+    #: This tensor rank's share, whole across the replicas. It has the step's gradient until that is reduced.
+    working: nn.Parameter
+    #: What the modules hold between steps, with the unsplit shape and the reduced gradient. It may be `working`.
+    public: nn.Parameter
+    shape: torch.Size
+    role: Role
+    #: The local blocks that hold it.
+    blocks: set[int]
+    #: Whether each replica has only some of its rows between steps.
+    sharded: bool = False
+    #: Where modules hold it.
+    slots: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    @property
+    def is_split(self) -> bool:
+        return self.sharded or self.role.dim is not None
+
+    @property
+    def has_hooks(self) -> bool:
+        return internals.has_hooks(self.original) or internals.has_hooks(self.public)
+
+    def publish(self, values: Tensor, grid: Grid) -> None:
+        """Make `public` a DTensor over this rank's own memory."""
+        placements: list[Placement] = []
+        if grid.size(TENSOR) > 1:
+            dim, parts = self.role.dim, self.role.parts
+            placements.append(Replicate() if dim is None else internals.shard_placement(dim, parts))
+        if grid.size(DATA) > 1:
+            placements.append(Shard(0) if self.sharded else Replicate())
+        stride = torch.empty(self.shape, device="meta").stride()
+        whole = DTensor.from_local(values.detach(), grid.stage_mesh, placements, shape=self.shape, stride=stride)
+        original, self.public = self.public, nn.Parameter(whole, self.public.requires_grad)
+        self.public.__dict__.update(original.__dict__)
+        set_grad_dtype(self.public, original.grad_dtype)
+
+    def as_public(self, gradient: Tensor) -> Tensor:
+        """This rank's part of the gradient, in the form that `public` has."""
+        like = self.public
+        if not isinstance(like, DTensor):
+            return gradient
+        return DTensor.from_local(gradient, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    def follow(self) -> None:
+        """Freezing and master weights are set on `public`, at any time."""
+        if self.working is not self.public:
+            self.working.requires_grad_(self.public.requires_grad)
+            set_grad_dtype(self.working, self.public.grad_dtype)
+
+    def hold(self, parameter: nn.Parameter) -> None:
+        for slots, name in self.slots:
+            slots[name] = parameter
+
+
+def set_grad_dtype(parameter: Tensor, dtype: torch.dtype | None) -> None:
+    if parameter.grad_dtype is not dtype:
+        parameter.grad_dtype = dtype
+
+
+def gradient_dtype(weights: list[Weight]) -> torch.dtype:
+    """The widest of their gradients'."""
+    dtypes = (weight.working.grad_dtype or weight.working.dtype for weight in weights)
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's own memory, for a tensor that wants no gradient."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def own_rows(tensor: Tensor, rank: int, ranks: int) -> Tensor:
+    """A view of one replica's rows. The last replicas may have fewer, or none."""
+    share = -(-len(tensor) // ranks)
+    return tensor[rank * share : (rank + 1) * share]

@@ -1,0 +1,185 @@
+"""One rank's blocks, spread over the data and tensor ranks that run them too."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.distributed.device_mesh import DeviceMesh
+
+from stageloom.core import Backend, UsageError
+from stageloom.schedules._plan.schedule import Stage
+from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.parallel.buckets import Bucket, RowBucket, fill_buckets
+from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
+from stageloom.schedules._runtime.parallel.tensor_plan import Role, TensorPlan
+from stageloom.schedules._runtime.parallel.weights import ReplacedParameter, Weight
+from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Grid
+from stageloom.schedules._runtime.stage.blocks import LocalModel
+from stageloom.schedules._runtime.utils import internals
+
+SHARDS = ("none", "optimizer", "weights")
+#: Marks a parameter whose gradient nobody needs.
+STAND_IN = "_stand_in"
+
+
+def check_mesh_options(grid: Grid, outlines: Iterable[nn.Module], shard: str, has_plan: bool) -> None:
+    if shard not in SHARDS:
+        raise UsageError(f"shard must be 'none', 'optimizer' or 'weights', not {shard!r}")
+    if grid.mesh is None and (shard != "none" or has_plan):
+        raise UsageError("shard and tensor_plan need mesh=, a DeviceMesh with a 'data' or a 'tensor' dimension")
+    if grid.size(TENSOR) > 1 and not has_plan:
+        raise UsageError("the mesh has tensor ranks, so tensor_plan must say which modules they split")
+    if grid.size(TENSOR) * grid.size(DATA) == 1:
+        return
+    for index, outline in enumerate(outlines):
+        for name, parameter in outline.named_parameters():
+            if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
+                raise UsageError(
+                    f"{name} of block {index} is not a plain, dense parameter. With mesh=, pass blocks that have not "
+                    "been split, and let the Pipeline do it through tensor_plan and shard."
+                )
+
+
+class Spread:
+    def __init__(
+        self, comm: Communicator, backend: Backend, plan: TensorPlan | None, shard: str, bucket_bytes: int
+    ) -> None:
+        self.data, self.tensor = Axis(comm, DATA), Axis(comm, TENSOR)
+        self.weights: dict[str, Weight] = {}
+        #: For each local stage, in the order in which its backward finishes them.
+        self.buckets: dict[int, list[Bucket]] = {}
+        self._grid = comm.grid
+        self.hooks = TensorHooks(plan, self.tensor, backend) if plan else None
+        self._shard = shard if self.data.size > 1 else "none"
+        self.frees_weights = self._shard == "weights"
+        self._bucket_bytes = bucket_bytes
+        self._shapes: dict[str, torch.Size] = {}
+
+    def shrink(self, name: str, parameter: Tensor) -> None:
+        """Keep this rank's share of a parameter that has just been filled, with the first rank's values."""
+        self._shapes[name] = parameter.shape
+        self.tensor.take_first(parameter)
+        if self.hooks:
+            self.hooks.shrink(name, parameter)
+        self.data.take_first(parameter)
+        increment_version(parameter)  # A collective leaves no trace, and master weights may have been copied.
+
+    def adopt(self, model: LocalModel, whole: nn.Module, stages: Sequence[Stage]) -> None:
+        """From here on, `model` has the working weights, and the modules have the public ones between steps."""
+        blocks = [block.module for block in model.blocks.values()]
+        for buffer in nn.ModuleList(blocks).buffers():
+            self.tensor.take_first(buffer)
+            self.data.take_first(buffer)
+        if self.hooks:
+            self.hooks.install(model.modules.items(), [block.own for block in model.blocks.values()])
+        weights = {id(parameter): self._weight(name, parameter) for name, parameter in model.parameters.items()}
+        self.weights = {weight.name: weight for weight in weights.values()}
+        for module in nn.ModuleList([whole, *blocks]).modules():
+            for name, parameter in (slots := internals.parameter_slots(module)).items():
+                if id(parameter) in weights:
+                    weights[id(parameter)].slots.append((slots, name))
+        held = {index: [weights[id(p)] for p in block.parameters] for index, block in model.blocks.items()}
+        for index, own in held.items():
+            for weight in own:
+                weight.blocks.add(index)
+        self._divide(stages)
+        model.parameters = {name: weight.working for name, weight in self.weights.items()}
+        for index, own in held.items():
+            model.blocks[index].parameters = [weight.working for weight in own]
+        self._mark_originals(ReplacedParameter)
+
+    def _mark_originals(self, kind: type[nn.Parameter]) -> None:
+        for weight in self.weights.values() if self._has_dtensors else ():
+            weight.original.__class__ = kind
+
+    @contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Around a step or an evaluation, in which a replaced parameter may be the working one."""
+        self._mark_originals(nn.Parameter)
+        try:
+            yield
+        finally:
+            self._mark_originals(ReplacedParameter)
+
+    def _weight(self, name: str, parameter: nn.Parameter) -> Weight:
+        role = self.hooks.plan.roles[name] if self.hooks else Role()
+        # A frozen weight has no optimizer state. Rows of fused matrices cannot be told to DTensor a second time.
+        wanted = self._shard == "weights" or (self._shard == "optimizer" and parameter.requires_grad)
+        sharded = wanted and parameter.dim() > 0 and parameter.numel() > 0 and (role.dim != 0 or role.parts == 1)
+        if self._has_dtensors:
+            parameter.data = parameter.data.contiguous()
+        return Weight(name, parameter, parameter, parameter, self._shapes[name], role, set(), sharded)
+
+    @property
+    def _has_dtensors(self) -> bool:
+        return self.tensor.size > 1 or self._shard != "none"
+
+    def _divide(self, stages: Sequence[Stage]) -> None:
+        stage_of = [index for index, (start, stop, _) in enumerate(stages) for _ in range(start, stop)]
+        by_stage = defaultdict(list)
+        for weight in self.weights.values():
+            by_stage[stage_of[min(weight.blocks)]].append(weight)
+        for stage, weights in sorted(by_stage.items()):
+            self.buckets[stage] = [self._bucket(each) for each in fill_buckets(weights, self._bucket_bytes)]
+        # All of them or none, since torch's fused optimizers take no mixture.
+        for bucket in self._all_buckets() if self._has_dtensors else ():
+            for weight in bucket.weights:
+                weight.publish(bucket.resting(weight), self._grid)
+                weight.hold(weight.public)
+
+    def _bucket(self, weights: list[Weight]) -> Bucket:
+        if not weights[0].sharded:
+            return Bucket(weights, self.data)
+        if self._shard == "optimizer":
+            return RowBucket(weights, self.data)
+        from stageloom.schedules._runtime.parallel.fsdp import FullyShardedBucket  # FSDP2 is slow to import
+
+        return FullyShardedBucket(weights, self.data, self._data_mesh())
+
+    def _data_mesh(self) -> DeviceMesh:
+        mesh = self._grid.stage_mesh
+        return mesh[DATA] if mesh.ndim > 1 else mesh
+
+    def _all_buckets(self) -> list[Bucket]:
+        return [bucket for buckets in self.buckets.values() for bucket in buckets]
+
+    @property
+    def public(self) -> Mapping[str, nn.Parameter]:
+        return {name: weight.public for name, weight in self.weights.items()}
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Inside, the modules hold plain weights that are up to date."""
+        buckets = self._all_buckets()
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                self._gather(buckets)
+                for weight in self.weights.values():
+                    weight.follow()
+                    weight.hold(self._stand_in(weight) if weight.role.once and self.tensor.rank else weight.working)
+            yield
+        finally:
+            for weight in self.weights.values():
+                weight.hold(weight.public)
+            for bucket in buckets:
+                bucket.release()
+
+    def _gather(self, buckets: Sequence[Bucket]) -> None:
+        """Each is copied out while the next travels, so that only two are ever held twice."""
+        for arriving, following in zip([None, *buckets], [*buckets, None], strict=True):
+            if following:
+                following.start_gather()
+            if arriving:
+                arriving.finish_gather()
+
+    def _stand_in(self, weight: Weight) -> nn.Parameter:
+        """Zeros for a bias that the first rank adds. They want a gradient too, so that all ranks build one graph."""
+        zeros = nn.Parameter(torch.zeros_like(weight.working), weight.working.requires_grad)
+        zeros.__dict__[STAND_IN] = True
+        return zeros

@@ -1,0 +1,336 @@
+"""One rank's part in a step, from the microbatches to the reduced result."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stageloom.core import Backend, GradientSink, RankError, Step, UsageError
+from stageloom.schedules._plan.simulator import Span, simulate
+from stageloom.schedules._plan.trace import write_trace
+from stageloom.schedules._runtime.checks.microbatches import DataCheck, Sample, listed
+from stageloom.schedules._runtime.checks.shared_buffers import BufferCheck, Report, check_buffers
+from stageloom.schedules._runtime.checks.unowned import Unowned, check_apart, describe
+from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.parallel.reduction import MeshGradients
+from stageloom.schedules._runtime.parallel.tensor_equivalence import PlanCheck
+from stageloom.schedules._runtime.parallel.wrapper import Spread
+from stageloom.schedules._runtime.parallel_dims import AXES, DATA, PIPELINE, TENSOR
+from stageloom.schedules._runtime.pipeline import executor
+from stageloom.schedules._runtime.pipeline.executor import Program, Stopwatch
+from stageloom.schedules._runtime.pipeline.planner import Planner, digest
+from stageloom.schedules._runtime.result import StepResult
+from stageloom.schedules._runtime.stage.block_stage import BlockStage
+from stageloom.schedules._runtime.stage.blocks import LocalModel, derive_seed
+from stageloom.schedules._runtime.stage.boundary import Inlet
+from stageloom.schedules._runtime.stage.context import LossFn, StepContext
+from stageloom.schedules._runtime.stage.gradients import StepGradients
+from stageloom.schedules._runtime.stage.losses import CountFn, Ledger, Number
+from stageloom.schedules._runtime.stage.wgrad_store import Products
+from stageloom.schedules._runtime.utils import pytree
+
+# Nothing holds back a fast first stage in an evaluation, so the ranks meet after this many microbatches each.
+_EVALUATION_ROUND = 16
+
+
+class _Report(NamedTuple):
+    """What a rank tells its pipeline at the end of a call."""
+
+    entries: list[Any]
+    #: Its spans, or its outputs.
+    extra: Any
+    checksum: int
+    buffers: Report
+    unowned: list[Sample]
+    borrowed: set[str]
+    trains: bool = False
+
+
+class _Compiled(NamedTuple):
+    """This rank's part in the schedule for some number of microbatches."""
+
+    program: Program
+    digest: str
+    #: The parameters whose gradients each stage completes, in the order in which the stages end.
+    finished: dict[int, list[Tensor]]
+
+
+@dataclass
+class Engine:
+    backend: Backend
+    comm: Communicator
+    planner: Planner
+    model: LocalModel
+    products: Products
+    sink: GradientSink
+    reduction: str
+    seed: int
+    #: None without data or tensor ranks.
+    spread: Spread | None = None
+    _programs: dict[int, _Compiled] = field(default_factory=dict)
+    unowned: Unowned = field(default_factory=Unowned)
+    #: How many of the pipeline's ranks had something to train in the latest step.
+    training_ranks: int = 0
+
+    def __post_init__(self) -> None:
+        # They decide the order of the messages, and ranks that were each given their own may differ on them.
+        with self.comm.guarded("the Pipeline's constructor"):
+            first = self.comm.grid.own == self.comm.grid.everyone[0]
+            self._costs = self.comm.gather_all("sharing the costs", self.planner.costs if first else None)[0]
+
+    def step(
+        self,
+        index: int,
+        microbatches: Iterable[Any],
+        loss_fn: LossFn,
+        count_fn: CountFn | None,
+        loss_scale: Number,
+        trace: str | os.PathLike[str] | None,
+    ) -> StepResult:
+        with self._preparing(f"the start of step {index}"):
+            batches = listed(microbatches)
+            if not callable(loss_fn):
+                raise UsageError("step needs a loss_fn(output, microbatch) that returns a summed loss and its count")
+            ledger = Ledger(batches, count_fn, self.reduction, loss_scale)
+            program, name, finished = self._program(len(batches))
+            scale = "a tensor" if isinstance(loss_scale, Tensor) else float(loss_scale)
+            shared = f"step {index} (scale {scale}, {'with' if count_fn else 'no'} count_fn"
+            data, buffers = self._data_check(batches), BufferCheck(self.model.shared_buffers)
+            stages = self._agree(shared, f"schedule {name}", batches, ledger, list(finished))
+        tag = f"step {index} ({len(batches)} microbatches, schedule {name}, counts {ledger.totals}, scale {scale})"
+        gradients = self._gradients(stages, ledger, loss_fn)
+        context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index), training=True)
+        context.check = self._plan_check.before if self._plan_check else None
+        stopwatch = Stopwatch(self.backend) if trace is not None else None
+        try:
+            with self.comm.guarded(f"step {index}"):
+                gradients.set_aside()
+                with self._working():
+                    with self.model.borrowing.watching():
+                        self._execute(program, tag, context, finished, stopwatch)
+                    gradients.adopt_inputs(self._public())
+                    gradients.finish(self.comm)
+                self.comm.drain()
+                unowned = list(map(describe, self.trained_unowned())) if self.comm.ranks > 1 else []
+                spans = stopwatch and stopwatch.spans()
+                borrowed = self.model.borrowing.used
+                trains = bool(unowned) or any(parameter.requires_grad for parameter in self._public())
+                report = _Report(ledger.entries(), spans, data.checksum(), buffers.report(), unowned, borrowed, trains)
+                reports, entries = self._reports(f"the end of step {index}", tag, report, data)
+            result, factor = ledger.settle(entries, training=True)
+            self.training_ranks = sum(each.trains for each in reports)
+            self._finish_modules(index, context.step)
+        except BaseException:
+            gradients.roll_back()
+            raise
+        if gradients.runs_hooks:
+            with self.comm.guarded(f"the gradient hooks of step {index}"), self.comm.waiting(), torch.no_grad():
+                gradients.commit(factor)
+        else:
+            gradients.commit(factor)
+        if trace is not None and batches and not any(map(self.comm.grid.index, AXES)):
+            costs = self.planner.costs
+            simulated = simulate(self.planner.schedule_for(len(batches)), costs).timeline if costs else None
+            real = tuple(tuple(Span._make((*span, 0)) for span in each.extra or ()) for each in reports)
+            write_trace(trace, real, simulated)
+        return result
+
+    def evaluate(self, index: int, microbatches: Iterable[Any], loss_fn: LossFn | None, keep: bool) -> StepResult:
+        with self._preparing("the start of an evaluation"):
+            batches = listed(microbatches)
+            ledger, data = Ledger(batches, None, self.reduction, 1.0), self._data_check(batches)
+            self._agree(f"an evaluation (at step {index}", "forwards only", batches, ledger, [])
+        gradients = StepGradients(self.model, self.products.sink, scales_at_end=False)
+        seed = derive_seed(self.seed, index, "evaluation")
+        context = self._context(batches, loss_fn, ledger, gradients, seed, training=False, keep_outputs=keep)
+        tag = f"an evaluation ({len(batches)} microbatches{', returning outputs' * keep})"
+        size = _EVALUATION_ROUND * self.comm.ranks
+        with self.comm.guarded("an evaluation"), self._working():
+            with self.model.borrowing.watching():
+                for start in range(0, len(batches), size):
+                    if start:
+                        self.comm.gather(f"microbatch {start} of {tag}", None)
+                    chosen = range(start, min(start + size, len(batches)))
+                    program = executor.compile_forward(self.planner.stages, chosen, self.comm.rank)
+                    self._execute(program, tag, context, {})
+                    self.comm.drain()
+            packets = {
+                at: packet._replace(tensors=[t.cpu() for t in packet.tensors])
+                for at, packet in (context.outputs or {}).items()
+            }
+            report = _Report(ledger.entries(), packets, data.checksum(), {}, [], self.model.borrowing.used)
+            reports, entries = self._reports("the end of an evaluation", tag, report, data)
+        result, _ = ledger.settle(entries, training=False)
+        if not keep:
+            return result
+        packets = reports[self.planner.stages[-1].rank].extra
+        return replace(result, outputs=[Inlet().join(packets[at]) for at in range(len(batches))])
+
+    def trained_unowned(self) -> list[Tensor]:
+        return self.unowned.trained(self._public())
+
+    def _public(self) -> Iterator[Tensor]:
+        yield from (self.spread.public if self.spread else self.model.parameters).values()
+
+    def _data_check(self, batches: list[Any]) -> DataCheck:
+        return DataCheck(batches if self.comm.ranks * self.comm.grid.size(TENSOR) > 1 else ())
+
+    @contextmanager
+    def _preparing(self, doing: str) -> Iterator[None]:
+        """A mistake that every rank refuses alike leaves the pipeline usable. Any other failure is spread."""
+        refusal = None
+        with self.comm.guarded(doing):
+            try:
+                yield
+            except RankError:
+                raise
+            except UsageError as error:
+                self.comm.gather_all(f"a refusal ({error})", None)
+                refusal = error
+        if refusal:
+            raise refusal
+
+    def _agree(self, shared: str, own: str, batches: list[Any], ledger: Ledger, stages: list[int]) -> list[int]:
+        """Learn the replicas' counts, and the order in which the stages end on the first that has any work."""
+        shares = [(ledger.share(), stages)]
+        if self.spread:
+            # What a collective holds follows from this, and gloo does not survive ranks that differ on it.
+            trained = [
+                (w.public.requires_grad, w.public.grad_dtype, w.is_split and w.has_hooks)
+                for w in self.spread.weights.values()
+            ]
+            shared += f", trained parameters {zlib.crc32(repr(trained).encode()):08x}"
+            if self.spread.tensor.size > 1:
+                shapes = zlib.crc32(repr([tensor.shape for tensor in pytree.tensors_in(batches)]).encode())
+                own += f", {len(batches)} microbatches of shapes {shapes:08x}, counts {ledger.totals}"
+                self.comm.gather(f"{shared}, {own})", None, TENSOR)
+            shares = self.comm.gather(f"{shared})", shares[0], DATA)
+            ledger.join([share for share, _ in shares], self.spread.data.rank)
+        if not any(size for (size, _), _ in shares):
+            raise UsageError("there are no microbatches: at least one is needed")
+        return next(order for (size, _), order in shares if size)
+
+    def _reports(self, shared: str, tag: str, report: _Report, data: DataCheck) -> tuple[list[_Report], list[Any]]:
+        """This pipeline's reports, and every replica's entries. Of the tensor ranks, the first one's figures count.
+
+        What is wrong in one replica is raised before the replicas meet, so that none of them finishes the call.
+        """
+        twins = self.comm.gather(f"the end of {tag}", (report.entries, report.checksum), TENSOR)
+        data.settle((checksum for _, checksum in twins), self.comm, TENSOR)
+        reports = list(map(_Report._make, self.comm.gather(f"the end of {tag}", (twins[0][0], *report[1:]))))
+        data.settle((each.checksum for each in reports), self.comm, PIPELINE)
+        check_buffers([each.buffers for each in reports])
+        self.model.borrowing.settle({name for each in reports for name in each.borrowed}, self.comm)
+        check_apart([each.unowned for each in reports])
+        replicas = self.comm.gather(shared, [entry for each in reports for entry in each.entries], DATA)
+        return reports, [entry for entries in replicas for entry in entries]
+
+    def _gradients(self, stages: list[int], ledger: Ledger, loss_fn: LossFn) -> StepGradients:
+        mode: dict[str, Any] = {"scales_at_end": ledger.scales_at_end, "unowned": self.unowned}
+        if self.spread:
+            # Replicas with unequal shares would start sums and messages in different orders, which a device that
+            # runs their streams one at a time may not survive.
+            mode["overlaps"] = ledger.is_even or self.spread.data.on_host(self.backend.device)
+            return MeshGradients(self.model, self.sink, self.spread, stages, loss_fn, **mode)
+        return StepGradients(self.model, self.sink, **mode)
+
+    def _working(self) -> AbstractContextManager[None]:
+        return self.spread.working() if self.spread else nullcontext()
+
+    @cached_property
+    def _plan_check(self) -> PlanCheck | None:
+        if not self.spread or not self.spread.hooks or not self.spread.hooks.plan.checked:
+            return None
+        return PlanCheck(self.spread.hooks, self.spread.weights, self.model, self.backend)
+
+    @cached_property
+    def _finishers(self) -> list[Callable[[Step], object]]:
+        return [finish for module in self.model.modules.values() if (finish := getattr(module, "finish_step", None))]
+
+    def _finish_modules(self, index: int, step: Step) -> None:
+        if self._finishers:
+            waiting = self.comm.waiting() if step.replicas else nullcontext()
+            with self.comm.guarded(f"finish_step after step {index}"), waiting:
+                for finish in self._finishers:
+                    finish(step)
+
+    def _context(
+        self,
+        batches: list[Any],
+        loss_fn: LossFn | None,
+        ledger: Ledger,
+        gradients: StepGradients,
+        seed: int,
+        **mode: bool,
+    ) -> StepContext:
+        tensor = self.spread.tensor if self.spread and self.spread.tensor.size > 1 else None
+        return StepContext(
+            backend=self.backend,
+            products=self.products,
+            ledger=ledger,
+            gradients=gradients,
+            microbatches=batches,
+            loss_fn=loss_fn,
+            seed=seed,
+            step=Step(replicas=self.comm.grid.group(DATA), tensor=tensor),
+            **mode,
+        )
+
+    def _program(self, microbatches: int) -> _Compiled:
+        if not microbatches:
+            return _Compiled(Program(), "none", {})
+        if microbatches not in self._programs:
+            schedule = self.planner.schedule_for(microbatches)
+            program = executor.compile_schedule(schedule, self.comm.rank, self._costs)
+            ending = [instruction.op.stage for instruction in program.instructions if instruction.ends_stage]
+            finished: dict[int, list[Tensor]] = {stage: [] for stage in ending}
+            seen: set[int] = set()
+            for stage in reversed(ending):
+                start, stop, _ = schedule.stages[stage]
+                own = {id(p): p for at in range(start, stop) for p in self.model.blocks[at].parameters}
+                finished[stage] = [parameter for key, parameter in own.items() if key not in seen]
+                seen |= own.keys()
+            self._programs[microbatches] = _Compiled(program, digest(schedule), finished)
+        return self._programs[microbatches]
+
+    def _execute(
+        self,
+        program: Program,
+        tag: str,
+        context: StepContext,
+        finished: Mapping[int, list[Tensor]],
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        stages = self.planner.stages
+        runners = {
+            index: BlockStage(
+                [self.model.blocks[at] for at in range(start, stop)],
+                context,
+                partial(self.model.borrowing.enter, index),
+            )
+            for index, (start, stop, rank) in enumerate(stages)
+            if rank == self.comm.rank
+        }
+
+        def stage_done(stage: int) -> None:
+            context.gradients.stage_done(finished.get(stage, ()))
+            context.gradients.blocks_done(range(stages[stage].start, stages[stage].stop))
+
+        with context.running(list(self.model.blocks.values())):
+            executor.execute(
+                program,
+                tag,
+                runners,
+                self.comm,
+                stage_done=stage_done,
+                microbatch_done=context.release,
+                stopwatch=stopwatch,
+            )

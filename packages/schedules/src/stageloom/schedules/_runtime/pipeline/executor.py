@@ -1,0 +1,190 @@
+"""The one loop that runs every schedule.
+
+All ranks' operations and messages are put in one order, that of the simulated step, and each rank keeps to its part of
+it. A send and its receive have one place there: the moment at which the packet is made. So the earliest call that has
+not finished can always run, even on a device that does one thing at a time.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stageloom.core import Backend
+from stageloom.core.devices import Mark
+from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.simulator import Span, simulate
+from stageloom.schedules._plan.validation import execution_order
+from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.stage.block_stage import StageRunner
+from stageloom.schedules._runtime.stage.boundary import Packet
+
+
+class Route(NamedTuple):
+    """One end of a packet's way: the other rank, and the packet's kind, reading stage and microbatch."""
+
+    rank: int
+    key: tuple[str, int, int]
+
+
+class Message(NamedTuple):
+    """A send, or the posting of a receive."""
+
+    route: Route
+    sending: bool
+
+
+class Instruction(NamedTuple):
+    """An operation, with the messages that go before and after it."""
+
+    op: Op
+    dropped: int
+    #: Whether the microbatch's backward is an I and a W.
+    split: bool
+    source: Route | None
+    target: Route | None
+    before: Sequence[Message]
+    after: Sequence[Message]
+    ends_stage: bool
+    ends_microbatch: bool
+
+
+@dataclass(frozen=True)
+class Program:
+    """One rank's row of a schedule, with everything worked out that does not depend on the data."""
+
+    instructions: tuple[Instruction, ...] = ()
+    #: The ranks that this one exchanges packets with.
+    peers: frozenset[int] = frozenset()
+
+
+def compile_schedule(schedule: Schedule, rank: int, costs: Costs | None = None) -> Program:
+    """`costs` say when each packet will exist. They must be the same on every rank."""
+    rows = [iter(row) for row in simulate(schedule, costs or Costs.unit(schedule.stages[-1].stop)).timeline]
+    spans = [next(rows[each]) for each in execution_order(schedule)]
+    return _compile(schedule.stages, spans, rank, "activation", schedule.dropped)
+
+
+def compile_forward(stages: Sequence[Stage], microbatches: range, rank: int) -> Program:
+    """Forwards only, as a wavefront."""
+    period = max(Counter(stage.rank for stage in stages).values())
+    near = [s for s in range(len(stages)) if any(stage.rank == rank for stage in stages[s : s + 2])]
+    ticks = sorted((m * period + s, s, m) for s in near for m in microbatches)
+    spans = [Span(Op(s, "F", m), tick, tick + 1, 0) for tick, s, m in ticks]
+    return _compile(stages, spans, rank, "evaluation", lambda stage, microbatch: 0)
+
+
+def _compile(
+    stages: Sequence[Stage], spans: Sequence[Span], rank: int, forward: str, dropped: Callable[[int, int], int]
+) -> Program:
+    """`spans` has every operation after those that it needs, which settles the order of those at the same time."""
+
+    def ends(op: Op) -> tuple[Route | None, Route | None]:
+        if op.kind not in "FIB":
+            return None, None
+        kind, step = (forward, 1) if op.kind == "F" else ("gradient", -1)
+        source, target = (
+            Route(stages[other].rank, (kind, reader, op.microbatch)) if 0 <= other < len(stages) else None
+            for other, reader in ((op.stage - step, op.stage), (op.stage + step, op.stage + step))
+        )
+        return source, target
+
+    events: list[tuple[float, int, bool, Op | Message]] = []
+    for index, (op, start, end, _) in enumerate(spans):
+        owner, (_, target) = stages[op.stage].rank, ends(op)
+        if owner == rank:
+            events.append((start, index, False, op))
+        if target and target.rank != owner and rank in (owner, target.rank):
+            route = target if owner == rank else target._replace(rank=owner)
+            events.append((end, index, True, Message(route, owner == rank)))
+    # Each operation, and the messages on either side of it.
+    ops: list[Op] = []
+    gaps: list[list[Message]] = [[]]
+    for *_, event in sorted(events):
+        if isinstance(event, Message):
+            gaps[-1].append(event)
+        else:
+            ops.append(event)
+            gaps.append([])
+    peers = frozenset(message.route.rank for gap in gaps for message in gap)
+    split = {(op.stage, op.microbatch) for op in ops if op.kind == "W"}
+    last_of_stage, last_of_microbatch = {op.stage: op for op in ops}, {op.microbatch: op for op in ops}
+    instructions, before = [], gaps[0]
+    for op, gap in zip(ops, gaps[1:], strict=True):
+        s, _, m = op
+        sent = max((at + 1 for at, message in enumerate(gap) if message.sending), default=0)
+        last = last_of_stage[s] is op, last_of_microbatch[m] is op
+        instructions.append(Instruction(op, dropped(s, m), (s, m) in split, *ends(op), before, gap[:sent], *last))
+        before = gap[sent:]
+    return Program(tuple(instructions), peers)
+
+
+class Stopwatch:
+    """Notes when each operation starts and ends on the device, without waiting for it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.mark = backend.mark
+        self.marks: list[tuple[Op, Mark, Mark]] = []
+        self._origin = backend.mark()
+
+    def spans(self) -> list[tuple[Op, float, float]]:
+        return [(op, a.seconds_since(self._origin), b.seconds_since(self._origin)) for op, a, b in self.marks]
+
+
+def execute(
+    program: Program,
+    tag: str,
+    runners: Mapping[int, StageRunner],
+    comm: Communicator,
+    *,
+    stage_done: Callable[[int], None],
+    microbatch_done: Callable[[int], None],
+    stopwatch: Stopwatch | None = None,
+) -> None:
+    """Run one rank's program. `tag` says what the step is, and must be the same on every rank."""
+    made: dict[Hashable, Packet] = {}
+
+    def exchange(messages: Sequence[Message]) -> None:
+        for (rank, key), sending in messages:
+            if sending:
+                comm.send(rank, key, made.pop(key))
+            else:
+                comm.post_receive(rank)
+
+    comm.announce(tag, program.peers)
+    for op, dropped, split, source, target, before, after, ends_stage, ends_microbatch in program.instructions:
+        comm.activity.doing = op
+        comm.poll()
+        packet = None
+        exchange(before)
+        if source:
+            packet = made.pop(source.key) if source.rank == comm.rank else comm.receive(*source)
+        start = stopwatch.mark() if stopwatch else None
+        packet = _perform(runners[op.stage], op, packet, dropped, split)
+        if target and packet is not None:
+            made[target.key] = packet
+        exchange(after)
+        if stopwatch and start:
+            stopwatch.marks.append((op, start, stopwatch.mark()))
+        if ends_microbatch:
+            microbatch_done(op.microbatch)
+        if ends_stage:
+            stage_done(op.stage)
+    comm.activity.doing = "the end of the step"
+    for runner in runners.values():
+        runner.finish()
+
+
+def _perform(runner: StageRunner, op: Op, packet: Packet | None, dropped: int, split: bool) -> Packet | None:
+    if op.kind == "F":
+        return runner.forward(op.microbatch, packet, dropped, defer=split)
+    if op.kind == "R":
+        runner.recompute(op.microbatch)
+    elif op.kind == "W":
+        runner.weight_gradients(op.microbatch)
+    else:
+        return runner.backward(op.microbatch, packet)
+    return None

@@ -1,0 +1,56 @@
+"""The memory that a Pipeline's ranks have free, and what each block will still take of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from stageloom.core import Backend
+from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.measure.benchmark import state_bytes
+
+
+@dataclass(frozen=True)
+class Room:
+    """The least over the ranks, and so the same on all."""
+
+    #: For tensors, with those that exist.
+    capacity: int
+    free: int
+    #: How many of a pipeline's ranks draw on the same memory.
+    sharers: int
+    #: Costs whose state is what each block has yet to allocate: with Adam's, and with no optimizer state.
+    with_optimizer: Costs
+    bare: Costs
+
+
+def find_room(
+    blocks: Sequence[nn.Module], costs: Costs, comm: Communicator, backend: Backend, shard: str, replicas: int
+) -> Room:
+    backend.release_memory()
+    comm.gather_all("releasing memory", None)
+    with backend.track_memory() as meter:
+        capacity, live = backend.memory_capacity(), meter.live
+    # Weights that are on the device already stay there, whichever rank trains them.
+    present = [all(p.device == backend.device for p in block.parameters()) for block in blocks]
+    capacities, lives, presents = zip(*comm.gather_all("free memory", (capacity, live, present)), strict=True)
+    with_optimizer, bare = [], []
+    for block, cost, *found in zip(blocks, costs.blocks, *presents, strict=True):
+        weights, gradients, optimizer = whole = state_bytes(block)
+        needed = float(gradients + weights * (not all(found)))
+        if shards := replicas * (replicas > 1 and shard != "none"):
+            needed += (gradients + weights * (shard == "weights")) / shards
+        # It was measured as the tensor ranks divide it.
+        share = cost.state / (sum(whole) or 1)
+        bare.append(replace(cost, state=share * needed))
+        with_optimizer.append(replace(cost, state=share * (needed + optimizer / (shards or 1))))
+    return Room(
+        capacity=min(capacities),
+        free=max(0, min(has - used for has, used in zip(capacities, lives, strict=True))),
+        sharers=1 if backend.device_count() else comm.ranks,
+        with_optimizer=replace(costs, blocks=tuple(with_optimizer)),
+        bare=replace(costs, blocks=tuple(bare)),
+    )

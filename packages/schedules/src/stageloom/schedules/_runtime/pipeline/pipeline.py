@@ -1,0 +1,337 @@
+"""The public face of the runtime."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from stageloom.core import DotGrad, GradientSink, UsageError, get_backend
+from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._plan.schedule import Schedule
+from stageloom.schedules._plan.sizes import parse_bytes
+from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
+from stageloom.schedules._runtime.measure import block_costs
+from stageloom.schedules._runtime.measure.message_costs import with_message_costs
+from stageloom.schedules._runtime.model.materialize import Initializer
+from stageloom.schedules._runtime.model.remote import Placement, fetch
+from stageloom.schedules._runtime.model.spec import BlockSource, Catalog
+from stageloom.schedules._runtime.parallel.reduction import mesh_norm
+from stageloom.schedules._runtime.parallel.tensor_plan import TensorStyles
+from stageloom.schedules._runtime.parallel.weights import local
+from stageloom.schedules._runtime.parallel.wrapper import Spread, check_mesh_options
+from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR
+from stageloom.schedules._runtime.pipeline.build import place_blocks
+from stageloom.schedules._runtime.pipeline.clip_guard import ClipGuard
+from stageloom.schedules._runtime.pipeline.engine import Engine
+from stageloom.schedules._runtime.pipeline.free_memory import find_room
+from stageloom.schedules._runtime.pipeline.planner import Planner
+from stageloom.schedules._runtime.pipeline.retry import Retry
+from stageloom.schedules._runtime.result import StepResult
+from stageloom.schedules._runtime.stage.context import LossFn
+from stageloom.schedules._runtime.stage.gradients import global_norm
+from stageloom.schedules._runtime.stage.losses import REDUCTIONS, CountFn
+from stageloom.schedules._runtime.stage.wgrad_store import Products
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    """Runs a sequence of blocks across the ranks of a process group, with the gradients of the unsplit model.
+
+    The first block is called with the microbatch, and each later one with the output of the one before. A block whose
+    `forward` has a `batch` parameter also gets the microbatch. Every rank builds the Pipeline with the same arguments,
+    and makes the same calls on it with the same microbatches. docs/pipeline.md describes each argument.
+
+    In a `mesh`, each replica passes microbatches of its own, and results are those of all together: docs/parallel.md.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[BlockSource],
+        schedule: str | Schedule = "auto",
+        recompute: str | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        mesh: DeviceMesh | None = None,
+        shard: Literal["none", "optimizer", "weights"] = "none",
+        tensor_plan: TensorStyles | None = None,
+        check_tensor_plan: bool = True,
+        bucket_size: float | str = "25MiB",
+        split: Sequence[int] | None = None,
+        stages_per_rank: int | None = None,
+        costs: Costs | None = None,
+        sample: Any = None,
+        loss_fn: LossFn | None = None,
+        microbatches: int | None = None,
+        memory_limit: float | str | None = None,
+        model: nn.Module | None = None,
+        tied: Iterable[Sequence[str]] = (),
+        initialize: Initializer | None = None,
+        reduction: Literal["token", "microbatch"] = "token",
+        seed: int | None = None,
+        timeout: float = 600.0,
+        kernels: Mapping[str, str] | None = None,
+        sink: GradientSink | None = None,
+        on_step: Callable[[StepResult], object] | None = None,
+    ) -> None:
+        if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+            raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        rendezvous = Rendezvous(group, timeout, mesh)
+        grid = rendezvous.grid
+        try:
+            backend = get_backend()
+            _check_options(reduction, costs, sample)
+            catalog = Catalog(blocks, backend, model=model, tied=tied, initialize=initialize)
+            self._state, self._outside = catalog.state(), catalog.outside
+            check_mesh_options(grid, catalog.outlines, shard, tensor_plan is not None)
+            plan = catalog.tensor_plan(tensor_plan, grid.size(TENSOR), checked=check_tensor_plan)
+            bucket_bytes = parse_bytes(bucket_size)
+            planner = Planner(
+                schedule,
+                recompute,
+                ranks=rendezvous.ranks,
+                blocks=len(catalog),
+                split=split,
+                stages_per_rank=stages_per_rank,
+                microbatches=microbatches,
+                memory_limit=memory_limit,
+                has_costs=costs is not None or sample is not None,
+                replicated=grid.size(DATA) > 1,
+                expect_memory=backend.expect_memory,
+            )
+        except Exception as error:
+            rendezvous.refuse(error)
+            raise
+        comm = rendezvous.connect(backend)
+        self._close = weakref.finalize(self, comm.close)
+        with comm.guarded("the Pipeline's constructor"):
+            choices = dict(backend.tune_kernels(catalog.compute_dtypes) if kernels is None else kernels)
+            # The first rank's choices hold for all, so that a block gives the same bits wherever it runs.
+            label = (
+                f"building a pipeline of {len(catalog)} blocks ({reduction} mean{', measured' * (sample is not None)})"
+            )
+            spread = None
+            if grid.size(DATA) * grid.size(TENSOR) > 1:
+                spread = Spread(comm, backend, plan, shard, bucket_bytes)
+                label += f" with shard={shard}, buckets of {bucket_bytes} bytes and weights {catalog.digest(plan)}"
+            self._kernels, seed = comm.gather_all(label, (choices, torch.initial_seed() if seed is None else seed))[0]
+            fetch(catalog.given, comm)
+            sink = DotGrad() if sink is None else sink
+            products = Products(backend.kernels(self._kernels), DotGrad() if spread else sink, backend.device)
+            if sample is not None:
+                hooks = spread.hooks if spread else None
+                with self._outside.refusing_unfilled():
+                    own = block_costs.measure(catalog, backend, products.kernels, sample, loss_fn, hooks)
+                costs = with_message_costs(block_costs.average(comm.gather_all("measuring", own)), comm, backend)
+            if spread:
+                costs = comm.gather_all("the costs", costs if grid.own == grid.everyone[0] else None)[0]
+            room = None
+            if sample is not None and costs is not None:
+                room = find_room(catalog.outlines, costs, comm, backend, shard, grid.size(DATA))
+            planner.settle(costs, room)
+            self._model = place_blocks(catalog, planner, comm, seed, spread)
+            self._placement = None
+            if comm.ranks > 1:
+                self._placement = Placement(
+                    catalog.whole, catalog.given, catalog.remote(self._model), self._model.blocks
+                )
+            # A mesh's collectives do not outlive a failure, and a sink has heard of gradients by then.
+            retries = planner.may_tighten and mesh is None and type(sink) is DotGrad
+            self._retry = Retry(group, comm, catalog, planner.stages) if retries else None
+        self._engine = Engine(backend, comm, planner, self._model, products, sink, reduction, seed, spread)
+        self._parameters = spread.public if spread else self._model.parameters
+        self._clip_guard = ClipGuard(self._model, self._parameters)
+        self._on_step = on_step
+        #: How many steps have run. Random draws depend on it, so set it when resuming.
+        self.step_index = 0
+
+    def step(
+        self,
+        microbatches: Iterable[Any],
+        loss_fn: LossFn,
+        count_fn: CountFn | None = None,
+        *,
+        loss_scale: Tensor | float = 1.0,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> StepResult:
+        """Add the gradient of the step's loss, times `loss_scale`, to each local parameter's.
+
+        `loss_fn(output, microbatch)` returns a summed loss and its count. `count_fn(microbatch)` returns that count
+        beforehand, or a dict of counts with the main one under "loss". `trace` is a path for a Perfetto trace.
+        """
+        self._reclaim()
+        if self._placement:
+            self._placement.release()  # Those that were loaded since are about to go stale.
+        while True:
+            microbatches = self._retry.begin(self._engine, microbatches) if self._retry else microbatches
+            try:
+                with self._running():
+                    result = self._engine.step(self.step_index, microbatches, loss_fn, count_fn, loss_scale, trace)
+                break
+            except Exception as error:
+                if not (engine := self._retry and self._retry.after(error, self._engine, self.step_index)):
+                    raise
+                self._engine, self._close = engine, weakref.finalize(self, engine.comm.close)
+        if self._retry:
+            self._retry.end()
+        if self._engine.training_ranks > 1:
+            self._clip_guard.arm()
+        self.step_index += 1
+        if self._on_step:
+            self._on_step(result)
+        return result
+
+    def evaluate(
+        self, microbatches: Iterable[Any], loss_fn: LossFn | None = None, *, return_outputs: bool = False
+    ) -> StepResult:
+        """Run forwards only, without gradients. Call `eval()` first to turn dropout off."""
+        self._reclaim()
+        with self._running():
+            return self._engine.evaluate(self.step_index, microbatches, loss_fn, return_outputs)
+
+    def _reclaim(self) -> None:
+        if self._placement and self._placement.displaced:
+            with self._engine.comm.guarded("taking the weights back from another Pipeline"):
+                self._placement.reclaim(self._engine.comm)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        spread = self._engine.spread
+        with (
+            self._clip_guard.lifted(),
+            self._outside.refusing_unfilled(),
+            spread.unlocked() if spread else nullcontext(),
+        ):
+            yield
+
+    def grad_norm(self) -> float:
+        """The 2-norm of the whole model's gradient. Every rank must call it."""
+        sink, comm = self._engine.sink, self._engine.comm
+        with comm.guarded("grad_norm"), self._clip_guard.lifted():
+            unowned = {f"unowned {comm.rank} {at}": each for at, each in enumerate(self._unowned_gradients())}
+            if spread := self._engine.spread:
+                return mesh_norm(spread, sink, comm, unowned)
+            return global_norm(self._model, sink, comm, unowned)
+
+    def _unowned_gradients(self) -> list[Tensor]:
+        return [tensor.grad for tensor in self._engine.trained_unowned() if tensor.grad is not None]
+
+    def gather(self, value: T) -> list[T]:
+        """A small picklable value from every rank, in their order. A rank's failure ends it, as it ends a step."""
+        with self._engine.comm.guarded("gather"):
+            return self._engine.comm.gather_all("gather", value)
+
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """Scale the gradients as torch's function does, by the whole model's norm, and return that norm.
+
+        Gradients are left alone if the norm is not finite.
+        """
+        if not max_norm > 0:
+            raise UsageError(f"max_norm must be positive, not {max_norm!r}")
+        with self._clip_guard.lifted():
+            norm = self.grad_norm()
+            if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
+                for gradient in (*map(self._engine.sink.get, self.parameters()), *self._unowned_gradients()):
+                    if gradient is not None:
+                        local(gradient).mul_(factor)
+        return norm
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            self._engine.sink.put(parameter, None)
+        for tensor in self._engine.unowned:
+            tensor.grad = None
+
+    def train(self, mode: bool = True) -> Self:
+        self._outside.train(mode)
+        for block in self._model.blocks.values():
+            block.module.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, under the unsplit model's names. They are DTensors if a mesh splits or shards."""
+        return iter(self._parameters.items())
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return iter(self._parameters.values())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, module.get_buffer(own)) for name, (module, own) in self._model.buffer_names.items())
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the unsplit model's `state_dict()`. As there, the tensors are the live ones."""
+        return self._state.local(self._model)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the unsplit model's `state_dict()` on the first rank's host. All must call it; the rest get {}."""
+        self._reclaim()
+        with self._engine.comm.guarded("full_state_dict"):
+            return self._state.whole(self._model, self._engine.comm)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy this rank's part from the whole model's state, or from its own. Every rank must call it."""
+        self._reclaim()
+        self._state.load(self._model, state_dict, self._engine.comm)
+
+    def block(self, index: int) -> nn.Module:
+        """One of `local_blocks`, as it runs: for a factory, the module that it built."""
+        if index not in self._model.blocks:
+            raise UsageError(f"block {index} is not on this rank, which runs {self.local_blocks}")
+        return self._model.blocks[index].own
+
+    @property
+    def local_blocks(self) -> list[int]:
+        """The indices of the blocks that this rank runs."""
+        return list(self._model.blocks)
+
+    @property
+    def costs(self) -> Costs | None:
+        """The costs that were given or measured."""
+        return self._engine.planner.costs
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The kernel choices in use. Pass them as `kernels=` to repeat a run to the bit."""
+        return dict(self._kernels)
+
+    def schedule_for(self, microbatches: int) -> Schedule:
+        """The schedule that a step of this many microbatches runs."""
+        return self._engine.planner.schedule_for(microbatches)
+
+    def close(self) -> None:
+        """Release the connections and their threads. Dropping the Pipeline does the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is not None:
+            self._engine.comm.fail(error)
+            if self._retry and self._engine.backend.is_out_of_memory(error):
+                self._retry.decline()
+        self.close()
+
+
+def _check_options(reduction: str, costs: object, sample: object) -> None:
+    if reduction not in REDUCTIONS:
+        raise UsageError(f"reduction must be 'token' or 'microbatch', not {reduction!r}")
+    if costs is not None and not isinstance(costs, Costs):
+        raise UsageError(f"costs must be a Costs, such as read_case(path).costs, not a {type(costs).__name__}")
+    if costs is not None and sample is not None:
+        raise UsageError("pass costs=, or sample= to measure them on, but not both")

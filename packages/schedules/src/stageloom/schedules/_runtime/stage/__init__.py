@@ -1,0 +1,1 @@
+"""One stage's work: the forward, recomputation and the split backward."""

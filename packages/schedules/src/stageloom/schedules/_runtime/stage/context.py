@@ -1,0 +1,129 @@
+"""What a rank's stages share during one step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from stageloom.core import Backend, Step
+from stageloom.core._internal import running
+from stageloom.schedules._runtime.stage.blocks import Block, block_seed
+from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.stage.gradients import StepGradients
+from stageloom.schedules._runtime.stage.losses import Ledger
+from stageloom.schedules._runtime.stage.wgrad_store import Product, Products
+from stageloom.schedules._runtime.utils import internals, pytree
+
+LossFn = Callable[[Any, Any], tuple[Tensor | float, Tensor | float]]
+
+
+class StepContext:
+    def __init__(
+        self,
+        *,
+        backend: Backend,
+        products: Products,
+        ledger: Ledger,
+        gradients: StepGradients,
+        microbatches: Sequence[Any],
+        loss_fn: LossFn | None,
+        seed: int,
+        training: bool,
+        keep_outputs: bool = False,
+        step: Step | None = None,
+    ) -> None:
+        self.step = step or Step()
+        self.size = len(microbatches)
+        self.products = products
+        self.ledger = ledger
+        self.gradients = gradients
+        self.loss_fn = loss_fn
+        self.training = training
+        #: Called before a block runs, with its input, the microbatch, `loss_fn` and its precision. What it returns is
+        #: called with the block's results.
+        self.check: Callable[[Block, Any, Any, LossFn | None, float], Callable[[Any], None] | None] | None = None
+        self.outputs: dict[int, Packet] | None = {} if keep_outputs else None
+        self._backend = backend
+        self._device = backend.device
+        self._microbatches = microbatches
+        self._seed = seed
+        self.autocast = torch.is_autocast_enabled(self._device.type)
+        self._placed: dict[int, Any] = {}
+        self._tensors: dict[int, list[Tensor]] = {}
+
+    @contextmanager
+    def running(self, blocks: Sequence[Block]) -> Iterator[None]:
+        """The step decides whether gradients are on, and leaves the caller's random state as it found it."""
+        state = self._backend.random_state()
+        try:
+            with (
+                torch.inference_mode(False),
+                running(self.step),
+                torch.set_grad_enabled(self.training),
+                self.products.attached(block.module for block in blocks),
+            ):
+                self.clear_casts()
+                yield
+        finally:
+            self._backend.set_random_state(state)
+
+    def microbatch(self, index: int) -> Any:
+        """The microbatch on this rank's device."""
+        if index not in self._placed:
+            seen = self._tensors[index] = []
+            self._placed[index] = pytree.map_tensors(partial(self._place, seen), self._microbatches[index])
+        return self._placed[index]
+
+    def _place(self, seen: list[Tensor], tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+            self.gradients.inputs[id(tensor)] = self.gradients.inputs.get(id(tensor), 0) + 1
+        seen.append(tensor if tensor.device == self._device else tensor.to(self._device, non_blocking=True))
+        return seen[-1]
+
+    def microbatch_tensors(self, index: int) -> list[Tensor]:
+        self.microbatch(index)
+        return self._tensors[index]
+
+    def release(self, index: int) -> None:
+        """This rank has finished with the microbatch."""
+        self._placed.pop(index, None)
+        self._tensors.pop(index, None)
+
+    def seed(self, microbatch: int, block: int) -> None:
+        self._backend.seed(block_seed(self._seed, self.ledger.offset + microbatch, block))
+
+    def clear_casts(self) -> None:
+        # A cached cast would join two microbatches' graphs, or outlive the weight that it was made from.
+        if self.autocast:
+            torch.clear_autocast_cache()
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._device.type, enabled=False) if self.autocast else nullcontext()
+
+    def precision(self, block: Block) -> float:
+        """The rounding error of the narrowest type that the block computes in."""
+        dtypes = {p.dtype for p in block.module.parameters() if p.is_floating_point()}
+        if self.autocast:
+            dtypes.add(torch.get_autocast_dtype(self._device.type))
+        return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+
+    def backward(
+        self,
+        roots: Sequence[Tensor | GradientEdge],
+        gradients: Sequence[Tensor],
+        receiver: Callable[[Product], None],
+    ) -> None:
+        """Run autograd, with each weight product going to `receiver`."""
+        self.gradients.audit(roots)
+        self.products.receiver = receiver
+        try:
+            with self.without_autocast():
+                internals.run_backward(roots, gradients)
+        finally:
+            self.products.receiver = None

@@ -1,0 +1,211 @@
+"""Catches the products of weight matrices.
+
+While it is watched, each weight matrix is a Parameter subclass, so torch hands us the calls that use it and no
+others. A product's backward returns the input gradient at once, and offers the weight gradient to `Products`. Any
+other use of a weight stays with autograd, so it is right without being deferred.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import Function
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from stageloom.schedules._runtime.utils import internals
+from stageloom.schedules._runtime.utils.internals import plain_tensors
+
+if TYPE_CHECKING:
+    from stageloom.schedules._runtime.stage.wgrad_store import Products
+
+# How a weight is used: as [out, in], as [in, out], or as a table of rows.
+LINEAR, TRANSPOSED, LOOKUP = range(3)
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, products: Products) -> Tensor:
+        data = weight.detach()
+        wanted = ctx.needs_input_grad
+        ctx.save_for_backward(inputs if wanted[1] else None, data if wanted[0] else None)
+        ctx.call = weight, use, products
+        matrix = _operand(data, use, inputs.dtype)
+        if inputs.dim() == 2:
+            return products.kernels.linear(inputs, matrix, bias)
+        # Detached, because autograd forbids in-place operations on a view that a Function returns.
+        return products.kernels.linear(inputs.flatten(0, -2), matrix, bias).view(*inputs.shape[:-1], -1).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, data = ctx.saved_tensors
+        weight, use, products = ctx.call
+        wanted = ctx.needs_input_grad
+        differentiable = torch.is_grad_enabled()  # a block is taking a gradient of a gradient
+        rows = gradient.flatten(0, -2)
+        for_inputs = for_weight = None
+        if wanted[0]:
+            if differentiable:
+                for_inputs = rows @ _operand(weight, use, rows.dtype)
+            else:
+                for_inputs = products.kernels.input_gradient(rows, _operand(data, use, rows.dtype))
+            if rows is not gradient:
+                for_inputs = for_inputs.view(*gradient.shape[:-1], -1)
+        if wanted[1]:
+            # Detached, or a deferred product would keep the rest of the graph alive.
+            flat = (inputs if differentiable else inputs.detach()).flatten(0, -2)
+            if differentiable or not products.take(weight, use, rows, flat):
+                for_weight = rows.t() @ flat if use == LINEAR else flat.t() @ rows
+        return for_inputs, for_weight, rows.sum(0) if wanted[2] else None, None, None
+
+
+def _operand(weight: Tensor, use: int, dtype: torch.dtype) -> Tensor:
+    if weight.dtype is not dtype:  # autocast; cast again in the backward, so that no microbatch holds a copy
+        weight = weight.to(dtype)
+    return weight if use == LINEAR else weight.t()
+
+
+class _Lookup(Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None, products: Products) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.call = weight, padding, products
+        return torch.embedding(weight.detach(), indices).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, padding, products = ctx.call
+        indices = ctx.saved_tensors[0].reshape(-1).long()
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        if padding is not None:
+            rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
+        if not torch.is_grad_enabled() and products.take(weight, LOOKUP, rows, indices):
+            return None, None, None, None
+        return None, rows.new_zeros(weight.shape).index_add(0, indices, rows), None, None
+
+
+_apply_linear = internals.direct_apply(_Linear)
+_apply_lookup = internals.direct_apply(_Lookup)
+
+
+def _product(inputs: Any, weight: Any, bias: Any, use: int) -> Tensor | None:
+    """The product through `_Linear`, or None for a call that is unusual or wrong, which torch then takes."""
+    if type(weight) is not Watched or type(inputs) is not Tensor:
+        return None
+    products: Products = weight.__dict__["_products"]
+    size_out, size_in = weight.shape if use == LINEAR else reversed(weight.shape)
+    if inputs.layout is not torch.strided or inputs.is_nested or inputs.dim() < 2 or inputs.shape[-1] != size_in:
+        return None
+    if bias is not None and (type(bias) not in (Tensor, nn.Parameter) or bias.shape != (size_out,)):
+        return None
+    if not inputs.numel() or not size_out or internals.transforming():
+        return None
+    if torch.is_autocast_enabled(products.device_type):
+        return _autocast_product(inputs, weight, bias, use, products)
+    if inputs.dtype is not weight.dtype or (bias is not None and bias.dtype is not weight.dtype):
+        return None
+    output: Tensor = _apply_linear(inputs, weight, bias, use, products)
+    return output
+
+
+def _autocast_product(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, products: Products
+) -> Tensor | None:
+    if any(t is not None and (t.dtype is torch.float64 or not t.is_floating_point()) for t in (inputs, weight, bias)):
+        return None
+    dtype = torch.get_autocast_dtype(products.device_type)
+    torch.set_autocast_enabled(products.device_type, False)
+    try:
+        output: Tensor = _apply_linear(
+            inputs.to(dtype), weight, bias if bias is None else bias.to(dtype), use, products
+        )
+    finally:
+        torch.set_autocast_enabled(products.device_type, True)
+    return output
+
+
+def _linear(input: Any, weight: Any, bias: Any = None, **rest: Any) -> Tensor | None:
+    return None if rest else _product(input, weight, bias, LINEAR)
+
+
+def _addmm(*args: Any, **rest: Any) -> Tensor | None:
+    if rest or len(args) != 3 or type(args[1]) is not Tensor or args[1].dim() != 2:
+        return None
+    return _product(args[1], args[2], args[0], TRANSPOSED)
+
+
+def _matmul(*args: Any, **rest: Any) -> Tensor | None:
+    return None if rest or len(args) != 2 else _product(args[0], args[1], None, TRANSPOSED)
+
+
+def _embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor | None:
+    if max_norm is not None or scale_grad_by_freq or sparse or type(weight) is not Watched:
+        return None
+    if (
+        type(input) is not Tensor
+        or input.is_nested
+        or not input.numel()
+        or not weight.numel()
+        or internals.transforming()
+    ):
+        return None
+    if padding_idx is not None:
+        if not -len(weight) <= padding_idx < len(weight):
+            return None
+        padding_idx %= len(weight)
+    output: Tensor = _apply_lookup(input, weight, padding_idx, weight.__dict__["_products"])
+    return output
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.linear: _linear,
+    functional.embedding: _embedding,
+    torch.addmm: _addmm,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
+}
+# Older releases of torch lack it, and then attention's projections are left to autograd.
+_redispatch = getattr(torch.overrides, "redispatch_function", None)
+
+
+class Watched(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling():
+            with plain_tensors():
+                return func(*args, **kwargs)
+        if len(types) > 1 and any(kind is not cls and kind is not Tensor for kind in types):
+            return _beside_another_subclass(func, args, kwargs)
+        if func is functional.multi_head_attention_forward and _redispatch:
+            return _redispatch(func, types, args, kwargs)
+        handler = _HANDLERS.get(func)
+        with plain_tensors():
+            output = handler(*args, **kwargs) if handler else None
+            return func(*args, **kwargs) if output is None else output
+
+
+def _beside_another_subclass(func: Any, args: Any, kwargs: Any) -> Any:
+    """Let the other subclass handle the call, and see ordinary parameters."""
+    arguments = [*args, *kwargs.values()]
+    nested = [item for argument in arguments if isinstance(argument, list | tuple) for item in argument]
+    weights: list[Tensor] = [item for item in arguments + nested if type(item) is Watched]
+    for weight in weights:
+        weight.__class__ = nn.Parameter
+    try:
+        return func(*args, **kwargs)
+    finally:
+        for weight in weights:
+            weight.__class__ = Watched

@@ -1,0 +1,144 @@
+"""The split backward: weight gradients are kept as their two factors, and multiplied out in the W."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stageloom.core import GradientSink, UsageError
+from stageloom.core.devices import Kernels
+from stageloom.schedules._runtime.stage.wgrad_interception import LINEAR, TRANSPOSED, Watched
+from stageloom.schedules._runtime.utils import internals
+from stageloom.schedules._runtime.utils.internals import plain_tensors
+
+# Below this many multiplications, Python costs more than a better kernel and adding in place can save.
+_SMALL_PRODUCT = 2_000_000
+
+
+class _Factors(NamedTuple):
+    weight: Tensor
+    use: int
+    gradient: Tensor
+    inputs: Tensor
+    versions: int
+
+
+class _Fused(NamedTuple):
+    """From an operator that multiplies out its own weight gradient."""
+
+    weight: Tensor
+    add: Callable[[Tensor], None]
+
+
+#: A weight gradient that is still to be multiplied out.
+Product = _Factors | _Fused
+
+
+class Products:
+    """Runs the weight products of one pipeline's blocks through `kernels`, and adds their gradients to `sink`."""
+
+    def __init__(self, kernels: Kernels, sink: GradientSink, device: torch.device) -> None:
+        self.kernels = kernels
+        self.sink = sink
+        self.device_type = device.type
+        self._weights: list[Tensor] = []
+        self._watching = False
+        # Not thread-local: a device's backward runs on one of autograd's threads.
+        self.receiver: Callable[[Product], None] | None = None
+
+    @contextmanager
+    def attached(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
+        """Inside, `watch` applies to these blocks' weights. Afterwards they are as they were."""
+        self._weights = list({id(weight): weight for block in blocks for weight in _matrices(block)}.values())
+        for weight in self._weights:
+            weight.__dict__["_products"] = self
+        try:
+            yield
+        finally:
+            self.watch(False)
+            for weight in self._weights:
+                del weight.__dict__["_products"]
+
+    def watch(self, on: bool) -> None:
+        """Catch the calls that use the weights, or leave them to torch. A replay must run as its forward did."""
+        if on != self._watching:
+            self._watching = on
+            for weight in self._weights:
+                weight.__class__ = Watched if on else nn.Parameter
+
+    def add(self, product: Product) -> None:
+        """Accumulate one weight gradient in place. Gradients must be off."""
+        if isinstance(product, _Fused):
+            product.add(self._gradient(product.weight))
+            return
+        weight, use, gradient, inputs, versions = product
+        if versions != internals.version(gradient) + internals.version(inputs):
+            raise UsageError(
+                "a linear layer's input or output gradient was modified in place before its deferred weight gradient "
+                "ran. Make the hook or autograd.Function that does so return a new tensor, or use 1f1b or interleaved."
+            )
+        into = self._gradient(weight)
+        if use == LINEAR:
+            self.kernels.add_weight_gradient(into, gradient, inputs)
+        elif use == TRANSPOSED:
+            self.kernels.add_weight_gradient(into, inputs, gradient)
+        else:
+            self.kernels.add_embedding_gradient(into, gradient, inputs)
+
+    def _gradient(self, weight: Tensor) -> Tensor:
+        with plain_tensors():
+            into = self.sink.get(weight)
+            return self._allocate(weight, into) if into is None or into.is_sparse else into
+
+    def _allocate(self, weight: Tensor, sparse: Tensor | None) -> Tensor:
+        zeros = self.kernels.new_gradient(weight)
+        self.sink.put(weight, zeros if sparse is None else zeros.add_(sparse))
+        stored = self.sink.get(weight)
+        if stored is None:
+            raise UsageError("the gradient sink's get() returned None for a gradient that was just put()")
+        return stored
+
+    def take(self, weight: Tensor, use: int, gradient: Tensor, inputs: Tensor) -> bool:
+        """Offer a weight gradient to the running stage. False means that autograd has to deliver it."""
+        versions = internals.version(gradient) + internals.version(inputs)
+        return self._offer(_Factors(weight, use, gradient, inputs, versions))
+
+    def defer(self, weight: Tensor, add: Callable[[Tensor], None]) -> bool:
+        return self._offer(_Fused(weight, add))
+
+    def _offer(self, product: Product) -> bool:
+        if self.receiver is None or not internals.accumulating():
+            return False
+        with plain_tensors():
+            if internals.has_hooks(product.weight):
+                return False
+        self.receiver(product)
+        return True
+
+
+def rows_worth_watching(parameters: Iterable[Tensor], *, autocast: bool) -> float:
+    """How large an input has to be for an unsplit backward to gain from our products. It is right either way."""
+    matrices = [parameter for parameter in parameters if parameter.dim() == 2]
+    if autocast or any(matrix.element_size() < 4 for matrix in matrices):
+        return 0  # torch's own 16-bit products can be very slow, and round each gradient before it is added
+    return _SMALL_PRODUCT / max([1, *(matrix.numel() for matrix in matrices)])
+
+
+def count_rows(inputs: Iterable[Tensor]) -> int:
+    """A guess at the rows of the products that these hidden states, or token ids, will go through."""
+    rows = (t.numel() // max(1, t.shape[-1]) if t.is_floating_point() and t.dim() else t.numel() for t in inputs)
+    return max(rows, default=1)
+
+
+def _matrices(module: nn.Module) -> Iterator[nn.Parameter]:
+    if internals.is_compiled(module):  # the compiler fuses these products with their neighbours
+        return
+    for weight in internals.parameter_slots(module).values():
+        if type(weight) is nn.Parameter and weight.dim() == 2 and weight.is_floating_point() and not weight.is_sparse:
+            yield weight
+    for child in module.children():
+        yield from _matrices(child)

@@ -1,0 +1,1 @@
+"""Helpers for tensors and modules, which know nothing of pipelines."""
