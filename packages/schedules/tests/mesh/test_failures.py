@@ -14,7 +14,7 @@ from packages.schedules.tests.mesh.models import PLAN, build, labelled, language
 from stageloom.core import RankError, UsageError
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Pipeline, TensorSplit
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 
 
 def strike(how):
@@ -71,7 +71,7 @@ def test_a_rank_that_raises_with_a_bucket_in_flight_frees_its_group():
 
 def test_a_rank_that_waits_as_on_a_device_is_freed_by_the_monitor():
     def check():
-        Axis.on_host = lambda *_: False
+        AxisGroup.on_host = lambda *_: False
         blocks = language_model()
         pipe = build(mesh_of(tensor=2), blocks, "1f1b")
         if dist.get_rank():  # It tells its neighbour, but leaves the group's sockets open.

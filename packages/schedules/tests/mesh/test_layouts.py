@@ -25,7 +25,7 @@ from packages.schedules.tests.mesh.models import (
 from stageloom.core import DotGrad
 from stageloom.core.testing import run_ranks
 from stageloom.schedules import Op, Pipeline, Schedule, Stage, generate, place
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.pipeline import executor
 from stageloom.schedules._runtime.stage.wgrad_store import Products
 
@@ -66,7 +66,7 @@ def test_three_replicas_without_a_pipeline():
     def check():
         for shard in SHARDS:
             assert_trains_alike(mesh_of(data=3), [(1, 2, 1), (2, 0, 1)], schedule="1f1b", shard=shard, bucket_size=900)
-        Axis.on_host = lambda *_: False  # The collectives and the waits that a device gets.
+        AxisGroup.on_host = lambda *_: False  # The collectives and the waits that a device gets.
         assert_trains_alike(mesh_of(data=3), [(1, 2, 1), (2, 0, 1), (1, 1, 1)], schedule="1f1b", shard="optimizer")
 
     run_ranks(check, 3)
@@ -110,7 +110,7 @@ def test_the_weight_gradients_wait_for_their_w_and_buckets_do_not_wait_for_the_s
         pipe = build(mesh_of(**{axis: 2}), language_model(), schedule, shard=shard, bucket_size=600)
         executor._perform = noting(executor._perform, lambda _, op, *__: op)
         Products.add = noting(Products.add, lambda *_: "product")
-        Axis.start_scatter = noting(Axis.start_scatter, lambda *_: "reduce")
+        AxisGroup.start_scatter = noting(AxisGroup.start_scatter, lambda *_: "reduce")
         pipe.step(text([4, 4, 4])[::2], loss, labelled)
         at_rest = [weight.working.untyped_storage().nbytes() for weight in pipe._engine.spread.weights.values()]
         return events, at_rest

@@ -22,10 +22,10 @@ from packages.schedules.tests.plan.samples import random_schedule
 from stageloom.core import RankError
 from stageloom.schedules import KINDS, Case, Costs, generate, place, search, simulate, with_recompute
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.parallel_dims import Grid
 from stageloom.schedules._runtime.pipeline import executor
 from stageloom.schedules._runtime.pipeline.build import connect_stages
-from stageloom.schedules._runtime.stage.boundary import Packet
 from stageloom.schedules._runtime.stage.gradients import exchange_tie
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from stageloom.schedules._runtime.parallel.cross_entropy import split_cross_entropy
     from stageloom.schedules._runtime.parallel.tensor_plan import TensorSplit
     from stageloom.schedules._runtime.pipeline.pipeline import Pipeline
-    from stageloom.schedules._runtime.result import StepResult
+    from stageloom.schedules._runtime.stage.losses import StepResult
 
 __all__ = [
     "KINDS",
@@ -61,7 +61,7 @@ __all__ = [
 
 _LAZY = {
     "Pipeline": "_runtime.pipeline.pipeline",
-    "StepResult": "_runtime.result",
+    "StepResult": "_runtime.stage.losses",
     "TensorSplit": "_runtime.parallel.tensor_plan",
     "measure_costs": "_runtime.measure.block_costs",
     "search": "_plan.search",

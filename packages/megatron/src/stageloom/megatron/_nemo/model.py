@@ -70,7 +70,8 @@ class NemoModel:
                 wanted = get_hiddens_module(settings).state_dict()
         except (UsageError, OmegaConfBaseException) as error:
             reason = str(error).splitlines()[0]
-            raise UsageError(f"{self._path}: {reason}" + f". {_NO_CALLS}" * ("Missing mandatory" in reason)) from error
+            advice = f". {_NO_CALLS}" if "Missing mandatory" in reason else ""
+            raise UsageError(f"{self._path}: {reason}{advice}") from error
         if (size := sum(tensor.numel() * tensor.itemsize for tensor in wanted.values())) > self._max_bytes:
             raise UsageError(f"the hiddens config in {self._path} asks for {size:,} bytes; raise max_bytes to build it")
         state = hiddens_weights(self._files, self._top, wanted, self._max_bytes) if weights and wanted else None

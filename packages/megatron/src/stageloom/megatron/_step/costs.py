@@ -44,7 +44,7 @@ def agreed_costs(
     """
     ranks = comm.gather("sharing costs", (own, draws))
     tables = [each for index, stage in enumerate(stages) for each in ranks[stage.rank][0][index // comm.ranks]]
-    messages = with_message_costs(Costs(blocks=tuple(map(_block, tables))), comm, backend)
+    messages = with_message_costs(Costs(blocks=tuple(map(_block, tables))), comm)
     tables.append({"draws": any(draws for _, draws in ranks), **{name: getattr(messages, name) for name in _MACHINE}})
     shared = torch.tensor([x for table in tables for x in table.values()], dtype=torch.float32, device=backend.device)
     for group in (groups.tp, groups.dp_cp):

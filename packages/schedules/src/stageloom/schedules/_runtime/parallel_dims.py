@@ -1,92 +1,118 @@
-"""Where a rank is in a mesh of pipeline, data and tensor ranks."""
+"""The axes that a mesh can have, and where a rank is along them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from stageloom.core import UsageError, get_backend
 
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.distributed import ProcessGroup
 
-#: Gathers across several axes go in this order on every rank.
-TENSOR, DATA, PIPELINE = AXES = ("tensor", "data", "pipeline")
-_SPELLINGS = {"tp": TENSOR, "dp": DATA, "pp": PIPELINE} | {axis: axis for axis in AXES}
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A kind of parallelism, and what the ranks along it have in common."""
+
+    #: A mesh's dimension goes by either.
+    name: str
+    short_name: str
+    same_blocks: bool
+    same_microbatches: bool
+
+
+#: Gathers across several axes, and the dimensions of a DTensor, go in this order on every rank.
+TENSOR, DATA, PIPELINE = AXES = (
+    Axis("tensor", "tp", same_blocks=True, same_microbatches=True),
+    Axis("data", "dp", same_blocks=True, same_microbatches=False),
+    Axis("pipeline", "pp", same_blocks=False, same_microbatches=True),
+)
+#: Their ranks copy or shard one stage's weights, and meet in torch's collectives.
+STAGE_AXES = tuple(axis for axis in AXES if axis.same_blocks)
+#: Their ranks each have a part of the step's counts and losses.
+REPLICA_AXES = tuple(axis for axis in AXES if not axis.same_microbatches)
+#: Their ranks all compute the same losses, so the first one's count.
+LOCKSTEP_AXES = tuple(axis for axis in STAGE_AXES if axis.same_microbatches)
+_BY_NAME = {name: axis for axis in AXES for name in (axis.name, axis.short_name)}
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks go by their numbers in the default group or, without a mesh, in the pipeline's group."""
+    """A rank's place in the mesh. Ranks go by their numbers in the default group or, with no mesh, the pipeline's."""
 
     own: int
     everyone: tuple[int, ...]
     #: For each axis, the ranks that differ from this one along it alone, and this one.
-    lines: Mapping[str, tuple[int, ...]]
+    lines: Mapping[Axis, tuple[int, ...]]
     mesh: DeviceMesh | None = None
     #: Each axis's dimension in the mesh, if it has one.
-    dims: Mapping[str, int] = field(default_factory=dict)
+    mesh_dims: Mapping[Axis, int] = field(default_factory=dict)
 
     @classmethod
     def line(cls, rank: int, ranks: int) -> Grid:
         everyone = tuple(range(ranks))
-        return cls(rank, everyone, {TENSOR: (rank,), DATA: (rank,), PIPELINE: everyone})
+        return cls(rank, everyone, {axis: everyone if axis is PIPELINE else (rank,) for axis in AXES})
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> Grid:
         if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
             raise UsageError("mesh must be a DeviceMesh that this rank belongs to")
         names = mesh.mesh_dim_names or ()
-        dims = {_SPELLINGS[name]: dim for dim, name in enumerate(names) if name in _SPELLINGS}
-        if len(dims) != mesh.ndim:
+        mesh_dims = {_BY_NAME[name]: dim for dim, name in enumerate(names) if name in _BY_NAME}
+        if len(mesh_dims) != mesh.ndim:
+            *others, last = (repr(axis.name) for axis in reversed(AXES))
             raise UsageError(
-                f"the mesh's dimensions must be named 'pipeline', 'data' or 'tensor', and they are {names or None}. "
+                f"the mesh's dimensions must be named {', '.join(others)} or {last}, and they are {names or None}. "
                 "Pass mesh_dim_names to init_device_mesh."
             )
         if mesh.device_type != (kind := get_backend().device.type):
             raise UsageError(f"the mesh is of {mesh.device_type} devices, and the backend's are {kind}")
         own = dist.get_rank()
-        lines: dict[str, tuple[int, ...]] = dict.fromkeys(AXES, (own,))
-        for axis, dim in dims.items():
+        lines: dict[Axis, tuple[int, ...]] = dict.fromkeys(AXES, (own,))
+        for axis, dim in mesh_dims.items():
             lines[axis] = tuple(_through(mesh, [dim]).tolist())
-            if axis != PIPELINE and list(lines[axis]) != dist.get_process_group_ranks(mesh.get_group(dim)):
-                raise UsageError(f"the mesh's ranks must rise along its {axis} dimension, and they are {lines[axis]}")
-        return cls(own, tuple(sorted(mesh.mesh.flatten().tolist())), lines, mesh, dims)
+            if axis.same_blocks and list(lines[axis]) != dist.get_process_group_ranks(mesh.get_group(dim)):
+                raise UsageError(
+                    f"the mesh's ranks must rise along its {axis.name} dimension, and they are {lines[axis]}"
+                )
+        return cls(own, tuple(sorted(mesh.mesh.flatten().tolist())), lines, mesh, mesh_dims)
 
-    def size(self, axis: str) -> int:
-        return len(self.lines[axis])
+    def size(self, *axes: Axis) -> int:
+        return math.prod(len(self.lines[axis]) for axis in axes)
 
-    def index(self, axis: str) -> int:
+    def index(self, axis: Axis) -> int:
         return self.lines[axis].index(self.own)
 
-    def group(self, axis: str) -> ProcessGroup | None:
+    def group(self, axis: Axis) -> dist.ProcessGroup | None:
         """None where this rank is alone."""
-        return self.mesh.get_group(self.dims[axis]) if self.mesh is not None and self.size(axis) > 1 else None
+        return self.mesh.get_group(self.mesh_dims[axis]) if self.mesh is not None and self.size(axis) > 1 else None
+
+    @property
+    def stage_axes(self) -> list[Axis]:
+        """Those along which other ranks run this rank's blocks."""
+        return [axis for axis in STAGE_AXES if self.size(axis) > 1]
 
     @cached_property
     def stage_mesh(self) -> DeviceMesh:
         """The ranks that run this rank's blocks. Tensor comes first, since replicas shard what it has left a rank."""
         if self.mesh is None:
             raise LookupError("a pipeline without a mesh has no DTensors")
-        axes = [axis for axis in (TENSOR, DATA) if self.size(axis) > 1]
-        kept = [self.dims[axis] for axis in axes]
+        kept = [self.mesh_dims[axis] for axis in self.stage_axes]
         ranks = _through(self.mesh, kept)
         groups = [self.mesh.get_group(dim) for dim in kept]
         return DeviceMesh.from_group(
             groups if len(groups) > 1 else groups[0],
             self.mesh.device_type,
-            (ranks if kept == sorted(kept) else ranks.T).contiguous(),
-            mesh_dim_names=tuple(axes),
+            ranks.permute([sorted(kept).index(dim) for dim in kept]).contiguous(),
+            mesh_dim_names=tuple(axis.name for axis in self.stage_axes),
         )
 
 
-def _through(mesh: DeviceMesh, dims: list[int]) -> Tensor:
+def _through(mesh: DeviceMesh, mesh_dims: list[int]) -> Tensor:
     """The ranks that differ from this one only along these dimensions."""
     place: list[int] = list(mesh.get_coordinate() or ())
-    return mesh.mesh[tuple(slice(None) if dim in dims else at for dim, at in enumerate(place))]
+    return mesh.mesh[tuple(slice(None) if dim in mesh_dims else at for dim, at in enumerate(place))]

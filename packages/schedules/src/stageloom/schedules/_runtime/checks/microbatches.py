@@ -16,6 +16,7 @@ from torch import Tensor
 from stageloom.core import UsageError
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.parallel_dims import Axis
 from stageloom.schedules._runtime.utils import internals
 
 #: Of a larger tensor, this many are compared, evenly spaced.
@@ -139,7 +140,7 @@ class DataCheck:
                 total = zlib.crc32(sample.data(), total)
         return total
 
-    def settle(self, checksums: Iterable[int], comm: Communicator, axis: str) -> None:
+    def settle(self, checksums: Iterable[int], comm: Communicator, axis: Axis) -> None:
         """`checksums` are those of the ranks along the axis."""
         if len(set(checksums)) == 1:
             return

@@ -16,10 +16,10 @@ from stageloom.core import Backend, StageloomError
 from stageloom.core.devices import Channel
 from stageloom.schedules._runtime.comm import connection
 from stageloom.schedules._runtime.comm.monitor import GRACE_SECONDS, FaultMonitor, RankUsageError, call_at_once
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.comm.peer import TAG, Peer
 from stageloom.schedules._runtime.comm.topology import in_rounds, tree, tree_and_ring
-from stageloom.schedules._runtime.parallel_dims import AXES, PIPELINE, Grid
-from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.parallel_dims import AXES, PIPELINE, Axis, Grid
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.05
@@ -134,7 +134,7 @@ class Communicator:
             self.activity.transfers_queued = False
             self.poll()
 
-    def gather(self, tag: str, value: T, axis: str = PIPELINE, *, only_for: int | None = None) -> list[T]:
+    def gather(self, tag: str, value: T, axis: Axis = PIPELINE, *, only_for: int | None = None) -> list[T]:
         """A small picklable value from each rank along the axis, in their order. It goes up a tree and down again.
 
         `only_for` is the number, in the mesh, of the one rank that needs the values. The rest may get None.
@@ -161,10 +161,14 @@ class Communicator:
 
     def gather_all(self, tag: str, value: T) -> list[T]:
         """From every rank of the mesh, in the order of their numbers."""
+        return list(self.gather_across(tag, value, AXES).values())
+
+    def gather_across(self, tag: str, value: T, axes: Iterable[Axis]) -> dict[int, T]:
+        """From the ranks that differ from this one only along these axes, by their numbers and in that order."""
         known = {self._own: value}
-        for axis in AXES:
+        for axis in axes:
             known = {rank: each for part in self.gather(tag, known, axis) for rank, each in part.items()}
-        return [known[rank] for rank in sorted(known)]
+        return {rank: known[rank] for rank in sorted(known)}
 
     def poll(self) -> None:
         """Note that this rank has moved on, and raise if another has failed."""

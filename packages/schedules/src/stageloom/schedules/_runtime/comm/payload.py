@@ -1,9 +1,11 @@
-"""Tensors as plain bytes, so that every dtype crosses every transport."""
+"""Messages, and their tensors as plain bytes, so that every dtype crosses every transport."""
 
 from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,13 @@ Layout = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool]
 # A name pickles much faster than a dtype.
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Packet(NamedTuple):
+    """Tensors with no graph, and a small picklable description of what they are."""
+
+    form: Any
+    tensors: Sequence[Tensor]
 
 
 def dense(tensor: Tensor) -> tuple[Layout, Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from stageloom.core.devices import Channel, Transfer
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.connection import Connection
-from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.comm.payload import Packet
 
 #: A host tensor up to this size travels in the header, and never visits a device.
 INLINE_BYTES = 64 * 1024
@@ -66,7 +66,7 @@ class Peer:
         inline: list[bytes | None] = []
         for layout, tensor in map(payload.dense, packet.tensors):
             layouts.append(layout)
-            if tensor.nbytes > INLINE_BYTES * tensor.is_cpu:
+            if tensor.nbytes > (INLINE_BYTES if tensor.is_cpu else 0):
                 inline.append(None)
                 parts.append(payload.device_bytes(tensor, device))
             else:

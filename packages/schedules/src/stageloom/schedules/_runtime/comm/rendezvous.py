@@ -34,7 +34,7 @@ class Rendezvous:
         else:
             self.grid = Grid.line(0, 1) if group is None else Grid.line(group.rank(), group.size())
         #: Along this rank's pipeline.
-        self.rank, self.ranks = self.grid.index(PIPELINE), self.grid.size(PIPELINE)
+        self.ranks = self.grid.size(PIPELINE)
         self._store: dist.Store = dist.HashStore()
         if group is not None and len(self.grid.everyone) > 1:
             store, name = group.get_group_store(), f"stageloom/{zlib.crc32(repr(self.grid.everyone).encode())}"

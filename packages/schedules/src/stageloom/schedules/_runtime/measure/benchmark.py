@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from stageloom.core import Backend, DotGrad, Step
 from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.stage import boundary, recomputation
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
-from stageloom.schedules._runtime.stage.boundary import Packet
 from stageloom.schedules._runtime.stage.context import LossFn, StepContext
 from stageloom.schedules._runtime.stage.gradients import StepGradients
 from stageloom.schedules._runtime.stage.losses import Ledger
@@ -43,7 +43,7 @@ class Trial:
         kernels: Kernels,
         sample: Any,
         loss_fn: LossFn | None,
-        tensor: Axis | None = None,
+        tensor: AxisGroup | None = None,
     ) -> None:
         self._block, self._input, self._backend = block, packet, backend
         self._sample, self._tensor = sample, tensor
@@ -56,8 +56,7 @@ class Trial:
             gradients=StepGradients(LocalModel.of(block), DotGrad(), scales_at_end=True),
             microbatches=self._microbatches,
             loss_fn=loss_fn,
-            seed=0,
-            training=True,
+            step_seed=0,
             step=Step(tensor=tensor),
         )
         self._stage = BlockStage([block], self._context)

@@ -17,11 +17,12 @@ from stageloom.core import Backend, get_backend
 from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost, Costs
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
 from stageloom.schedules._runtime.measure.benchmark import Lap, Trial
 from stageloom.schedules._runtime.model.materialize import Initializer
 from stageloom.schedules._runtime.model.spec import BlockSource, Catalog
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.parallel.tensor_equivalence import blaming_plan
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorStyles
@@ -29,7 +30,6 @@ from stageloom.schedules._runtime.parallel.wrapper import check_mesh_options
 from stageloom.schedules._runtime.parallel_dims import TENSOR
 from stageloom.schedules._runtime.stage import boundary, recomputation
 from stageloom.schedules._runtime.stage.blocks import Block
-from stageloom.schedules._runtime.stage.boundary import Packet
 from stageloom.schedules._runtime.stage.context import LossFn
 
 _REPEATS, _MOST_REPEATS = 3, 15
@@ -57,8 +57,7 @@ class BlockProbe:
     ) -> None:
         self._backend, self._loss_fn = get_backend(), loss_fn
         self._catalog = Catalog(blocks, self._backend, model=model, tied=tied, initialize=initialize)
-        #: Each block as it was given, or for a factory, as it is built on the meta device.
-        self.outlines = self._catalog.outlines
+        self.outlines = tuple(self._catalog.outlines)
         #: Each parameter that several blocks hold, with their indices.
         self.ties = self._catalog.shared()
         self._comm: Communicator | None = None
@@ -68,7 +67,7 @@ class BlockProbe:
             check_mesh_options(rendezvous.grid, self.outlines, "none", tensor_plan is not None)
             if plan := self._catalog.tensor_plan(tensor_plan, rendezvous.grid.size(TENSOR)):
                 self._comm = rendezvous.connect(self._backend)
-                self._hooks = TensorHooks(plan, Axis(self._comm, TENSOR), self._backend)
+                self._hooks = TensorHooks(plan, AxisGroup(self._comm, TENSOR))
 
     def parameters(self, index: int) -> list[nn.Parameter]:
         """A block's parameters on the meta device, in the shapes that the first tensor rank has."""
@@ -102,12 +101,11 @@ class BlockProbe:
         """What an operation costs when its block does next to nothing."""
         return _operation_overhead(self._backend, self._backend.kernels(kernels))
 
-    @contextmanager
-    def trial(self, index: int, sample: Any, given: Packet | None, kernels: Mapping[str, str]) -> Iterator[Trial]:
-        """Build the block and warm it up. `given` is the `output` of the trial before, or None for block 0."""
-        chosen = self._backend.kernels(kernels)
-        with _trying(self._catalog, index, given, self._backend, chosen, sample, self._loss_fn, self._hooks) as trial:
-            yield trial
+    def trial(
+        self, index: int, sample: Any, given: Packet | None, kernels: Mapping[str, str]
+    ) -> AbstractContextManager[Trial]:
+        """Build the block and warm it up. `given` is the `output` of the benchmark before, or None for block 0."""
+        return _trying(self._catalog, index, given, self._backend.kernels(kernels), sample, self._loss_fn, self._hooks)
 
 
 def measure_costs(
@@ -125,21 +123,16 @@ def measure_costs(
     backend = get_backend()
     catalog = Catalog(blocks, backend, model=None, tied=(), initialize=initialize)
     choices = backend.tune_kernels(catalog.compute_dtypes) if kernels is None else kernels
-    return measure(catalog, backend, backend.kernels(choices), sample, loss_fn)
+    return measure(catalog, backend.kernels(choices), sample, loss_fn)
 
 
 def measure(
-    catalog: Catalog,
-    backend: Backend,
-    kernels: Kernels,
-    sample: Any,
-    loss_fn: LossFn | None,
-    hooks: TensorHooks | None = None,
+    catalog: Catalog, kernels: Kernels, sample: Any, loss_fn: LossFn | None, hooks: TensorHooks | None = None
 ) -> Costs:
-    overhead = _operation_overhead(backend, kernels)
+    overhead = _operation_overhead(catalog.backend, kernels)
     costs, packet = [], None
     for index in range(len(catalog)):
-        with _trying(catalog, index, packet, backend, kernels, sample, loss_fn, hooks) as trial:
+        with _trying(catalog, index, packet, kernels, sample, loss_fn, hooks) as trial:
             # Tensor ranks cannot each stop by their own clock.
             sizes, lap = trial.sizes(), _typical_lap(trial, 2 * _REPEATS if hooks else None)
             costs.append(trial.timed_cost(sizes, lap, overhead))
@@ -152,7 +145,6 @@ def _trying(
     catalog: Catalog,
     index: int,
     given: Packet | None,
-    backend: Backend,
     kernels: Kernels,
     sample: Any,
     loss_fn: LossFn | None,
@@ -161,8 +153,8 @@ def _trying(
     with catalog.borrowed(index, hooks) as block:
         try:
             sample, group = recomputation.clone_microbatch(sample), hooks.axis if hooks else None
-            blaming = blaming_plan(block, backend) if hooks and hooks.plan.checked else nullcontext()
-            with blaming, Trial(block, given, backend, kernels, sample, loss_fn, group).ready() as trial:
+            blaming = blaming_plan(block, catalog.backend) if hooks and hooks.plan.checked else nullcontext()
+            with blaming, Trial(block, given, catalog.backend, kernels, sample, loss_fn, group).ready() as trial:
                 yield trial
         except Exception as error:
             error.add_note(f"stageloom: while measuring block {index} on the sample")

@@ -10,22 +10,22 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from stageloom.core import Backend, UsageError, get_backend
+from stageloom.core import UsageError, get_backend
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
-from stageloom.schedules._runtime.stage.boundary import Packet
 
 _ROUND_TRIPS = 12
 
 
-def with_message_costs(costs: Costs, comm: Communicator, backend: Backend) -> Costs:
+def with_message_costs(costs: Costs, comm: Communicator) -> Costs:
     """The first two ranks pass a typical boundary back and forth, and every rank takes their figures."""
     size = max(1, int(statistics.median_high(block.output for block in costs.blocks)))
     costs = replace(costs, reserved=size * min(2, comm.ranks - 1))  # a packet on its way to each neighbour
     if comm.ranks == 1:
         return costs
-    [(transfer, overhead)] = _echoes([size], 1, comm, backend)
+    [(transfer, overhead)] = _echoes([size], 1, comm)
     return replace(costs, transfer=transfer, message_overhead=overhead)
 
 
@@ -36,30 +36,30 @@ def measure_messages(
 
     Every rank of the group must call it, and gets the same figures.
     """
-    rendezvous, backend = Rendezvous(group, timeout), get_backend()
+    rendezvous = Rendezvous(group, timeout)
     if not 0 < peer < rendezvous.ranks:
         raise UsageError(f"a message needs two ranks, and of {rendezvous.ranks} there is no rank {peer} beside rank 0")
-    comm = rendezvous.connect(backend)
+    comm = rendezvous.connect(get_backend())
     try:
         with comm.guarded("measuring messages"):
-            return _echoes(sizes, peer, comm, backend)
+            return _echoes(sizes, peer, comm)
     finally:
         comm.close()
 
 
-def _echoes(sizes: Sequence[int], peer: int, comm: Communicator, backend: Backend) -> list[tuple[float, float]]:
+def _echoes(sizes: Sequence[int], peer: int, comm: Communicator) -> list[tuple[float, float]]:
     comm.connect([(0, peer)])
     taking_part = comm.rank in (0, peer)
-    found = [_echo(size, peer - comm.rank, comm, backend) for size in sizes if taking_part]
+    found = [_echo(size, peer - comm.rank, comm) for size in sizes if taking_part]
     comm.drain()
     return comm.gather("measuring messages", found)[0]
 
 
-def _echo(size: int, other: int, comm: Communicator, backend: Backend) -> tuple[float, float]:
-    packet = Packet(None, [torch.zeros(size, dtype=torch.uint8, device=backend.device)])
+def _echo(size: int, other: int, comm: Communicator) -> tuple[float, float]:
+    packet = Packet(None, [torch.zeros(size, dtype=torch.uint8, device=comm.backend.device)])
     elapsed, busy = [], []
     for index in range(_ROUND_TRIPS):
-        start, used = backend.mark(), time.process_time()
+        start, used = comm.backend.mark(), time.process_time()
         for sender in (0, comm.rank + other):
             if sender == comm.rank:
                 comm.send(other, index, packet)
@@ -67,7 +67,7 @@ def _echo(size: int, other: int, comm: Communicator, backend: Backend) -> tuple[
                 comm.post_receive(other)
                 comm.receive(other, index)
         busy.append(time.process_time() - used)
-        elapsed.append(backend.mark().seconds_since(start))
+        elapsed.append(comm.backend.mark().seconds_since(start))
     # A round trip is one send and one receive on each rank, and two transfers.
     one_way = statistics.median(elapsed) / 2
     overhead = min(statistics.median(busy) / 2, one_way)

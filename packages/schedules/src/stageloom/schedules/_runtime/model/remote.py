@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from stageloom.core import UsageError
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.model.state_dict import assemble, pieces_of
+from stageloom.schedules._runtime.stage.blocks import remote_error
 from stageloom.schedules._runtime.utils import internals
 from stageloom.schedules._runtime.utils.use_tracking import needs_values, operands
 
@@ -43,15 +44,6 @@ class RemoteParameter(nn.Parameter):
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override, unused-ignore]
         return f"RemoteParameter({vars(self)[_NAME]}, size={tuple(self.shape)})"
-
-
-def remote_error(name: str) -> UsageError:
-    return UsageError(
-        f"{name} is trained on another rank, and this one has no values of it. To use it in a block or in loss_fn, "
-        "make it an attribute of that block, and it will be kept tied. To save or run the model, first load "
-        "pipe.full_state_dict() into it. Anything else goes over pipe.parameters(). A part of model= that is in no "
-        "block stays on every rank if it is frozen before the Pipeline is built."
-    )
 
 
 def _release(name: str, parameter: Tensor) -> None:

@@ -23,7 +23,7 @@ from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorPlan, TensorStyles
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel, WithLossParameters, derive_seed
 from stageloom.schedules._runtime.utils import internals
-from stageloom.schedules._runtime.utils.restore import keep_attributes, keep_weights
+from stageloom.schedules._runtime.utils.restore import keep_attributes, keep_weights, keeping_random_state
 
 BlockSource = nn.Module | Callable[[], nn.Module]
 
@@ -48,33 +48,32 @@ class Catalog:
         self._sources = list(sources)
         if not self._sources:
             raise UsageError("blocks is empty")
-        self._backend = backend
-        self._initialize = initialize
-        with self._keeping_random_state():
-            self._outlines = [_outline(source, index) for index, source in enumerate(self._sources)]
-        whole: nn.Module = sources if isinstance(sources, nn.Module) else nn.ModuleList(self._outlines)
-        whole = whole if model is None else model
-        self.whole = whole
-        held = {id(parameter) for outline in self._outlines for parameter in outline.parameters()}
+        self.backend, self._initialize = backend, initialize
+        with keeping_random_state(self.backend):
+            #: Each block as it was given, or for a factory, as it is built on the meta device.
+            self.outlines = [_outline(source, index) for index, source in enumerate(self._sources)]
+        whole: nn.Module = sources if isinstance(sources, nn.Module) else nn.ModuleList(self.outlines)
+        self.whole = whole = whole if model is None else model
+        held = {id(parameter) for outline in self.outlines for parameter in outline.parameters()}
         self._outside = {name: p for name, p in whole.named_parameters() if id(p) not in held and not p.is_meta}
         trained = [parameter for parameter in self._outside.values() if parameter.requires_grad]
-        self.outside = Outside(whole, self._outlines)
+        self.outside = Outside(whole, self.outlines)
         holders = self.outside.buffer_holders()
         if (trained or holders) and isinstance(last := self._sources[-1], nn.Module):
-            self._sources[-1] = self._outlines[-1] = WithLossParameters(last, trained, holders)
+            self._sources[-1] = self.outlines[-1] = WithLossParameters(last, trained, holders)
         given = chain(whole.named_modules(), whole.named_parameters(), whole.named_buffers())
         known = {id(item): name for name, item in given}
         #: For each block, the model's name for each of the block's own names.
-        self._names = [self._name(index, known) for index in range(len(self._outlines))]
+        self._names = [self._name(index, known) for index in range(len(self.outlines))]
         self._declare(tied, whole)
         self._check_shared_storage()
 
     def state(self) -> State:
-        return State(self.whole, self._outlines, self._names)
+        return State(self.whole, self.outlines, self._names)
 
     def tensor_plan(self, styles: TensorStyles | None, ranks: int, *, checked: bool = True) -> TensorPlan | None:
         """It is read even for one rank, which then has nothing to split."""
-        plan = None if styles is None else TensorPlan(styles, self._outlines, self._names, ranks, checked)
+        plan = None if styles is None else TensorPlan(styles, self.outlines, self._names, ranks, checked)
         return plan if ranks > 1 else None
 
     def digest(self, plan: TensorPlan | None) -> str:
@@ -84,14 +83,10 @@ class Catalog:
 
     def parameters_of(self, index: int) -> dict[str, nn.Parameter]:
         """A block's, as they were given, by the model's names."""
-        return {self._names[index][own]: parameter for own, parameter in self._outlines[index].named_parameters()}
+        return {self._names[index][own]: parameter for own, parameter in self.outlines[index].named_parameters()}
 
     def __len__(self) -> int:
         return len(self._sources)
-
-    @property
-    def outlines(self) -> tuple[nn.Module, ...]:
-        return tuple(self._outlines)
 
     @property
     def given(self) -> list[nn.Module | None]:
@@ -100,13 +95,13 @@ class Catalog:
 
     def remote(self, model: LocalModel) -> list[tuple[str, nn.Parameter]]:
         """The parameters in other ranks' blocks that this rank does not train."""
-        local = {id(p) for index in model.blocks for p in self._outlines[index].parameters()}
+        local = {id(p) for index in model.blocks for p in self.outlines[index].parameters()}
         return [(name, parameter) for _, name, parameter in self._parameters() if id(parameter) not in local]
 
     def shared_buffers(self, stages: Sequence[int], model: LocalModel) -> dict[str, Slot]:
         """This rank's buffers that several stages hold, given each block's stage."""
         holders = defaultdict(set)
-        for index, outline in enumerate(self._outlines):
+        for index, outline in enumerate(self.outlines):
             for own, _ in outline.named_buffers():
                 holders[self._names[index][own]].add(stages[index])
         found = {}
@@ -115,7 +110,7 @@ class Catalog:
                 path, _, key = own.rpartition(".")
                 module = block.get_submodule(path)
                 found[name] = Slot(internals.buffer_slots(module), key, internals.is_saved_buffer(module, key))
-        if isinstance(last := self._outlines[-1], WithLossParameters) and len(self) - 1 not in model.blocks:
+        if isinstance(last := self.outlines[-1], WithLossParameters) and len(self) - 1 not in model.blocks:
             for at, holder in enumerate(last.holders):
                 for key, _ in holder.named_buffers():
                     if internals.is_saved_buffer(holder, key):
@@ -125,24 +120,23 @@ class Catalog:
 
     def buffer_places(self, stages: Sequence[int], model: LocalModel) -> Iterator[Place]:
         """Those of every block's buffers, given each block's stage."""
-        for index, outline in enumerate(self._outlines):
+        for index, outline in enumerate(self.outlines):
             is_local = index in model.blocks
             block = model.blocks[index].module if is_local else outline
             for own, buffer in block.named_buffers(remove_duplicate=False):
                 path, _, key = own.rpartition(".")
                 name = self._names[index].get(own, f"{index}.{own}")
-                yield Place(
-                    name, weakref.ref(block.get_submodule(path)), weakref.ref(buffer), key, stages[index], is_local
-                )
+                module = weakref.ref(block.get_submodule(path))
+                yield Place(name, module, weakref.ref(buffer), key, stages[index], is_local)
 
     @property
     def compute_dtypes(self) -> set[torch.dtype]:
         """The types that products may run in. Autocast can narrow any but float64."""
-        dtypes = {p.dtype for outline in self._outlines for p in outline.parameters() if p.is_floating_point()}
+        dtypes = {p.dtype for outline in self.outlines for p in outline.parameters() if p.is_floating_point()}
         return dtypes | {torch.bfloat16, torch.float16} if dtypes - {torch.float64} else dtypes
 
     def _name(self, index: int, known: dict[int, str]) -> dict[str, str]:
-        outline = self._outlines[index]
+        outline = self.outlines[index]
         for own, parameter in outline.named_parameters():
             if id(parameter) not in known:
                 raise UsageError(f"block {index} has a parameter, {own}, that is not one of model's")
@@ -154,7 +148,7 @@ class Catalog:
         return {own: known.setdefault(id(item), f"block {index}.{own}".rstrip(".")) for own, item in items}
 
     def _parameters(self) -> Iterator[tuple[int, str, nn.Parameter]]:
-        for index, outline in enumerate(self._outlines):
+        for index, outline in enumerate(self.outlines):
             for own, parameter in outline.named_parameters(remove_duplicate=False):
                 yield index, self._names[index][own], parameter
 
@@ -206,7 +200,7 @@ class Catalog:
     ) -> LocalModel:
         """Make this rank's blocks real, on its device. With `shrink`, only one block at a time is whole."""
         parameters: dict[str, nn.Parameter] = {}
-        with self._keeping_random_state():
+        with keeping_random_state(self.backend):
             modules = {index: self._make(index, seed) for index, owner in enumerate(ranks) if owner == rank}
             for index, module in modules.items():
                 for own, parameter in list(module.named_parameters(remove_duplicate=False)):
@@ -243,7 +237,7 @@ class Catalog:
     @contextmanager
     def borrowed(self, index: int, hooks: TensorHooks | None = None) -> Iterator[Block]:
         """A real block for a moment, wherever it will be placed."""
-        with self._keeping_random_state(), ExitStack() as stack:
+        with keeping_random_state(self.backend), ExitStack() as stack:
             module = self._make(index, 0)
             tensors = [*module.parameters(), *module.buffers()]
             if hooks or any(tensor.is_meta for tensor in tensors):
@@ -273,9 +267,9 @@ class Catalog:
         source = self._sources[index]
         if isinstance(source, nn.Module):
             return source
-        self._backend.seed(derive_seed(seed, "block", index))
+        self.backend.seed(derive_seed(seed, "block", index))
         module = source()
-        if [name for name, _ in module.named_parameters()] != [n for n, _ in self._outlines[index].named_parameters()]:
+        if [name for name, _ in module.named_parameters()] != [n for n, _ in self.outlines[index].named_parameters()]:
             raise UsageError(f"the factory of block {index} builds different parameters each time it is called")
         return module
 
@@ -287,18 +281,10 @@ class Catalog:
         }
 
     def _fill(self, modules: dict[int, nn.Module], seed: int) -> None:
-        device, initialize = self._backend.device, self._initialize
-        materialize(self._named(modules), device, initialize, lambda name: self._backend.seed(derive_seed(seed, name)))
+        device, initialize = self.backend.device, self._initialize
+        materialize(self._named(modules), device, initialize, lambda name: self.backend.seed(derive_seed(seed, name)))
         for module in modules.values():
             module.to(device)
-
-    @contextmanager
-    def _keeping_random_state(self) -> Iterator[None]:
-        state = self._backend.random_state()
-        try:
-            yield
-        finally:
-            self._backend.set_random_state(state)
 
 
 def _outline(source: BlockSource, index: int) -> nn.Module:

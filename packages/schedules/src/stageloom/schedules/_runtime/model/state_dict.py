@@ -9,14 +9,13 @@ from itertools import chain
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stageloom.core import UsageError
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.parallel.weights import full_tensor
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 
 # A piece is copied several times on its way, so a large tensor does not travel whole.
@@ -135,18 +134,6 @@ def _savable(value: Any) -> Any:
         share.untyped_storage()[start : start + share.nbytes], 0, share.shape, share.stride()
     )
     return DTensor.from_local(alias, value.device_mesh, value.placements, shape=value.shape, stride=value.stride())
-
-
-def full_tensor(value: DTensor) -> Tensor:
-    """Ranks that share a device have only gloo, so they gather on the host."""
-    mesh = value.device_mesh
-    groups = mesh.get_all_groups()
-    if mesh.device_type != "cpu" and dist.get_backend(groups[0]) == dist.Backend.GLOO:
-        names = mesh.mesh_dim_names
-        host = DeviceMesh.from_group(groups if mesh.ndim > 1 else groups[0], "cpu", mesh.mesh, mesh_dim_names=names)
-        own = value.to_local().cpu()
-        value = DTensor.from_local(own, host, value.placements, shape=value.shape, stride=value.stride())
-    return value.full_tensor()
 
 
 def pieces_of(name: str, whole: Any) -> Iterator[_Piece]:

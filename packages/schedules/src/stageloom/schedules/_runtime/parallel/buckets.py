@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from stageloom.schedules._runtime.parallel.collectives import Axis, Pending
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup, Pending
 from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype, own_rows
 
 
@@ -17,7 +17,7 @@ class Bucket:
     What is sent depends only on which weights are trained, never on which have a gradient or on when it came.
     """
 
-    def __init__(self, weights: list[Weight], axis: Axis) -> None:
+    def __init__(self, weights: list[Weight], axis: AxisGroup) -> None:
         self.weights, self._axis = weights, axis
         self.blocks = {index for weight in weights for index in weight.blocks}
         self._pending: Pending | None = None

@@ -16,6 +16,7 @@ from torch import Tensor
 from stageloom.core.devices import Accelerator
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.monitor import GRACE_SECONDS
+from stageloom.schedules._runtime.parallel_dims import Axis
 from stageloom.schedules._runtime.utils import internals
 
 _MOMENT = timedelta(milliseconds=50)
@@ -26,7 +27,7 @@ _reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dis
 
 
 class Pending(NamedTuple):
-    """A collective that has started. Its tensors must be left alone until `Axis.wait` returns."""
+    """A collective that has started. Its tensors must be left alone until `AxisGroup.wait` returns."""
 
     work: Any
     on_host: bool
@@ -34,13 +35,13 @@ class Pending(NamedTuple):
     then: Callable[[], object] | None = None
 
 
-class Axis:
+class AxisGroup:
     """Every rank along it must start the same collectives in the same order."""
 
-    def __init__(self, comm: Communicator, name: str) -> None:
+    def __init__(self, comm: Communicator, axis: Axis) -> None:
         grid = comm.grid
-        self.rank, self.size, self.group = grid.index(name), grid.size(name), grid.group(name)
-        self._comm, self._first = comm, grid.lines[name][0]
+        self.rank, self.size, self.group = grid.index(axis), grid.size(axis), grid.group(axis)
+        self._comm, self.backend, self._first = comm, comm.backend, grid.lines[axis][0]
         self._counting = False
         if self.group is None:
             return
@@ -128,7 +129,7 @@ class Axis:
     def _sever(self) -> None:
         """End the collectives in flight, which would otherwise keep this process from exiting."""
         group: Any = self.group
-        backend = self._comm.backend
+        backend = self.backend
         with suppress(RuntimeError):
             if isinstance(backend, Accelerator) and not self.on_host(backend.device):
                 backend.module.set_device(backend.device)  # This is not the main thread.

@@ -16,12 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from stageloom.schedules._runtime.parallel.buckets import Bucket, take_gradient
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype, local, set_grad_dtype
 
 
 class FullyShardedBucket(Bucket):
-    def __init__(self, weights: list[Weight], axis: Axis, mesh: DeviceMesh) -> None:
+    def __init__(self, weights: list[Weight], axis: AxisGroup, mesh: DeviceMesh) -> None:
         super().__init__(weights, axis)
         holder: Any = _Holder([weight.working for weight in weights])
         self._holder = fully_shard(holder, mesh=mesh, reshard_after_forward=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,11 +13,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from stageloom.core import DotGrad, GradientSink, UsageError
 from stageloom.schedules._runtime.checks.unowned import Shares, Unowned, on_host, sum_shares
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.model.state_dict import full_tensor
 from stageloom.schedules._runtime.parallel.buckets import Bucket, take_gradient
-from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype, local
+from stageloom.schedules._runtime.parallel.weights import Weight, full_tensor, gradient_dtype, local
 from stageloom.schedules._runtime.parallel.wrapper import STAND_IN, Spread
-from stageloom.schedules._runtime.parallel_dims import DATA, PIPELINE, TENSOR
+from stageloom.schedules._runtime.parallel_dims import STAGE_AXES
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 from stageloom.schedules._runtime.stage.gradients import StepGradients, accumulate, norms
 from stageloom.schedules._runtime.stage.hooks import HeldHooks
@@ -108,10 +107,10 @@ class MeshGradients(StepGradients):
         named = (form for weight in weights.values() for form in (weight.public, weight.working, weight.original))
         marked = zip(self._unowned.marks(unowned, named, self._roots), unowned, strict=True)
         shares: Shares = [(mark, on_host(each.grad if id(each) in reached else None)) for mark, each in marked]
-        for axis in (TENSOR, DATA):
+        for axis in STAGE_AXES:
             theirs, everyones = zip(*comm.gather("the unused and unowned tensors", (unused, shares), axis), strict=True)
             unused = set.intersection(*theirs)
-            shares = _first_of(everyones) if axis == TENSOR else shares
+            shares = _first_of(everyones) if axis.same_microbatches else shares
         for at, summed in sum_shares(everyones)[self._spread.data.rank].items():
             self.note_unowned(unowned[at])
             unowned[at].grad = summed.to(unowned[at].device)
@@ -208,23 +207,3 @@ def _check_alike(gradients: dict[str, tuple[Tensor, Tensor]]) -> None:
                 "lacks its 'row', a split weight is used without calling its module, or dropout is applied to a whole "
                 "tensor between the two."
             )
-
-
-def mesh_norm(spread: Spread, sink: GradientSink, comm: Communicator, unowned: Mapping[str, Tensor]) -> float:
-    """The 2-norm over the mesh, in which each element counts once."""
-    weights = spread.weights
-    gradients = {name: local(g) for name, weight in weights.items() if (g := sink.get(weight.public)) is not None}
-    squares = {name: norm * norm for name, norm in norms({**gradients, **unowned}).items()}
-    cut = {
-        TENSOR: {name for name, weight in weights.items() if weight.role.dim is not None},
-        DATA: {name for name, weight in weights.items() if weight.sharded},
-    }
-    for axis, names in cut.items():
-        parts = comm.gather("the gradient norm", squares, axis)
-        squares = {
-            name: sum(part.get(name, 0.0) for part in parts) if name in names else first
-            for name, first in parts[0].items()
-        }
-    for part in comm.gather("the gradient norm", squares, PIPELINE):
-        squares = squares | part  # a tied weight has one name, so it counts once
-    return math.sqrt(sum(squares[name] for name in sorted(squares)))

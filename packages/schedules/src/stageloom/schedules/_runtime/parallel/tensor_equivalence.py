@@ -20,6 +20,7 @@ from stageloom.schedules._runtime.parallel.weights import Weight
 from stageloom.schedules._runtime.stage import recomputation
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
 from stageloom.schedules._runtime.stage.context import LossFn
+from stageloom.schedules._runtime.stage.gradients import vector_norm
 from stageloom.schedules._runtime.utils import pytree
 
 # A difference counts if it passes this share of a tensor's norm, which leaves room for TF32, or this many roundings,
@@ -50,8 +51,8 @@ class _UncheckedError(Exception):
 class PlanCheck:
     """Only the tensor ranks take part, so other stages and replicas may be anywhere in their step."""
 
-    def __init__(self, hooks: TensorHooks, weights: Mapping[str, Weight], model: LocalModel, backend: Backend) -> None:
-        self._hooks, self._weights, self._modules, self._backend = hooks, weights, model.modules, backend
+    def __init__(self, hooks: TensorHooks, weights: Mapping[str, Weight], model: LocalModel) -> None:
+        self._hooks, self._weights, self._modules, self._backend = hooks, weights, model.modules, hooks.backend
         #: For each block, the graphs that have passed, each as its operators and which of its weights were trained.
         self._passed: dict[int, set[tuple[object, ...]]] = defaultdict(set)
         self._whole: set[int] = set()
@@ -62,10 +63,8 @@ class PlanCheck:
         """What it returns is to be called with the block's results."""
         if block.index in self._whole:
             return None
-        passed, compare = (
-            self._passed[block.index],
-            partial(self._compare, block, value, microbatch, loss_fn, precision),
-        )
+        passed = self._passed[block.index]
+        compare = partial(self._compare, block, value, microbatch, loss_fn, precision)
         try:
             first = None if passed else compare()
         except _UncheckedError as reason:
@@ -94,7 +93,7 @@ class PlanCheck:
         }
         weights = [weight for weight in self._weights.values() if block.index in weight.blocks]
         loss_fn = loss_fn if block.is_last else None
-        twins = Twins(block, value, microbatch, loss_fn, weights, sums, self._hooks, self._backend)
+        twins = Twins(block, value, microbatch, loss_fn, weights, sums, self._hooks)
         if block.index and self._differs_by_rank(value):
             twins.gather()
             with blaming_plan(block, self._backend):
@@ -144,11 +143,7 @@ class PlanCheck:
         if not wanted:
             return {}
         squares = [
-            [
-                _norm(_finite(tensor, tensor)) ** 2,
-                _gap(tensor, repeated.get(what)) ** 2,
-                _gap(tensor, found.get(what)) ** 2,
-            ]
+            [_gap(tensor, other) ** 2 for other in (None, repeated.get(what), found.get(what))]
             for what, tensor in wanted.items()
         ]
         totals = self._hooks.axis.sum_(torch.tensor(squares, dtype=torch.float32, device=self._backend.device))
@@ -215,16 +210,8 @@ def _name(block: Block) -> str:
     return f"block {block.index} ({type(block.module).__name__})"
 
 
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
-
-
 def _gap(wanted: Tensor, found: Tensor | None) -> float:
     """What is missing, or has another shape, is wholly wrong."""
-    missing = found is None or found.shape != wanted.shape
-    return _norm(_finite(wanted if found is None or missing else wanted - found.nan_to_num(0, 0, 0), wanted))
-
-
-def _finite(values: Tensor, wanted: Tensor) -> Tensor:
-    """Without the places where a mask has its huge values, or where an overflow is."""
-    return torch.where(wanted.abs() < torch.finfo(wanted.dtype).max / 2, values, 0)
+    gap = wanted if found is None or found.shape != wanted.shape else wanted - found.nan_to_num(0, 0, 0)
+    # Without the places where a mask has its huge values, or where an overflow is.
+    return float(vector_norm(torch.where(wanted.abs() < torch.finfo(wanted.dtype).max / 2, gap, 0)))

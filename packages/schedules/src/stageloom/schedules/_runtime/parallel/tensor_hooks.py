@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import Function
 
-from stageloom.core import Backend
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorPlan
 from stageloom.schedules._runtime.stage.blocks import derive_seed
 from stageloom.schedules._runtime.utils import internals, pytree
@@ -23,8 +22,8 @@ _RANK_BITS, _SEED_BITS = 8, 32
 
 
 class TensorHooks:
-    def __init__(self, plan: TensorPlan, axis: Axis, backend: Backend) -> None:
-        self.plan, self.axis, self._backend = plan, axis, backend
+    def __init__(self, plan: TensorPlan, axis: AxisGroup) -> None:
+        self.plan, self.axis, self.backend = plan, axis, axis.backend
         # The input that was last shared, its version, and what the modules got in its place.
         self._shared: tuple[Tensor, int, Tensor] | None = None
         self._outside: list[Tensor] = []
@@ -128,12 +127,12 @@ class TensorHooks:
         All the state is in the generator's seed, which a block that checkpoints itself saves and restores.
         """
         common = derive_seed(torch.initial_seed() % 2**_SEED_BITS >> _RANK_BITS) % 2 ** (_SEED_BITS - _RANK_BITS)
-        self._backend.seed(common << _RANK_BITS | tag % 2**_RANK_BITS)
+        self.backend.seed(common << _RANK_BITS | tag % 2**_RANK_BITS)
 
 
 class _Share(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, axis: AxisGroup) -> Tensor:
         ctx.axis = axis
         return tensor.view_as(tensor)
 
@@ -144,7 +143,7 @@ class _Share(Function):
 
 class _Sum(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, axis: AxisGroup) -> Tensor:
         ctx.axis = axis
         return axis.sum_(tensor.clone(memory_format=torch.contiguous_format))
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from stageloom.core import Backend, Step, UsageError, collect_auxiliary
+from stageloom.core import Step, UsageError, collect_auxiliary
 from stageloom.core._internal import running
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.weights import Weight
@@ -55,7 +55,6 @@ class Twins:
     #: The block's modules whose outputs the ranks sum, by name.
     sums: Mapping[str, nn.Module]
     hooks: TensorHooks
-    backend: Backend
     _whole: dict[Weight, Tensor] = field(default_factory=dict)
     #: What ends with the present pass.
     _stack: ExitStack = field(default_factory=ExitStack)
@@ -140,7 +139,7 @@ class Twins:
             tree, tensors = pytree.flatten(self.value)
             inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
             value = pytree.unflatten(tree, [tensor.clone() for tensor in inputs])
-        self.backend.seed(seed)
+        self.hooks.backend.seed(seed)
         with collect_auxiliary() as terms:
             value = self.block(value, microbatch)
             if self.loss_fn:
@@ -175,7 +174,7 @@ class Twins:
         # Given tensors, autograd.grad would pass through `_Steady`, which is then off for the whole backward.
         starts, ends = ([get_gradient_edge(tensor) for tensor in each] for each in (roots, sources.values()))
         # A block that checkpoints itself reports its losses again, and the step's own collector is open.
-        with collect_auxiliary(), torch.autocast(self.backend.device.type, enabled=False):
+        with collect_auxiliary(), torch.autocast(self.hooks.backend.device.type, enabled=False):
             gradients: list[Tensor | None] = list(torch.autograd.grad(starts, ends, seeds, allow_unused=True))
         found = {}
         for key, source in sources.items():
@@ -214,10 +213,8 @@ class _Steady(TorchFunctionMode):
         self._alone = alone
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self._alone and (getattr(func, "__module__", None) or "").startswith(
-            ("torch.distributed", "torch._ops._c10d")
-        ):
+        name, module, kwargs = getattr(func, "__name__", ""), getattr(func, "__module__", None) or "", kwargs or {}
+        if self._alone and module.startswith(("torch.distributed", "torch._ops._c10d")):
             raise UsageError(f"it calls torch.distributed's {name} itself")
         if name in _RATES or ("dropout" in name and "backward" not in name):
             at, keyword = _RATES.get(name, (1, "p"))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageloom.core import UsageError
 from stageloom.schedules._runtime.parallel.tensor_plan import Role
-from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Grid
+from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Axis, Grid
 from stageloom.schedules._runtime.utils import internals
 
 
@@ -44,9 +47,12 @@ class Weight:
     #: Where modules hold it.
     slots: list[tuple[dict[str, Any], str]] = field(default_factory=list)
 
-    @property
-    def is_split(self) -> bool:
-        return self.sharded or self.role.dim is not None
+    @cached_property
+    def shards(self) -> dict[Axis, Placement]:
+        """How it is cut between steps. It is replicated along any other axis."""
+        dim, parts = self.role.dim, self.role.parts
+        found = {} if dim is None else {TENSOR: internals.shard_placement(dim, parts)}
+        return found | {DATA: Shard(0)} if self.sharded else found
 
     @property
     def has_hooks(self) -> bool:
@@ -54,12 +60,7 @@ class Weight:
 
     def publish(self, values: Tensor, grid: Grid) -> None:
         """Make `public` a DTensor over this rank's own memory."""
-        placements: list[Placement] = []
-        if grid.size(TENSOR) > 1:
-            dim, parts = self.role.dim, self.role.parts
-            placements.append(Replicate() if dim is None else internals.shard_placement(dim, parts))
-        if grid.size(DATA) > 1:
-            placements.append(Shard(0) if self.sharded else Replicate())
+        placements = [self.shards.get(axis, Replicate()) for axis in grid.stage_axes]
         stride = torch.empty(self.shape, device="meta").stride()
         whole = DTensor.from_local(values.detach(), grid.stage_mesh, placements, shape=self.shape, stride=stride)
         original, self.public = self.public, nn.Parameter(whole, self.public.requires_grad)
@@ -104,3 +105,15 @@ def own_rows(tensor: Tensor, rank: int, ranks: int) -> Tensor:
     """A view of one replica's rows. The last replicas may have fewer, or none."""
     share = -(-len(tensor) // ranks)
     return tensor[rank * share : (rank + 1) * share]
+
+
+def full_tensor(value: DTensor) -> Tensor:
+    """Ranks that share a device have only gloo, so they gather on the host."""
+    mesh = value.device_mesh
+    groups = mesh.get_all_groups()
+    if mesh.device_type != "cpu" and dist.get_backend(groups[0]) == dist.Backend.GLOO:
+        names = mesh.mesh_dim_names
+        host = DeviceMesh.from_group(groups if mesh.ndim > 1 else groups[0], "cpu", mesh.mesh, mesh_dim_names=names)
+        own = value.to_local().cpu()
+        value = DTensor.from_local(own, host, value.placements, shape=value.shape, stride=value.stride())
+    return value.full_tensor()

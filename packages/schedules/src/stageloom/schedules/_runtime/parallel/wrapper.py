@@ -9,17 +9,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
-from torch.distributed.device_mesh import DeviceMesh
 
-from stageloom.core import Backend, UsageError
+from stageloom.core import UsageError
 from stageloom.schedules._plan.schedule import Stage
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.parallel.buckets import Bucket, RowBucket, fill_buckets
-from stageloom.schedules._runtime.parallel.collectives import Axis
+from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_plan import Role, TensorPlan
 from stageloom.schedules._runtime.parallel.weights import ReplacedParameter, Weight
-from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Grid
+from stageloom.schedules._runtime.parallel_dims import DATA, STAGE_AXES, TENSOR, Grid
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 from stageloom.schedules._runtime.utils import internals
 
@@ -35,7 +34,7 @@ def check_mesh_options(grid: Grid, outlines: Iterable[nn.Module], shard: str, ha
         raise UsageError("shard and tensor_plan need mesh=, a DeviceMesh with a 'data' or a 'tensor' dimension")
     if grid.size(TENSOR) > 1 and not has_plan:
         raise UsageError("the mesh has tensor ranks, so tensor_plan must say which modules they split")
-    if grid.size(TENSOR) * grid.size(DATA) == 1:
+    if not grid.stage_axes:
         return
     for index, outline in enumerate(outlines):
         for name, parameter in outline.named_parameters():
@@ -47,15 +46,14 @@ def check_mesh_options(grid: Grid, outlines: Iterable[nn.Module], shard: str, ha
 
 
 class Spread:
-    def __init__(
-        self, comm: Communicator, backend: Backend, plan: TensorPlan | None, shard: str, bucket_bytes: int
-    ) -> None:
-        self.data, self.tensor = Axis(comm, DATA), Axis(comm, TENSOR)
+    def __init__(self, comm: Communicator, plan: TensorPlan | None, shard: str, bucket_bytes: int) -> None:
+        self._groups = {axis: AxisGroup(comm, axis) for axis in STAGE_AXES}
+        self.data, self.tensor = self._groups[DATA], self._groups[TENSOR]
         self.weights: dict[str, Weight] = {}
         #: For each local stage, in the order in which its backward finishes them.
         self.buckets: dict[int, list[Bucket]] = {}
         self._grid = comm.grid
-        self.hooks = TensorHooks(plan, self.tensor, backend) if plan else None
+        self.hooks = TensorHooks(plan, self.tensor) if plan else None
         self._shard = shard if self.data.size > 1 else "none"
         self.frees_weights = self._shard == "weights"
         self._bucket_bytes = bucket_bytes
@@ -74,8 +72,8 @@ class Spread:
         """From here on, `model` has the working weights, and the modules have the public ones between steps."""
         blocks = [block.module for block in model.blocks.values()]
         for buffer in nn.ModuleList(blocks).buffers():
-            self.tensor.take_first(buffer)
-            self.data.take_first(buffer)
+            for group in self._groups.values():
+                group.take_first(buffer)
         if self.hooks:
             self.hooks.install(model.modules.items(), [block.own for block in model.blocks.values()])
         weights = {id(parameter): self._weight(name, parameter) for name, parameter in model.parameters.items()}
@@ -140,11 +138,8 @@ class Spread:
             return RowBucket(weights, self.data)
         from stageloom.schedules._runtime.parallel.fsdp import FullyShardedBucket  # FSDP2 is slow to import
 
-        return FullyShardedBucket(weights, self.data, self._data_mesh())
-
-    def _data_mesh(self) -> DeviceMesh:
         mesh = self._grid.stage_mesh
-        return mesh[DATA] if mesh.ndim > 1 else mesh
+        return FullyShardedBucket(weights, self.data, mesh[DATA.name] if mesh.ndim > 1 else mesh)
 
     def _all_buckets(self) -> list[Bucket]:
         return [bucket for buckets in self.buckets.values() for bucket in buckets]

@@ -8,11 +8,11 @@ from itertools import combinations, pairwise
 from stageloom.schedules._plan.schedule import Stage
 from stageloom.schedules._runtime.checks.foreign_buffers import Borrowing
 from stageloom.schedules._runtime.comm.communicator import Communicator
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.model.spec import Catalog
 from stageloom.schedules._runtime.parallel.wrapper import Spread
 from stageloom.schedules._runtime.pipeline.planner import Planner
 from stageloom.schedules._runtime.stage.blocks import LocalModel
-from stageloom.schedules._runtime.stage.boundary import Packet
 
 
 def place_blocks(

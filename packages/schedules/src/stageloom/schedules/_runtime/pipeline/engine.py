@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stageloom.core import Backend, GradientSink, RankError, Step, UsageError
+from stageloom.core import GradientSink, RankError, Step, UsageError
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.trace import write_trace
 from stageloom.schedules._runtime.checks.microbatches import DataCheck, Sample, listed
@@ -22,18 +22,18 @@ from stageloom.schedules._runtime.checks.unowned import Unowned, check_apart, de
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.parallel.reduction import MeshGradients
 from stageloom.schedules._runtime.parallel.tensor_equivalence import PlanCheck
+from stageloom.schedules._runtime.parallel.weights import local
 from stageloom.schedules._runtime.parallel.wrapper import Spread
-from stageloom.schedules._runtime.parallel_dims import AXES, DATA, PIPELINE, TENSOR
+from stageloom.schedules._runtime.parallel_dims import AXES, DATA, LOCKSTEP_AXES, PIPELINE, REPLICA_AXES
 from stageloom.schedules._runtime.pipeline import executor
 from stageloom.schedules._runtime.pipeline.executor import Program, Stopwatch
 from stageloom.schedules._runtime.pipeline.planner import Planner, digest
-from stageloom.schedules._runtime.result import StepResult
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 from stageloom.schedules._runtime.stage.blocks import LocalModel, derive_seed
 from stageloom.schedules._runtime.stage.boundary import Inlet
 from stageloom.schedules._runtime.stage.context import LossFn, StepContext
-from stageloom.schedules._runtime.stage.gradients import StepGradients
-from stageloom.schedules._runtime.stage.losses import CountFn, Ledger, Number
+from stageloom.schedules._runtime.stage.gradients import StepGradients, global_norm
+from stageloom.schedules._runtime.stage.losses import CountFn, Ledger, Number, StepResult
 from stageloom.schedules._runtime.stage.wgrad_store import Products
 from stageloom.schedules._runtime.utils import pytree
 
@@ -65,7 +65,8 @@ class _Compiled(NamedTuple):
 
 @dataclass
 class Engine:
-    backend: Backend
+    """Runs one rank's steps and evaluations."""
+
     comm: Communicator
     planner: Planner
     model: LocalModel
@@ -81,6 +82,8 @@ class Engine:
     training_ranks: int = 0
 
     def __post_init__(self) -> None:
+        #: As the caller sees them.
+        self.parameters = self.spread.public if self.spread else self.model.parameters
         # They decide the order of the messages, and ranks that were each given their own may differ on them.
         with self.comm.guarded("the Pipeline's constructor"):
             first = self.comm.grid.own == self.comm.grid.everyone[0]
@@ -107,22 +110,22 @@ class Engine:
             stages = self._agree(shared, f"schedule {name}", batches, ledger, list(finished))
         tag = f"step {index} ({len(batches)} microbatches, schedule {name}, counts {ledger.totals}, scale {scale})"
         gradients = self._gradients(stages, ledger, loss_fn)
-        context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index), training=True)
+        context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index))
         context.check = self._plan_check.before if self._plan_check else None
-        stopwatch = Stopwatch(self.backend) if trace is not None else None
+        stopwatch = Stopwatch(self.comm.backend) if trace is not None else None
         try:
             with self.comm.guarded(f"step {index}"):
                 gradients.set_aside()
                 with self._working():
                     with self.model.borrowing.watching():
                         self._execute(program, tag, context, finished, stopwatch)
-                    gradients.adopt_inputs(self._public())
+                    gradients.adopt_inputs(self.parameters.values())
                     gradients.finish(self.comm)
                 self.comm.drain()
                 unowned = list(map(describe, self.trained_unowned())) if self.comm.ranks > 1 else []
                 spans = stopwatch and stopwatch.spans()
                 borrowed = self.model.borrowing.used
-                trains = bool(unowned) or any(parameter.requires_grad for parameter in self._public())
+                trains = bool(unowned) or any(each.requires_grad for each in self.parameters.values())
                 report = _Report(ledger.entries(), spans, data.checksum(), buffers.report(), unowned, borrowed, trains)
                 reports, entries = self._reports(f"the end of step {index}", tag, report, data)
             result, factor = ledger.settle(entries, training=True)
@@ -150,8 +153,9 @@ class Engine:
             self._agree(f"an evaluation (at step {index}", "forwards only", batches, ledger, [])
         gradients = StepGradients(self.model, self.products.sink, scales_at_end=False)
         seed = derive_seed(self.seed, index, "evaluation")
-        context = self._context(batches, loss_fn, ledger, gradients, seed, training=False, keep_outputs=keep)
-        tag = f"an evaluation ({len(batches)} microbatches{', returning outputs' * keep})"
+        context = self._context(batches, loss_fn, ledger, gradients, seed)
+        context.training, context.outputs = False, {} if keep else None
+        tag = f"an evaluation ({len(batches)} microbatches{', returning outputs' if keep else ''})"
         size = _EVALUATION_ROUND * self.comm.ranks
         with self.comm.guarded("an evaluation"), self._working():
             with self.model.borrowing.watching():
@@ -175,13 +179,17 @@ class Engine:
         return replace(result, outputs=[Inlet().join(packets[at]) for at in range(len(batches))])
 
     def trained_unowned(self) -> list[Tensor]:
-        return self.unowned.trained(self._public())
+        return self.unowned.trained(self.parameters.values())
 
-    def _public(self) -> Iterator[Tensor]:
-        yield from (self.spread.public if self.spread else self.model.parameters).values()
+    def grad_norm(self, unowned: Iterable[Tensor]) -> float:
+        gradients = {name: g for name, each in self.parameters.items() if (g := self.sink.get(each)) is not None}
+        weights = self.spread.weights if self.spread else {}
+        gradients |= {name: local(gradient) for name, gradient in gradients.items() if name in weights}
+        gradients |= {f"unowned {self.comm.rank} {at}": gradient for at, gradient in enumerate(unowned)}
+        return global_norm(gradients, {name: weight.shards for name, weight in weights.items()}, self.comm)
 
     def _data_check(self, batches: list[Any]) -> DataCheck:
-        return DataCheck(batches if self.comm.ranks * self.comm.grid.size(TENSOR) > 1 else ())
+        return DataCheck(batches if self.comm.grid.size(PIPELINE, *LOCKSTEP_AXES) > 1 else ())
 
     @contextmanager
     def _preparing(self, doing: str) -> Iterator[None]:
@@ -200,45 +208,50 @@ class Engine:
 
     def _agree(self, shared: str, own: str, batches: list[Any], ledger: Ledger, stages: list[int]) -> list[int]:
         """Learn the replicas' counts, and the order in which the stages end on the first that has any work."""
-        shares = [(ledger.share(), stages)]
+        share, rank = (ledger.share(), stages), self.comm.grid.own
+        shares = {rank: share}
         if self.spread:
             # What a collective holds follows from this, and gloo does not survive ranks that differ on it.
             trained = [
-                (w.public.requires_grad, w.public.grad_dtype, w.is_split and w.has_hooks)
+                (w.public.requires_grad, w.public.grad_dtype, bool(w.shards) and w.has_hooks)
                 for w in self.spread.weights.values()
             ]
             shared += f", trained parameters {zlib.crc32(repr(trained).encode()):08x}"
-            if self.spread.tensor.size > 1:
+            if self.comm.grid.size(*LOCKSTEP_AXES) > 1:
                 shapes = zlib.crc32(repr([tensor.shape for tensor in pytree.tensors_in(batches)]).encode())
                 own += f", {len(batches)} microbatches of shapes {shapes:08x}, counts {ledger.totals}"
-                self.comm.gather(f"{shared}, {own})", None, TENSOR)
-            shares = self.comm.gather(f"{shared})", shares[0], DATA)
-            ledger.join([share for share, _ in shares], self.spread.data.rank)
-        if not any(size for (size, _), _ in shares):
-            raise UsageError("there are no microbatches: at least one is needed")
-        return next(order for (size, _), order in shares if size)
+                self.comm.gather_across(f"{shared}, {own})", None, LOCKSTEP_AXES)
+            shares = self.comm.gather_across(f"{shared})", share, REPLICA_AXES)
+            ledger.join({replica: counts for replica, (counts, _) in shares.items()}, rank)
+        for (size, _), order in shares.values():
+            if size:
+                return order
+        raise UsageError("there are no microbatches: at least one is needed")
 
     def _reports(self, shared: str, tag: str, report: _Report, data: DataCheck) -> tuple[list[_Report], list[Any]]:
-        """This pipeline's reports, and every replica's entries. Of the tensor ranks, the first one's figures count.
+        """This pipeline's reports, and every replica's entries. Of ranks in lockstep, the first one's figures count.
 
         What is wrong in one replica is raised before the replicas meet, so that none of them finishes the call.
         """
-        twins = self.comm.gather(f"the end of {tag}", (report.entries, report.checksum), TENSOR)
-        data.settle((checksum for _, checksum in twins), self.comm, TENSOR)
-        reports = list(map(_Report._make, self.comm.gather(f"the end of {tag}", (twins[0][0], *report[1:]))))
+        own = report.entries
+        for axis in LOCKSTEP_AXES:
+            copies = self.comm.gather(f"the end of {tag}", (own, report.checksum), axis)
+            data.settle((checksum for _, checksum in copies), self.comm, axis)
+            own = copies[0][0]
+        reports = list(map(_Report._make, self.comm.gather(f"the end of {tag}", (own, *report[1:]))))
         data.settle((each.checksum for each in reports), self.comm, PIPELINE)
         check_buffers([each.buffers for each in reports])
         self.model.borrowing.settle({name for each in reports for name in each.borrowed}, self.comm)
         check_apart([each.unowned for each in reports])
-        replicas = self.comm.gather(shared, [entry for each in reports for entry in each.entries], DATA)
-        return reports, [entry for entries in replicas for entry in entries]
+        replicas = self.comm.gather_across(shared, [entry for each in reports for entry in each.entries], REPLICA_AXES)
+        return reports, [entry for entries in replicas.values() for entry in entries]
 
     def _gradients(self, stages: list[int], ledger: Ledger, loss_fn: LossFn) -> StepGradients:
         mode: dict[str, Any] = {"scales_at_end": ledger.scales_at_end, "unowned": self.unowned}
         if self.spread:
             # Replicas with unequal shares would start sums and messages in different orders, which a device that
             # runs their streams one at a time may not survive.
-            mode["overlaps"] = ledger.is_even or self.spread.data.on_host(self.backend.device)
+            mode["overlaps"] = ledger.is_even or self.spread.data.on_host(self.comm.backend.device)
             return MeshGradients(self.model, self.sink, self.spread, stages, loss_fn, **mode)
         return StepGradients(self.model, self.sink, **mode)
 
@@ -249,7 +262,7 @@ class Engine:
     def _plan_check(self) -> PlanCheck | None:
         if not self.spread or not self.spread.hooks or not self.spread.hooks.plan.checked:
             return None
-        return PlanCheck(self.spread.hooks, self.spread.weights, self.model, self.backend)
+        return PlanCheck(self.spread.hooks, self.spread.weights, self.model)
 
     @cached_property
     def _finishers(self) -> list[Callable[[Step], object]]:
@@ -263,25 +276,18 @@ class Engine:
                     finish(step)
 
     def _context(
-        self,
-        batches: list[Any],
-        loss_fn: LossFn | None,
-        ledger: Ledger,
-        gradients: StepGradients,
-        seed: int,
-        **mode: bool,
+        self, batches: list[Any], loss_fn: LossFn | None, ledger: Ledger, gradients: StepGradients, seed: int
     ) -> StepContext:
         tensor = self.spread.tensor if self.spread and self.spread.tensor.size > 1 else None
         return StepContext(
-            backend=self.backend,
+            backend=self.comm.backend,
             products=self.products,
             ledger=ledger,
             gradients=gradients,
             microbatches=batches,
             loss_fn=loss_fn,
-            seed=seed,
+            step_seed=seed,
             step=Step(replicas=self.comm.grid.group(DATA), tensor=tensor),
-            **mode,
         )
 
     def _program(self, microbatches: int) -> _Compiled:
@@ -309,28 +315,18 @@ class Engine:
         finished: Mapping[int, list[Tensor]],
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        stages = self.planner.stages
+        stages, blocks, enter = self.planner.stages, self.model.blocks, self.model.borrowing.enter
         runners = {
-            index: BlockStage(
-                [self.model.blocks[at] for at in range(start, stop)],
-                context,
-                partial(self.model.borrowing.enter, index),
-            )
+            index: BlockStage([blocks[at] for at in range(start, stop)], context, partial(enter, index))
             for index, (start, stop, rank) in enumerate(stages)
             if rank == self.comm.rank
         }
 
-        def stage_done(stage: int) -> None:
+        def done(stage: int) -> None:
             context.gradients.stage_done(finished.get(stage, ()))
             context.gradients.blocks_done(range(stages[stage].start, stages[stage].stop))
 
-        with context.running(list(self.model.blocks.values())):
+        with context.running(list(blocks.values())):
             executor.execute(
-                program,
-                tag,
-                runners,
-                self.comm,
-                stage_done=stage_done,
-                microbatch_done=context.release,
-                stopwatch=stopwatch,
+                program, tag, runners, self.comm, stage_done=done, microbatch_done=context.release, stopwatch=stopwatch
             )

@@ -19,8 +19,8 @@ from stageloom.schedules._plan.schedule import Op, Schedule, Stage
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.validation import execution_order
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.stage.block_stage import StageRunner
-from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.stage.runner import StageRunner
 
 
 class Route(NamedTuple):

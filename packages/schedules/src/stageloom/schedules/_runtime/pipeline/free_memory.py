@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from stageloom.core import Backend
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.measure.benchmark import state_bytes
+from stageloom.schedules._runtime.parallel_dims import DATA
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,8 @@ class Room:
     bare: Costs
 
 
-def find_room(
-    blocks: Sequence[nn.Module], costs: Costs, comm: Communicator, backend: Backend, shard: str, replicas: int
-) -> Room:
+def find_room(blocks: Sequence[nn.Module], costs: Costs, comm: Communicator, shard: str) -> Room:
+    backend, shards = comm.backend, 1 if shard == "none" else comm.grid.size(DATA)
     backend.release_memory()
     comm.gather_all("releasing memory", None)
     with backend.track_memory() as meter:
@@ -40,13 +39,13 @@ def find_room(
     with_optimizer, bare = [], []
     for block, cost, *found in zip(blocks, costs.blocks, *presents, strict=True):
         weights, gradients, optimizer = whole = state_bytes(block)
-        needed = float(gradients + weights * (not all(found)))
-        if shards := replicas * (replicas > 1 and shard != "none"):
-            needed += (gradients + weights * (shard == "weights")) / shards
+        needed = float(gradients if all(found) else gradients + weights)
+        if shards > 1:
+            needed += (gradients + weights if shard == "weights" else gradients) / shards
         # It was measured as the tensor ranks divide it.
         share = cost.state / (sum(whole) or 1)
         bare.append(replace(cost, state=share * needed))
-        with_optimizer.append(replace(cost, state=share * (needed + optimizer / (shards or 1))))
+        with_optimizer.append(replace(cost, state=share * (needed + optimizer / shards)))
     return Room(
         capacity=min(capacities),
         free=max(0, min(has - used for has, used in zip(capacities, lives, strict=True))),

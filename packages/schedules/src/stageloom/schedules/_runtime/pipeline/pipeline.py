@@ -25,21 +25,18 @@ from stageloom.schedules._runtime.measure.message_costs import with_message_cost
 from stageloom.schedules._runtime.model.materialize import Initializer
 from stageloom.schedules._runtime.model.remote import Placement, fetch
 from stageloom.schedules._runtime.model.spec import BlockSource, Catalog
-from stageloom.schedules._runtime.parallel.reduction import mesh_norm
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorStyles
 from stageloom.schedules._runtime.parallel.weights import local
 from stageloom.schedules._runtime.parallel.wrapper import Spread, check_mesh_options
-from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR
+from stageloom.schedules._runtime.parallel_dims import REPLICA_AXES, TENSOR
 from stageloom.schedules._runtime.pipeline.build import place_blocks
 from stageloom.schedules._runtime.pipeline.clip_guard import ClipGuard
 from stageloom.schedules._runtime.pipeline.engine import Engine
 from stageloom.schedules._runtime.pipeline.free_memory import find_room
 from stageloom.schedules._runtime.pipeline.planner import Planner
 from stageloom.schedules._runtime.pipeline.retry import Retry
-from stageloom.schedules._runtime.result import StepResult
 from stageloom.schedules._runtime.stage.context import LossFn
-from stageloom.schedules._runtime.stage.gradients import global_norm
-from stageloom.schedules._runtime.stage.losses import REDUCTIONS, CountFn
+from stageloom.schedules._runtime.stage.losses import REDUCTIONS, CountFn, StepResult
 from stageloom.schedules._runtime.stage.wgrad_store import Products
 
 T = TypeVar("T")
@@ -106,7 +103,7 @@ class Pipeline:
                 microbatches=microbatches,
                 memory_limit=memory_limit,
                 has_costs=costs is not None or sample is not None,
-                replicated=grid.size(DATA) > 1,
+                replicated=grid.size(*REPLICA_AXES) > 1,
                 expect_memory=backend.expect_memory,
             )
         except Exception as error:
@@ -117,27 +114,24 @@ class Pipeline:
         with comm.guarded("the Pipeline's constructor"):
             choices = dict(backend.tune_kernels(catalog.compute_dtypes) if kernels is None else kernels)
             # The first rank's choices hold for all, so that a block gives the same bits wherever it runs.
-            label = (
-                f"building a pipeline of {len(catalog)} blocks ({reduction} mean{', measured' * (sample is not None)})"
-            )
+            tag = f"building a pipeline of {len(catalog)} blocks ({reduction} mean"
+            tag += ")" if sample is None else ", measured)"
             spread = None
-            if grid.size(DATA) * grid.size(TENSOR) > 1:
-                spread = Spread(comm, backend, plan, shard, bucket_bytes)
-                label += f" with shard={shard}, buckets of {bucket_bytes} bytes and weights {catalog.digest(plan)}"
-            self._kernels, seed = comm.gather_all(label, (choices, torch.initial_seed() if seed is None else seed))[0]
+            if grid.stage_axes:
+                spread = Spread(comm, plan, shard, bucket_bytes)
+                tag += f" with shard={shard}, buckets of {bucket_bytes} bytes and weights {catalog.digest(plan)}"
+            self._kernels, seed = comm.gather_all(tag, (choices, torch.initial_seed() if seed is None else seed))[0]
             fetch(catalog.given, comm)
             sink = DotGrad() if sink is None else sink
             products = Products(backend.kernels(self._kernels), DotGrad() if spread else sink, backend.device)
             if sample is not None:
                 hooks = spread.hooks if spread else None
                 with self._outside.refusing_unfilled():
-                    own = block_costs.measure(catalog, backend, products.kernels, sample, loss_fn, hooks)
-                costs = with_message_costs(block_costs.average(comm.gather_all("measuring", own)), comm, backend)
+                    own = block_costs.measure(catalog, products.kernels, sample, loss_fn, hooks)
+                costs = with_message_costs(block_costs.average(comm.gather_all("measuring", own)), comm)
             if spread:
                 costs = comm.gather_all("the costs", costs if grid.own == grid.everyone[0] else None)[0]
-            room = None
-            if sample is not None and costs is not None:
-                room = find_room(catalog.outlines, costs, comm, backend, shard, grid.size(DATA))
+            room = None if sample is None or costs is None else find_room(catalog.outlines, costs, comm, shard)
             planner.settle(costs, room)
             self._model = place_blocks(catalog, planner, comm, seed, spread)
             self._placement = None
@@ -148,8 +142,8 @@ class Pipeline:
             # A mesh's collectives do not outlive a failure, and a sink has heard of gradients by then.
             retries = planner.may_tighten and mesh is None and type(sink) is DotGrad
             self._retry = Retry(group, comm, catalog, planner.stages) if retries else None
-        self._engine = Engine(backend, comm, planner, self._model, products, sink, reduction, seed, spread)
-        self._parameters = spread.public if spread else self._model.parameters
+        self._engine = Engine(comm, planner, self._model, products, sink, reduction, seed, spread)
+        self._parameters = self._engine.parameters
         self._clip_guard = ClipGuard(self._model, self._parameters)
         self._on_step = on_step
         #: How many steps have run. Random draws depend on it, so set it when resuming.
@@ -216,12 +210,8 @@ class Pipeline:
 
     def grad_norm(self) -> float:
         """The 2-norm of the whole model's gradient. Every rank must call it."""
-        sink, comm = self._engine.sink, self._engine.comm
-        with comm.guarded("grad_norm"), self._clip_guard.lifted():
-            unowned = {f"unowned {comm.rank} {at}": each for at, each in enumerate(self._unowned_gradients())}
-            if spread := self._engine.spread:
-                return mesh_norm(spread, sink, comm, unowned)
-            return global_norm(self._model, sink, comm, unowned)
+        with self._engine.comm.guarded("grad_norm"), self._clip_guard.lifted():
+            return self._engine.grad_norm(self._unowned_gradients())
 
     def _unowned_gradients(self) -> list[Tensor]:
         return [tensor.grad for tensor in self._engine.trained_unowned() if tensor.grad is not None]
@@ -323,7 +313,7 @@ class Pipeline:
     ) -> None:
         if error is not None:
             self._engine.comm.fail(error)
-            if self._retry and self._engine.backend.is_out_of_memory(error):
+            if self._retry and self._engine.comm.backend.is_out_of_memory(error):
                 self._retry.decline()
         self.close()
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import gc
-import random
-import sys
 import traceback
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -16,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from stageloom.core import RankError
 from stageloom.schedules._plan.errors import DoesNotFit
@@ -29,6 +27,7 @@ from stageloom.schedules._runtime.pipeline.build import connect_stages
 from stageloom.schedules._runtime.pipeline.engine import Engine
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 from stageloom.schedules._runtime.utils import internals
+from stageloom.schedules._runtime.utils.restore import unseeded_generators
 
 #: Buffers are copied before every step, since batch norm writes to them without a trace.
 _MOST_BUFFER_BYTES = 4 * 2**20
@@ -58,7 +57,7 @@ class Retry:
 
     def after(self, error: Exception, engine: Engine, step: int) -> Engine | None:
         """An engine on which to run the step again, or None on every rank if the error stands."""
-        backend, undo = engine.backend, self._undo
+        backend, undo = engine.comm.backend, self._undo
         if not (error.out_of_memory if isinstance(error, RankError) else backend.is_out_of_memory(error)):
             return None
         engine.comm.fail(error)
@@ -105,7 +104,8 @@ class _Undo:
             return
         self._attributes = [(own, dict(own)) for own in (*map(vars, modules), *slots)]
         self._buffers = [(buffer, buffer.detach().clone()) for buffer in buffers]
-        self._generators = [(restore, get()) for get, restore in _generators(modules)]
+        # Ranks that seeded them alike may have stopped at different draws.
+        self._generators = [(restore, get()) for get, restore in unseeded_generators(modules)]
         self._earlier = [parameter.grad for parameter in self._parameters]
         self._watches = list(map(WriteWatch, batches))
         held = (value for module in modules for value in vars(module).values() if isinstance(value, Tensor))
@@ -138,15 +138,6 @@ class _Undo:
                 buffer.copy_(copy)
         for restore, state in self._generators:
             restore(state)
-
-
-def _generators(modules: Iterable[nn.Module]) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """Those that the pipeline does not seed. Ranks that seeded them alike may have stopped at different draws."""
-    found: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [(random.getstate, random.setstate)]
-    if numpy := sys.modules.get("numpy.random"):
-        found.append((numpy.get_state, numpy.set_state))
-    own = (value for module in modules for value in vars(module).values() if type(value) is torch.Generator)
-    return found + [(generator.get_state, generator.set_state) for generator in own]
 
 
 class _Ballot:

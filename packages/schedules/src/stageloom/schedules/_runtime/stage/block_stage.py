@@ -1,11 +1,10 @@
-"""What the executor drives, and its implementation for a run of blocks."""
+"""The `StageRunner` for a run of blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,30 +14,15 @@ from stageloom.core import AuxiliaryTerm, UsageError, collect_auxiliary
 from stageloom.schedules._runtime.checks import microbatch_aliases
 from stageloom.schedules._runtime.checks.microbatch_aliases import Handed
 from stageloom.schedules._runtime.checks.microbatches import WriteWatch, Written
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.stage import boundary, recomputation
 from stageloom.schedules._runtime.stage.blocks import Block
-from stageloom.schedules._runtime.stage.boundary import Inlet, Packet
+from stageloom.schedules._runtime.stage.boundary import Inlet
 from stageloom.schedules._runtime.stage.context import StepContext
 from stageloom.schedules._runtime.stage.gradients import unshare_new
 from stageloom.schedules._runtime.stage.losses import main_term
 from stageloom.schedules._runtime.stage.wgrad_store import Product, count_rows, rows_worth_watching
 from stageloom.schedules._runtime.utils import internals
-
-
-class StageRunner(Protocol):
-    """One stage, for the length of one step. The first stage gets no packet, and the last gets no gradient."""
-
-    def forward(self, microbatch: int, packet: Packet | None, dropped: int, *, defer: bool) -> Packet | None:
-        """`defer` says that this microbatch's weight gradients will wait for `weight_gradients`."""
-
-    def recompute(self, microbatch: int) -> None: ...
-
-    def backward(self, microbatch: int, gradient: Packet | None) -> Packet: ...
-
-    def weight_gradients(self, microbatch: int) -> None: ...
-
-    def finish(self) -> None:
-        """Called after the stage's last operation. Raises if anything is left over or was wrong."""
 
 
 @dataclass
@@ -87,7 +71,7 @@ class BlockStage:
         self._enter()
         inputs = packet.tensors if packet else self._context.microbatch_tensors(microbatch)
         self._watched[microbatch] = watched = defer or count_rows(inputs) >= self._enough_rows
-        self._context.products.watch(watched)
+        self._context.interceptor.watch(watched)
         del inputs
         if defer:
             self._deferred[microbatch] = []
@@ -116,7 +100,7 @@ class BlockStage:
 
     def recompute(self, microbatch: int) -> None:
         self._enter()
-        self._context.products.watch(self._watched[microbatch])
+        self._context.interceptor.watch(self._watched[microbatch])
         parts = self._waiting[microbatch]
         dropped = [part for part in parts if isinstance(part, _Dropped)]
         if dropped:
@@ -130,7 +114,7 @@ class BlockStage:
             gradients, count = boundary.unpack_gradients(gradient)
             if count is not None:
                 context.ledger.main_counts[microbatch] = count
-        context.products.watch(self._watched.pop(microbatch))
+        context.interceptor.watch(self._watched.pop(microbatch))
         receiver = self._deferred[microbatch].append if microbatch in self._deferred else context.products.add
         parts = self._waiting.pop(microbatch)
         while parts:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from stageloom.core import UsageError
 from stageloom.schedules._runtime.checks.foreign_buffers import Borrowing
 from stageloom.schedules._runtime.checks.shared_buffers import Slot
 from stageloom.schedules._runtime.utils import internals
@@ -88,3 +89,12 @@ class LocalModel:
 
     def foreign_name(self, tensor: Tensor) -> str | None:
         return next((name for name, other in self.foreign.items() if other is tensor), None)
+
+
+def remote_error(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is trained on another rank, and this one has no values of it. To use it in a block or in loss_fn, "
+        "make it an attribute of that block, and it will be kept tied. To save or run the model, first load "
+        "pipe.full_state_dict() into it. Anything else goes over pipe.parameters(). A part of model= that is in no "
+        "block stays on every rank if it is frozen before the Pipeline is built."
+    )

@@ -12,15 +12,9 @@ from torch.autograd.function import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stageloom.core import UsageError
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.utils import aliases, internals, pytree
 from stageloom.schedules._runtime.utils.use_tracking import Marked
-
-
-class Packet(NamedTuple):
-    """Tensors with no graph, and a small picklable description of what they are."""
-
-    form: Any
-    tensors: Sequence[Tensor]
 
 
 class _Form(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,46 +14,40 @@ from torch.autograd.graph import GradientEdge
 
 from stageloom.core import Backend, Step
 from stageloom.core._internal import running
+from stageloom.schedules._runtime.comm.payload import Packet
 from stageloom.schedules._runtime.stage.blocks import Block, block_seed
-from stageloom.schedules._runtime.stage.boundary import Packet
 from stageloom.schedules._runtime.stage.gradients import StepGradients
 from stageloom.schedules._runtime.stage.losses import Ledger
+from stageloom.schedules._runtime.stage.wgrad_interception import Interceptor
 from stageloom.schedules._runtime.stage.wgrad_store import Product, Products
 from stageloom.schedules._runtime.utils import internals, pytree
+from stageloom.schedules._runtime.utils.restore import keeping_random_state
 
 LossFn = Callable[[Any, Any], tuple[Tensor | float, Tensor | float]]
 
 
+@dataclass(kw_only=True)
 class StepContext:
-    def __init__(
-        self,
-        *,
-        backend: Backend,
-        products: Products,
-        ledger: Ledger,
-        gradients: StepGradients,
-        microbatches: Sequence[Any],
-        loss_fn: LossFn | None,
-        seed: int,
-        training: bool,
-        keep_outputs: bool = False,
-        step: Step | None = None,
-    ) -> None:
-        self.step = step or Step()
-        self.size = len(microbatches)
-        self.products = products
-        self.ledger = ledger
-        self.gradients = gradients
-        self.loss_fn = loss_fn
-        self.training = training
-        #: Called before a block runs, with its input, the microbatch, `loss_fn` and its precision. What it returns is
-        #: called with the block's results.
-        self.check: Callable[[Block, Any, Any, LossFn | None, float], Callable[[Any], None] | None] | None = None
-        self.outputs: dict[int, Packet] | None = {} if keep_outputs else None
-        self._backend = backend
-        self._device = backend.device
-        self._microbatches = microbatches
-        self._seed = seed
+    """A step's microbatches, seeds and modes, and where its losses and gradients go."""
+
+    backend: Backend
+    products: Products
+    ledger: Ledger
+    gradients: StepGradients
+    microbatches: Sequence[Any]
+    loss_fn: LossFn | None
+    step: Step
+    step_seed: int
+    training: bool = True
+    #: Collects the last block's outputs, if they are wanted.
+    outputs: dict[int, Packet] | None = None
+    #: Called before a block runs, with its input, the microbatch, `loss_fn` and its precision. What it returns is
+    #: called with the block's results.
+    check: Callable[[Block, Any, Any, LossFn | None, float], Callable[[Any], None] | None] | None = None
+
+    def __post_init__(self) -> None:
+        self.size, self._device = len(self.microbatches), self.backend.device
+        self.interceptor = Interceptor(self.products)
         self.autocast = torch.is_autocast_enabled(self._device.type)
         self._placed: dict[int, Any] = {}
         self._tensors: dict[int, list[Tensor]] = {}
@@ -60,24 +55,21 @@ class StepContext:
     @contextmanager
     def running(self, blocks: Sequence[Block]) -> Iterator[None]:
         """The step decides whether gradients are on, and leaves the caller's random state as it found it."""
-        state = self._backend.random_state()
-        try:
-            with (
-                torch.inference_mode(False),
-                running(self.step),
-                torch.set_grad_enabled(self.training),
-                self.products.attached(block.module for block in blocks),
-            ):
-                self.clear_casts()
-                yield
-        finally:
-            self._backend.set_random_state(state)
+        with (
+            keeping_random_state(self.backend),
+            torch.inference_mode(False),
+            running(self.step),
+            torch.set_grad_enabled(self.training),
+            self.interceptor.attached(block.module for block in blocks),
+        ):
+            self.clear_casts()
+            yield
 
     def microbatch(self, index: int) -> Any:
         """The microbatch on this rank's device."""
         if index not in self._placed:
             seen = self._tensors[index] = []
-            self._placed[index] = pytree.map_tensors(partial(self._place, seen), self._microbatches[index])
+            self._placed[index] = pytree.map_tensors(partial(self._place, seen), self.microbatches[index])
         return self._placed[index]
 
     def _place(self, seen: list[Tensor], tensor: Tensor) -> Tensor:
@@ -96,7 +88,7 @@ class StepContext:
         self._tensors.pop(index, None)
 
     def seed(self, microbatch: int, block: int) -> None:
-        self._backend.seed(block_seed(self._seed, self.ledger.offset + microbatch, block))
+        self.backend.seed(block_seed(self.step_seed, self.ledger.offset + microbatch, block))
 
     def clear_casts(self) -> None:
         # A cached cast would join two microbatches' graphs, or outlive the weight that it was made from.

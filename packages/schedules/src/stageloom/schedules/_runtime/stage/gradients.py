@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
@@ -16,9 +16,9 @@ from torch.autograd.graph import GradientEdge
 from stageloom.core import DotGrad, GradientSink, UsageError
 from stageloom.schedules._runtime.checks.unowned import Unowned, find_leaves
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.model.remote import remote_error
-from stageloom.schedules._runtime.stage.blocks import LocalModel
-from stageloom.schedules._runtime.stage.boundary import Packet
+from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.parallel_dims import STAGE_AXES, Axis
+from stageloom.schedules._runtime.stage.blocks import LocalModel, remote_error
 from stageloom.schedules._runtime.stage.hooks import HeldHooks
 from stageloom.schedules._runtime.utils import internals
 
@@ -220,21 +220,30 @@ def accumulate(sink: GradientSink, parameter: Tensor, gradient: Tensor) -> None:
         sink.put(parameter, total)
 
 
-def global_norm(model: LocalModel, sink: GradientSink, comm: Communicator, unowned: Mapping[str, Tensor]) -> float:
-    """The 2-norm over all ranks, summed in the order of the names so that placement does not change it."""
-    gradients = {name: g for name, parameter in model.parameters.items() if (g := sink.get(parameter)) is not None}
-    merged: dict[str, float] = {}
-    for part in comm.gather("the gradient norm", norms({**gradients, **unowned})):
-        merged |= part  # a tied weight has one name, so it counts once
-    return math.sqrt(sum(merged[name] * merged[name] for name in sorted(merged)))
+def global_norm(gradients: Mapping[str, Tensor], shards: Mapping[str, Container[Axis]], comm: Communicator) -> float:
+    """The 2-norm over all ranks, summed in the order of the names so that placement does not change it.
+
+    `shards` has the axes along which a gradient is cut. Along any other, the copies count once.
+    """
+    squares = {name: each * each for name, each in norms(gradients).items()}
+    for axis in STAGE_AXES:
+        parts = comm.gather("the gradient norm", squares, axis)
+        squares = {
+            name: sum(part.get(name, 0.0) for part in parts) if axis in shards.get(name, ()) else first
+            for name, first in parts[0].items()
+        }
+    for part in comm.gather("the gradient norm", squares):
+        squares = squares | part  # a tied weight has one name, so it counts once
+    return math.sqrt(sum(squares[name] for name in sorted(squares)))
 
 
 def norms(gradients: Mapping[str, Tensor]) -> dict[str, float]:
     """With one wait for the device."""
-    found = [_norm(g.coalesce().values() if g.is_sparse else g) for g in gradients.values()]
+    found = [vector_norm(g.coalesce().values() if g.is_sparse else g) for g in gradients.values()]
     return dict(zip(gradients, torch.stack(found).tolist() if found else [], strict=True))
 
 
-def _norm(gradient: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
+def vector_norm(tensor: Tensor) -> Tensor:
+    """In at least fp32."""
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
     return norm

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from stageloom.core import AuxiliaryTerm, UsageError
-from stageloom.schedules._runtime.result import StepResult
 
 MAIN = "loss"
 REDUCTIONS = ("token", "microbatch")
@@ -20,6 +20,22 @@ Number = Tensor | float
 CountFn = Callable[[Any], Number | Mapping[str, Number]]
 #: How many microbatches a replica has, and what `count_fn` gave for each.
 Share = tuple[int, list[dict[str, float]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """The same on every rank. No figure includes the loss scale."""
+
+    #: The main loss. It is 0 when the count is 0, and NaN for an evaluation with no `loss_fn`.
+    loss: float
+    #: The sum of the main loss's counts.
+    count: float
+    #: What the gradients are of: the main loss, plus each auxiliary loss times its weight.
+    objective: float
+    #: Each auxiliary loss, without its weight, and each metric.
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    #: The last block's output for each microbatch, if `evaluate` was asked for it.
+    outputs: list[Any] | None = None
 
 
 class Entry(NamedTuple):
@@ -73,12 +89,12 @@ class Ledger:
     def share(self) -> Share:
         return self._microbatches, self._declared
 
-    def join(self, shares: Sequence[Share], own: int) -> None:
-        """From here on the step is that of all the replicas, with their microbatches one after another."""
-        self.is_even = len({size for size, _ in shares}) == 1
-        self.offset = sum(size for size, _ in shares[:own])
-        self._microbatches = sum(size for size, _ in shares)
-        self._declared = [counts for _, declared in shares for counts in declared]
+    def join(self, shares: Mapping[int, Share], own: int) -> None:
+        """From here on the step is that of all the replicas, with their microbatches in the order of their ranks."""
+        self.is_even = len({size for size, _ in shares.values()}) == 1
+        self.offset = sum(size for rank, (size, _) in shares.items() if rank < own)
+        self._microbatches = sum(size for size, _ in shares.values())
+        self._declared = [counts for _, declared in shares.values() for counts in declared]
         self.totals = _totals(self._declared)
 
     @property

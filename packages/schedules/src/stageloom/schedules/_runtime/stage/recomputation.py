@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from stageloom.core import UsageError
 from stageloom.schedules._runtime.checks.microbatches import WriteWatch
 from stageloom.schedules._runtime.utils import internals, pytree
+from stageloom.schedules._runtime.utils.restore import unseeded_generators
 
 # Comparing a buffer waits for the device, so only one that is worth not copying is compared.
 _LARGE_BUFFER_BYTES = 1 << 16
@@ -28,17 +27,13 @@ class BlockState:
     def __init__(self, block: nn.Module, earlier: BlockState | None = None) -> None:
         self._slots: list[tuple[dict[str, Tensor | None], str, int]] = []
         self._copies: dict[int, Tensor] = {}
-        self._generators: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [(random.getstate, random.setstate)]
-        if numpy := sys.modules.get("numpy.random"):
-            self._generators.append((numpy.get_state, numpy.set_state))
-        for module in block.modules():
+        self._generators = unseeded_generators(modules := list(block.modules()))
+        for module in modules:
             slots = internals.buffer_slots(module)
             for name, buffer in slots.items():
                 self._slots.append((slots, name, id(buffer)))
                 if buffer is not None and id(buffer) not in self._copies:
                     self._copies[id(buffer)] = _copy(buffer, earlier._copies.get(id(buffer)) if earlier else None)
-            own = [value for value in vars(module).values() if type(value) is torch.Generator]
-            self._generators += [(generator.get_state, generator.set_state) for generator in own]
         self._random = [get() for get, _ in self._generators]
 
     @contextmanager

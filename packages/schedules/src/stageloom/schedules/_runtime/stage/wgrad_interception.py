@@ -7,8 +7,9 @@ other use of a weight stays with autograd, so it is right without being deferred
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,9 @@ from torch.autograd.function import Function
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from stageloom.schedules._runtime.stage.wgrad_store import LINEAR, LOOKUP, TRANSPOSED, Products
 from stageloom.schedules._runtime.utils import internals
 from stageloom.schedules._runtime.utils.internals import plain_tensors
-
-if TYPE_CHECKING:
-    from stageloom.schedules._runtime.stage.wgrad_store import Products
-
-# How a weight is used: as [out, in], as [in, out], or as a table of rows.
-LINEAR, TRANSPOSED, LOOKUP = range(3)
 
 
 class _Linear(Function):
@@ -152,13 +148,7 @@ def _embedding(
 ) -> Tensor | None:
     if max_norm is not None or scale_grad_by_freq or sparse or type(weight) is not Watched:
         return None
-    if (
-        type(input) is not Tensor
-        or input.is_nested
-        or not input.numel()
-        or not weight.numel()
-        or internals.transforming()
-    ):
+    if type(input) is not Tensor or input.is_nested or 0 in (input.numel(), weight.numel()) or internals.transforming():
         return None
     if padding_idx is not None:
         if not -len(weight) <= padding_idx < len(weight):
@@ -209,3 +199,42 @@ def _beside_another_subclass(func: Any, args: Any, kwargs: Any) -> Any:
     finally:
         for weight in weights:
             weight.__class__ = Watched
+
+
+class Interceptor:
+    """Switches the interception of a rank's weight matrices on and off."""
+
+    def __init__(self, store: Products) -> None:
+        self._store = store
+        self._weights: list[Tensor] = []
+        self._watching = False
+
+    @contextmanager
+    def attached(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
+        """Inside, `watch` applies to these blocks' weights. Afterwards they are as they were."""
+        self._weights = list({id(weight): weight for block in blocks for weight in _matrices(block)}.values())
+        for weight in self._weights:
+            weight.__dict__["_products"] = self._store
+        try:
+            yield
+        finally:
+            self.watch(False)
+            for weight in self._weights:
+                del weight.__dict__["_products"]
+
+    def watch(self, on: bool) -> None:
+        """Catch the calls that use the weights, or leave them to torch. A replay must run as its forward did."""
+        if on != self._watching:
+            self._watching = on
+            for weight in self._weights:
+                weight.__class__ = Watched if on else nn.Parameter
+
+
+def _matrices(module: nn.Module) -> Iterator[nn.Parameter]:
+    if internals.is_compiled(module):  # the compiler fuses these products with their neighbours
+        return
+    for weight in internals.parameter_slots(module).values():
+        if type(weight) is nn.Parameter and weight.dim() == 2 and weight.is_floating_point() and not weight.is_sparse:
+            yield weight
+    for child in module.children():
+        yield from _matrices(child)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stageloom.core import GradientSink, UsageError
 from stageloom.core.devices import Kernels
-from stageloom.schedules._runtime.stage.wgrad_interception import LINEAR, TRANSPOSED, Watched
 from stageloom.schedules._runtime.utils import internals
 from stageloom.schedules._runtime.utils.internals import plain_tensors
 
+# How a weight is used: as [out, in], as [in, out], or as a table of rows.
+LINEAR, TRANSPOSED, LOOKUP = range(3)
 # Below this many multiplications, Python costs more than a better kernel and adding in place can save.
 _SMALL_PRODUCT = 2_000_000
 
@@ -45,30 +45,8 @@ class Products:
         self.kernels = kernels
         self.sink = sink
         self.device_type = device.type
-        self._weights: list[Tensor] = []
-        self._watching = False
         # Not thread-local: a device's backward runs on one of autograd's threads.
         self.receiver: Callable[[Product], None] | None = None
-
-    @contextmanager
-    def attached(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
-        """Inside, `watch` applies to these blocks' weights. Afterwards they are as they were."""
-        self._weights = list({id(weight): weight for block in blocks for weight in _matrices(block)}.values())
-        for weight in self._weights:
-            weight.__dict__["_products"] = self
-        try:
-            yield
-        finally:
-            self.watch(False)
-            for weight in self._weights:
-                del weight.__dict__["_products"]
-
-    def watch(self, on: bool) -> None:
-        """Catch the calls that use the weights, or leave them to torch. A replay must run as its forward did."""
-        if on != self._watching:
-            self._watching = on
-            for weight in self._weights:
-                weight.__class__ = Watched if on else nn.Parameter
 
     def add(self, product: Product) -> None:
         """Accumulate one weight gradient in place. Gradients must be off."""
@@ -132,13 +110,3 @@ def count_rows(inputs: Iterable[Tensor]) -> int:
     """A guess at the rows of the products that these hidden states, or token ids, will go through."""
     rows = (t.numel() // max(1, t.shape[-1]) if t.is_floating_point() and t.dim() else t.numel() for t in inputs)
     return max(rows, default=1)
-
-
-def _matrices(module: nn.Module) -> Iterator[nn.Parameter]:
-    if internals.is_compiled(module):  # the compiler fuses these products with their neighbours
-        return
-    for weight in internals.parameter_slots(module).values():
-        if type(weight) is nn.Parameter and weight.dim() == 2 and weight.is_floating_point() and not weight.is_sparse:
-            yield weight
-    for child in module.children():
-        yield from _matrices(child)

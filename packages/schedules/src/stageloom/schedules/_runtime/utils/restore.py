@@ -1,13 +1,18 @@
-"""Undoing what the forwards of a measurement or a check do to a block, such as counting their calls."""
+"""Undoing what a forward does to a block and to the random generators."""
 
 from __future__ import annotations
 
+import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from stageloom.core import Backend
 
 
 def keep_weights(block: nn.Module, stack: ExitStack) -> None:
@@ -44,3 +49,21 @@ def _rewrite(tensor: Tensor, earlier: Tensor) -> None:
         tensor.data = earlier
     elif not torch.equal(tensor, earlier := earlier.to(tensor)):
         tensor.data.copy_(earlier)
+
+
+@contextmanager
+def keeping_random_state(backend: Backend) -> Iterator[None]:
+    state = backend.random_state()
+    try:
+        yield
+    finally:
+        backend.set_random_state(state)
+
+
+def unseeded_generators(modules: Iterable[nn.Module]) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to get and set the state of each generator that the pipeline does not seed."""
+    found: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [(random.getstate, random.setstate)]
+    if numpy := sys.modules.get("numpy.random"):
+        found.append((numpy.get_state, numpy.set_state))
+    own = (value for module in modules for value in vars(module).values() if type(value) is torch.Generator)
+    return found + [(generator.get_state, generator.set_state) for generator in own]
