@@ -18,7 +18,7 @@ from stageloom.schedules._runtime.stage.gradients import StepGradients
 
 CHECKS = {
     "graph": [(StepGradients, "audit")],
-    "data": [(DataCheck, "__init__"), (DataCheck, "checksum"), (DataCheck, "settle")],
+    "data": [(DataCheck, "__init__"), (DataCheck, "checksum"), (DataCheck, "compare")],
     "writes": [(WriteWatch, "__init__"), (WriteWatch, "changed"), (BufferCheck, "__init__"), (BufferCheck, "report")],
 }
 

@@ -27,7 +27,7 @@ from stageloom.core.testing import run_ranks
 from stageloom.schedules import Op, Pipeline, Schedule, Stage, generate, place
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.pipeline import executor
-from stageloom.schedules._runtime.stage.wgrad_store import Products
+from stageloom.schedules._runtime.stage.wgrad_store import WeightGradStore
 
 SHARDS = ["none", "optimizer", "weights"]
 # Replicas with different numbers of microbatches, and with none.
@@ -75,7 +75,7 @@ def test_three_replicas_without_a_pipeline():
 def test_nothing_else_holds_a_tensor_once_it_is_summed():
     def check():
         pipe = build(mesh_of(tensor=2), language_model())
-        axis = pipe._engine.spread.tensor
+        axis = pipe._engine.parallel.tensor
         with axis.counting_bytes():
             summed = [StorageWeakRef(axis.sum_(torch.ones(8)).untyped_storage()).expired() for _ in range(100)]
         return summed.count(False)
@@ -109,10 +109,10 @@ def test_the_weight_gradients_wait_for_their_w_and_buckets_do_not_wait_for_the_s
         schedule = Schedule([Stage(0, 1, 0), Stage(1, 4, 0)], [map(Op.parse, order.split())])
         pipe = build(mesh_of(**{axis: 2}), language_model(), schedule, shard=shard, bucket_size=600)
         executor._perform = noting(executor._perform, lambda _, op, *__: op)
-        Products.add = noting(Products.add, lambda *_: "product")
+        WeightGradStore.add = noting(WeightGradStore.add, lambda *_: "product")
         AxisGroup.start_scatter = noting(AxisGroup.start_scatter, lambda *_: "reduce")
         pipe.step(text([4, 4, 4])[::2], loss, labelled)
-        at_rest = [weight.working.untyped_storage().nbytes() for weight in pipe._engine.spread.weights.values()]
+        at_rest = [weight.local.untyped_storage().nbytes() for weight in pipe._engine.parallel.weights.values()]
         return events, at_rest
 
     events, at_rest = run_ranks(check, 2)[0]

@@ -20,7 +20,7 @@ from stageloom.core.testing import run_ranks
 from stageloom.schedules import Costs, Pipeline
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.connection import _listen, connect, wait_readable
-from stageloom.schedules._runtime.parallel_dims import Grid
+from stageloom.schedules._runtime.parallel_dims import ParallelDims
 
 from .reference import assert_matches, batches, mlp, squared_error
 from .ways import take_way
@@ -64,7 +64,7 @@ def _on_threads(ranks, work, timeout=60):
     store = dist.HashStore()
 
     def run(rank):
-        comm = Communicator(store, Grid.line(rank, ranks), get_backend(), timeout, local=True)
+        comm = Communicator(store, ParallelDims.pipeline_only(rank, ranks), get_backend(), timeout, local=True)
         try:
             with comm.guarded("the test"):
                 return work(comm)

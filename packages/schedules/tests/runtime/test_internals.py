@@ -17,7 +17,7 @@ class Probe(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        ctx.seen.append(internals.accumulating())
+        ctx.seen.append(internals.is_accumulating())
         return gradient, None
 
 
@@ -73,8 +73,8 @@ def test_subclasses_and_transforms():
     loud = torch.ones(2).as_subclass(Loud)
     with internals.plain_tensors():
         assert type(loud + 1) is torch.Tensor
-    assert not internals.transforming()
-    assert torch.vmap(lambda x: x * internals.transforming())(torch.ones(1)).item() == 1
+    assert not internals.is_transforming()
+    assert torch.vmap(lambda x: x * internals.is_transforming())(torch.ones(1)).item() == 1
 
 
 def test_versions_and_bases():

@@ -22,8 +22,8 @@ from packages.schedules.tests.plan.samples import random_schedule
 from stageloom.core import RankError
 from stageloom.schedules import KINDS, Case, Costs, generate, place, search, simulate, with_recompute
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.comm.payload import Packet
-from stageloom.schedules._runtime.parallel_dims import Grid
+from stageloom.schedules._runtime.comm.payload import Message
+from stageloom.schedules._runtime.parallel_dims import ParallelDims
 from stageloom.schedules._runtime.pipeline import executor
 from stageloom.schedules._runtime.pipeline.build import connect_stages
 from stageloom.schedules._runtime.stage.gradients import exchange_tie
@@ -124,14 +124,14 @@ class Courier:
     def __init__(self, stage, lengths):
         self.stage, self.lengths = stage, lengths
 
-    def _pass_on(self, microbatch, packet, step):
+    def _pass_on(self, microbatch, message, step):
         length = self.lengths[microbatch]
-        if packet is not None:
-            assert packet.tensors[0].tolist() == [[self.stage - step, microbatch, step]] * length
-        return Packet(None, [torch.tensor([[self.stage, microbatch, step]] * length), torch.ones(length)])
+        if message is not None:
+            assert message.tensors[0].tolist() == [[self.stage - step, microbatch, step]] * length
+        return Message(None, [torch.tensor([[self.stage, microbatch, step]] * length), torch.ones(length)])
 
-    def forward(self, microbatch, packet, dropped, *, defer):
-        return self._pass_on(microbatch, packet, 1)
+    def forward(self, microbatch, message, dropped, *, defer):
+        return self._pass_on(microbatch, message, 1)
 
     def backward(self, microbatch, gradient):
         return self._pass_on(microbatch, gradient, -1)
@@ -150,7 +150,7 @@ def _record(ranks, steps, ties, channel=Channel):
 
     def run(rank):
         device = Device(queues, channel)
-        comm = Communicator(store, Grid.line(rank, ranks), device, 60, local=True)
+        comm = Communicator(store, ParallelDims.pipeline_only(rank, ranks), device, 60, local=True)
         with comm.guarded("the replay"):
             for schedule, costs, lengths in steps:
                 connect_stages(schedule.stages, ties, comm)
@@ -160,7 +160,7 @@ def _record(ranks, steps, ties, channel=Channel):
                     executor.execute(program, "step", runners, comm, stage_done=id, microbatch_done=id)
                     for name, holders in ties.items():
                         if rank in holders:
-                            parts = exchange_tie(comm, name, holders, Packet(None, [torch.tensor(rank)]))
+                            parts = exchange_tie(comm, name, holders, Message(None, [torch.tensor(rank)]))
                             assert [int(part.tensors[0]) for part in parts] == sorted(holders)
                     comm.drain()
                     comm.gather("end", None)
@@ -212,14 +212,14 @@ def test_a_send_that_blocks_does_not_hold_back_a_header_that_the_socket_cannot_t
     store, queues, form = dist.HashStore(), {}, bytes(8 << 20)
 
     def run(rank):
-        comm = Communicator(store, Grid.line(rank, 2), Device(queues, BlockingChannel), 60, local=True)
+        comm = Communicator(store, ParallelDims.pipeline_only(rank, 2), Device(queues, BlockingChannel), 60, local=True)
         with closing(comm), comm.guarded("a step"):
             comm.connect([(0, 1)])
             if rank:
                 comm.post_receive(0)
                 assert comm.receive(0, "key").form == form
             else:
-                comm.send(1, "key", Packet(form, [torch.ones(2)]))
+                comm.send(1, "key", Message(form, [torch.ones(2)]))
             comm.gather("end", None)
 
     with ThreadPoolExecutor(2) as pool:
@@ -230,12 +230,14 @@ def test_no_send_begins_to_a_rank_that_has_left_between_steps():
     store, queues = dist.HashStore(), {}
 
     def run(rank):
-        comm = Communicator(store, Grid.line(rank, 2), Device(queues, BlockingChannel), 600, local=True)
+        comm = Communicator(
+            store, ParallelDims.pipeline_only(rank, 2), Device(queues, BlockingChannel), 600, local=True
+        )
         with closing(comm), comm.guarded("a step"):
             comm.connect([(0, 1)])
             if not rank:
                 comm.announce("a step", [1])
-                comm.send(1, "key", Packet(None, [torch.ones(2)]))
+                comm.send(1, "key", Message(None, [torch.ones(2)]))
 
     with ThreadPoolExecutor(2) as pool, pytest.raises(RankError, match="rank 1 died or left"):
         list(pool.map(run, range(2)))
@@ -247,7 +249,7 @@ def test_no_rank_begins_a_communicator_with_one_that_has_failed_to_make_an_earli
 
     def run(rank):
         device = Device(queues, Channel if rank != 1 else lambda *_: 1 / 0)
-        comm = Communicator(store, Grid.line(rank, 3), device, 60, local=True)
+        comm = Communicator(store, ParallelDims.pipeline_only(rank, 3), device, 60, local=True)
         with pytest.raises((RankError, ZeroDivisionError), match="division by zero"), comm.guarded("the start"):
             comm.connect([(0, 1), (1, 2)])
             comm.gather("built", None)
@@ -268,7 +270,7 @@ def test_a_rank_that_is_blocked_on_its_device_is_freed_when_its_peer_dies():
     def run(rank):
         device = Device(queues, Abortable)
         device.mark = lambda: SimpleNamespace(seconds_since=lambda _: aborted.wait(60))
-        comm = Communicator(store, Grid.line(rank, 2), device, 600, local=True)
+        comm = Communicator(store, ParallelDims.pipeline_only(rank, 2), device, 600, local=True)
         with comm.guarded("a step"):
             comm.connect([(0, 1)])
             if rank:

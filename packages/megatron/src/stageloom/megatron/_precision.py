@@ -14,9 +14,9 @@ from megatron.core.transformer import module as megatron_module
 from stageloom.core import UsageError
 from stageloom.megatron._flags import megatrons_arguments
 from stageloom.megatron._modules import wrappers_of
-from stageloom.megatron._private import pytree
 from stageloom.precision import Policy, apply_policy
 from stageloom.precision._internal import Paths, pattern_text
+from stageloom.schedules.stages import map_tensors
 
 _KEY = "stageloom/matched/"
 
@@ -73,7 +73,7 @@ class Float16Module(megatron_module.Float16Module):  # type: ignore[misc]
         if isinstance(mask := kwargs.get("loss_mask"), Tensor):
             kwargs["loss_mask"] = _Uncast(mask)
         outputs = self.module(*inputs, **kwargs)
-        return pytree.map_tensors(self._widened, outputs) if self._last and fp32_output else outputs
+        return map_tensors(self._widened, outputs) if self._last and fp32_output else outputs
 
     def _group(self) -> Any:
         group = getattr(self.pg_collection, "pp", None)

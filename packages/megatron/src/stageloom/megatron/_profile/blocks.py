@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from stageloom.core import get_backend, weight_products
 from stageloom.megatron._modules import view_of
-from stageloom.megatron._step.lending import lent
 from stageloom.megatron._step.linear import Linears, Product
+from stageloom.megatron._step.patching import patched
 
 
 class Embedding(nn.Module):
@@ -80,7 +80,7 @@ def sample(model: Any, rows: int, length: int) -> dict[str, Any]:
             raise _Captured
         return hidden_states, None
 
-    with lent([(layer, "forward", capture) for layer in model.decoder.layers]), torch.no_grad():
+    with patched([(layer, "forward", capture) for layer in model.decoder.layers]), torch.no_grad():
         try:
             _call(model, batch)
         except _Captured:

@@ -18,7 +18,7 @@ from stageloom.core import UsageError, get_backend
 from stageloom.megatron._modules import is_a, wrappers_of
 from stageloom.megatron._profile import blocks
 from stageloom.megatron._profile.layers import Layers, layers_of
-from stageloom.megatron._step.lending import lent
+from stageloom.megatron._step.patching import patched
 from stageloom.megatron._step.random import RandomState
 from stageloom.profiler import Profile, Repeats, profile_blocks, write_profile
 from stageloom.profiler._internal import Setting
@@ -41,7 +41,7 @@ def profile_model(build: Callable[..., nn.Module], config: Any, args: Namespace)
     with RandomState(get_backend()).restored():
         model = _built(build, layers)
         parts = [blocks.Embedding(model), *starmap(blocks.Layer, enumerate(model.decoder.layers)), blocks.Head(model)]
-        with lent(blocks.ProfiledLinears().changes([model])):
+        with patched(blocks.ProfiledLinears().changes([model])):
             measured = profile_blocks(
                 parts,
                 partial(blocks.sample, model),

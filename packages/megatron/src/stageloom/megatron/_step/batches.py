@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from stageloom.core import UsageError
-from stageloom.megatron._private import recomputation
 from stageloom.megatron._step.region import NOT_REPEATED
+from stageloom.schedules.stages import clone_microbatch
 
 
 class Recording:
@@ -44,4 +44,4 @@ def _copy(batch: Any) -> Any:
         return {key: _copy(value) for key, value in batch.items()}
     if type(batch) is list:
         return [_copy(item) for item in batch]
-    return recomputation.clone_microbatch(batch)
+    return clone_microbatch(batch)

@@ -19,7 +19,7 @@ _ACROSS_LAYERS = ("mhc", "residual_stream")
 _MASTER_BYTES, _ADAM_BYTES = 4, 8
 
 
-class Outline(NamedTuple):
+class ChunkSpec(NamedTuple):
     """What the other ranks need to know of a chunk.
 
     The planner sees it as `blocks`: one for each thing that can be dropped, and a last one for all the rest.
@@ -54,7 +54,7 @@ class Chunk:
             if count := _recomputed(stack.config, len(stack.layers)):
                 configured = min(seen + count, len(self.layers))
             seen += len(stack.layers)
-        self.outline = Outline(1 if self.whole else len(self.layers), configured, *_resident(module, replicas))
+        self.spec = ChunkSpec(1 if self.whole else len(self.layers), configured, *_resident(module, replicas))
 
 
 def _own_checkpoint(config: Any) -> str | None:

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from stageloom.core import Backend
-from stageloom.megatron._private import Communicator, with_message_costs
 from stageloom.megatron._step.probe import MEGATRONS, TIMES, Figures
 from stageloom.schedules import BlockCost, Costs, Stage
+from stageloom.schedules.stages import Communicator, with_message_costs
 
 #: A deferred product finds its factors out of the cache. This also keeps the search from splitting for nothing.
 _SPLIT_OVERHEAD = 0.02

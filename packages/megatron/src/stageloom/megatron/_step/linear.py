@@ -19,7 +19,7 @@ from megatron.core import tensor_parallel
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from stageloom.core import UsageError, weight_products
 from stageloom.core.devices import Kernels
-from stageloom.megatron._private import internals
+from stageloom.schedules.stages import direct_apply, has_hooks, is_accumulating, is_transforming, version
 
 #: Arguments that change nothing about the product, and the values at which later releases' do not.
 IGNORED = ("gradient_accumulation_fusion", "wgrad_deferral_limit")
@@ -75,9 +75,9 @@ class Linears:
         if any(name not in IGNORED and value not in NEUTRAL.get(name, ()) for name, value in rest.items()):
             return None
         plain = type(weight) is nn.Parameter or weight_products(weight) is not None
-        if not plain or type(input) is not Tensor or internals.has_hooks(weight):
+        if not plain or type(input) is not Tensor or has_hooks(weight):
             return None
-        if input.dim() < 2 or internals.transforming() or torch.compiler.is_compiling():
+        if input.dim() < 2 or is_transforming() or torch.compiler.is_compiling():
             return None
         group = get_tensor_model_parallel_group_if_none(tp_group) if allreduce_dgrad or sequence_parallel else None
         layer = _Layer(self, weight, group if allreduce_dgrad else None, group if sequence_parallel else None)
@@ -93,7 +93,7 @@ class Linears:
     def add(self, product: Product, into: Tensor | None = None) -> None:
         """Accumulate in `main_grad`, where Megatron's DistributedDataParallel has made one, or else in `.grad`."""
         weight, gradient, inputs, scattered_over, versions = product
-        if versions != internals.version(gradient) + internals.version(inputs):
+        if versions != version(gradient) + version(inputs):
             raise UsageError(
                 "a linear layer's input or output gradient was modified in place before its deferred weight gradient "
                 "ran. Make the hook or autograd.Function that does so return a new tensor, or use 1f1b or interleaved."
@@ -149,10 +149,10 @@ class _Linear(Function):
                 for_inputs = tensor_parallel.reduce_scatter_to_sequence_parallel_region(for_inputs, scattered_over)
             elif summed_over is not None:
                 summing = dist.all_reduce(for_inputs, group=summed_over, async_op=True)
-        if inputs is not None and internals.accumulating():
+        if inputs is not None and is_accumulating():
             # Detached, or a deferred product would keep the rest of the graph alive.
             factors = rows.detach(), inputs.detach()
-            product = Product(weight, *factors, scattered_over, sum(map(internals.version, factors)))
+            product = Product(weight, *factors, scattered_over, sum(map(version, factors)))
             (linears.receiver or linears.add)(product)
         for_bias = rows.sum(0) if ctx.needs_input_grad[1] else None
         if summing is not None:
@@ -160,4 +160,4 @@ class _Linear(Function):
         return for_inputs, for_bias, None, None
 
 
-_apply: Callable[..., Tensor] = internals.direct_apply(_Linear)
+_apply: Callable[..., Tensor] = direct_apply(_Linear)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from stageloom.megatron._step.chunk import Outline
+from stageloom.megatron._step.chunk import ChunkSpec
 from stageloom.megatron._step.costs import Measured
 from stageloom.megatron._step.options import Options, in_microbatch_order
 from stageloom.megatron._step.orders import megatron_order, with_late_weights
@@ -18,15 +18,15 @@ from stageloom.schedules._internal import with_slack
 _PREFERENCE = 1.005
 
 
-def place(outlines: Sequence[Outline], ranks: int) -> tuple[Stage, ...]:
-    edges = pairwise([0, *accumulate(outline.blocks for outline in outlines)])
+def place(specs: Sequence[ChunkSpec], ranks: int) -> tuple[Stage, ...]:
+    edges = pairwise([0, *accumulate(spec.blocks for spec in specs)])
     return tuple(Stage(start, stop, index % ranks) for index, (start, stop) in enumerate(edges))
 
 
 @dataclass(frozen=True)
 class Problem:
     options: Options
-    outlines: tuple[Outline, ...]
+    specs: tuple[ChunkSpec, ...]
     ranks: int
     microbatches: int
     #: Megatron's `microbatch_group_size_per_vp_stage`.
@@ -34,7 +34,7 @@ class Problem:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return place(self.outlines, self.ranks)
+        return place(self.specs, self.ranks)
 
     @property
     def needs_costs(self) -> bool:
@@ -58,7 +58,7 @@ class Problem:
         if (limit := self.options.memory_limit) is None:
             costs, limit = self._within_megatrons(measured)
         else:
-            costs = self._with_state(costs, [outline.state + outline.optimizer for outline in self.outlines])
+            costs = self._with_state(costs, [spec.state + spec.optimizer for spec in self.specs])
         wanted = _forwards(self.megatrons())
         found: list[tuple[float, int, Schedule]] = []
         smallest: list[float] = []
@@ -86,13 +86,12 @@ class Problem:
             (stage, microbatch)
             for stage, rest in enumerate(rests)
             for microbatch in range(self.microbatches)
-            if 0 < schedule.dropped(stage, microbatch) == self.outlines[stage].droppable
-            and rest.activation <= rest.output
+            if 0 < schedule.dropped(stage, microbatch) == self.specs[stage].droppable and rest.activation <= rest.output
         } - rebuilt
 
     def _candidates(self, costs: Costs, limit: float, smallest: list[float]) -> Iterator[tuple[Schedule, float]]:
         mode, auto = self.options.recompute, self.options.schedule == "auto"
-        configured = any(outline.configured for outline in self.outlines)
+        configured = any(spec.configured for spec in self.specs)
         may_drop = mode != "none" and (mode is not None or configured or self.options.memory_limit is not None)
         first = self._named(costs)
         for order in (first, *(with_late_weights(first) if auto else ())):
@@ -122,7 +121,7 @@ class Problem:
 
     def _recomputed(self, order: Schedule, mode: str | None) -> Schedule:
         """With no mode, a schedule keeps its own recomputation, or gets that of Megatron's config."""
-        configured = [outline.configured for outline in self.outlines]
+        configured = [spec.configured for spec in self.specs]
         if mode is None:
             if order.recompute:
                 return order
@@ -131,8 +130,8 @@ class Problem:
 
     def _clamped(self, schedule: Schedule, most: Sequence[int] | None = None) -> Schedule:
         """On our stages, and dropping no more than each has layers."""
-        most = most or [outline.droppable for outline in self.outlines]
-        stages = range(len(self.outlines))
+        most = most or [spec.droppable for spec in self.specs]
+        stages = range(len(self.specs))
         table = [[min(schedule.dropped(s, m), most[s]) for m in range(self.microbatches)] for s in stages]
         rows = [[op for op in row if op.kind != "R" or table[op.stage][op.microbatch]] for row in schedule.order]
         return Schedule(self.stages, rows, table)
@@ -146,8 +145,8 @@ class Problem:
         # A faster kernel may need more room than Megatron's, and its order always has to fit.
         peaks = list(map(max, simulate(order, measured.megatrons).peak_memory, simulate(order, costs).peak_memory))
         ranks = range(self.ranks)
-        least = [sum(outline.state for outline in self.outlines[rank :: self.ranks]) for rank in ranks]
-        most = [least[rank] + sum(each.optimizer for each in self.outlines[rank :: self.ranks]) for rank in ranks]
+        least = [sum(spec.state for spec in self.specs[rank :: self.ranks]) for rank in ranks]
+        most = [least[rank] + sum(each.optimizer for each in self.specs[rank :: self.ranks]) for rank in ranks]
         room = [max(peaks[o] + min(least[o] - least[r], most[o] - most[r]) for o in ranks) for r in ranks]
         # The search takes one limit, so a rank with less room is given state to make up the difference.
         return self._with_state(costs, [max(room) - each for each in room]), max(room) + 1

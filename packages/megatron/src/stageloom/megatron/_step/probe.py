@@ -13,8 +13,8 @@ from torch import Tensor
 
 from stageloom.core import Backend
 from stageloom.core.devices import Mark, MemoryMeter
-from stageloom.megatron._private import pytree
 from stageloom.megatron._step.linear import Product
+from stageloom.schedules.stages import tensors_in
 
 TIMES = ("forward", "backward_input", "backward_weight")
 #: Beside the fields of a BlockCost: `transient_backward` as it is when Megatron runs the linear layers.
@@ -86,7 +86,7 @@ class Probe:
 
     def follow(self, block: int, output: Any) -> None:
         """The layer's backward begins when its output's gradient is ready."""
-        tensors = [tensor for tensor in pytree.tensors_in(output) if tensor.requires_grad]
+        tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if tensors:
             self._outputs[self._microbatch, block] = _bytes(tensors[:1])
             part = _Part(self._microbatch, block, "backward_input")

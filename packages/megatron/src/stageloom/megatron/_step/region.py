@@ -14,8 +14,17 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stageloom.core import Backend, Step, UsageError
 from stageloom.core._internal import running
-from stageloom.megatron._private import internals, pytree, recomputation
 from stageloom.megatron._step.random import RandomState
+from stageloom.schedules.stages import (
+    direct_apply,
+    fingerprint,
+    fingerprints_differ,
+    is_accumulating,
+    map_tensors,
+    run_backward,
+    tensors_in,
+    version,
+)
 
 NOT_REPEATED = (
     "the model gave another result when it was recomputed, so its gradient would be wrong. Take the batch only from "
@@ -42,28 +51,28 @@ class Region:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         tracked: list[Tensor] = []
 
-        def cut(tensor: Tensor) -> Tensor:
+        def detach(tensor: Tensor) -> Tensor:
             if not tensor.requires_grad:
                 return tensor
             tracked.append(tensor)
             self._leaves.append(tensor.detach().requires_grad_())
             return self._leaves[-1]
 
-        self._arguments = args, kwargs = pytree.map_tensors(cut, (args, kwargs))
+        self._arguments = args, kwargs = map_tensors(detach, (args, kwargs))
         self._versions = self._present_versions()
         with torch.no_grad():
             output = self._function(*args, **kwargs)
-            tensors = pytree.tensors_in(output)
+            tensors = tensors_in(output)
             self._shapes, self._mark = [tensor.shape for tensor in tensors], _fingerprint(tensors)
         if self._autocast[0]:  # the weights' cached casts have no graph
             torch.clear_autocast_cache()
         # The weights inside want a gradient even if no argument does.
         anchor = torch.empty(0, device=self._device, requires_grad=True)
         joined = iter(_join(self, tensors, anchor, *tracked))
-        return pytree.map_tensors(lambda _: next(joined), output)
+        return map_tensors(lambda _: next(joined), output)
 
     def _present_versions(self) -> list[int]:
-        return [internals.version(tensor) for tensor in pytree.tensors_in(self._arguments)]
+        return [version(tensor) for tensor in tensors_in(self._arguments)]
 
     def rebuild(self) -> None:
         if self._edges is not None:
@@ -80,22 +89,22 @@ class Region:
         autocast = torch.autocast(self._device.type, dtype, enabled, cache_enabled=False)
         # Outside a backward, nothing else tells a codebook that it has counted these vectors already.
         with self._random.restored(), torch.enable_grad(), autocast, _unobserved(), running(Step(replaying=True)):
-            tensors = pytree.tensors_in(self._function(*args, **kwargs))
+            tensors = tensors_in(self._function(*args, **kwargs))
             self._edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in tensors]
         if [tensor.shape for tensor in tensors] != self._shapes:
             raise UsageError(NOT_REPEATED)
         if self._mark is not None and (mark := _fingerprint(tensors)) is not None:
             dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()] + [dtype] * enabled
-            self._report(recomputation.differs(self._mark, mark, max(torch.finfo(each).eps for each in dtypes)))
+            self._report(fingerprints_differ(self._mark, mark, max(torch.finfo(each).eps for each in dtypes)))
 
     def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if not internals.accumulating():
+        if not is_accumulating():
             raise UsageError("autograd.grad cannot pass through a recomputed layer: pass recompute='none'")
         self.rebuild()
         pairs = [(e, g) for e, g in zip(self._edges or (), gradients, strict=True) if e is not None and g is not None]
         leaves, self._leaves, self._edges, self._arguments = self._leaves, [], None, None
         if pairs:
-            internals.run_backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+            run_backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
         return [leaf.grad for leaf in leaves]
 
 
@@ -106,7 +115,7 @@ def _unobserved() -> Any:
 
 
 def _fingerprint(tensors: list[Tensor]) -> Tensor | None:
-    return recomputation.fingerprint([t.detach() for t in tensors if t.is_floating_point() and t.element_size() > 1])
+    return fingerprint([t.detach() for t in tensors if t.is_floating_point() and t.element_size() > 1])
 
 
 class _Join(Function):
@@ -121,4 +130,4 @@ class _Join(Function):
         return None, None, None, *ctx.region.backward(gradients)
 
 
-_join = internals.direct_apply(_Join)
+_join = direct_apply(_Join)

@@ -13,19 +13,27 @@ from torch import nn
 from stageloom.core import UsageError, get_backend
 from stageloom.core.devices import Kernels
 from stageloom.megatron._precision import pattern_matches, refuse_unmatched
-from stageloom.megatron._private import Communicator, Rendezvous, digest, executor
 from stageloom.megatron._step.call import Call, refuse_unsummed_positions
-from stageloom.megatron._step.chunk import Chunk, Outline
+from stageloom.megatron._step.chunk import Chunk, ChunkSpec
 from stageloom.megatron._step.costs import Measured, agreed_costs
-from stageloom.megatron._step.lending import lent
 from stageloom.megatron._step.linear import Linears
 from stageloom.megatron._step.options import Options
 from stageloom.megatron._step.orders import warm_up, with_recomputations
+from stageloom.megatron._step.patching import patched
 from stageloom.megatron._step.planning import Problem
 from stageloom.megatron._step.probe import Figures, Probe
 from stageloom.megatron._step.stage import ChunkStage, Shared
 from stageloom.megatron._step.sync import Sync
 from stageloom.schedules import Costs, Schedule
+from stageloom.schedules.stages import (
+    Communicator,
+    Program,
+    Rendezvous,
+    compile_forward,
+    compile_schedule,
+    execute,
+    schedule_digest,
+)
 
 # Nothing holds back a fast first stage without backwards, so the ranks meet after this many microbatches each.
 _FORWARD_ROUND = 16
@@ -34,7 +42,7 @@ _log = logging.getLogger("stageloom.megatron")
 
 class _Plan(NamedTuple):
     schedule: Schedule
-    program: executor.Program
+    program: Program
     name: str
     head_starts: frozenset[tuple[int, int]]
 
@@ -65,12 +73,12 @@ class Session:
         replicas = 1 if call.groups.dp_cp is None else call.groups.dp_cp.size()
         chunks = [Chunk(module, call.config, replicas) for module in call.chunks]
         linears = Linears(self._kernels_for(call, options), self._backend.device)
-        outlines = self._outlines(chunks)
+        specs = self._specs(chunks)
         if not self._patterns_checked:
             refuse_unmatched(comm.gather("checking the precision policy", pattern_matches(call.chunks)))
             self._patterns_checked = True
         group = getattr(call.config, "microbatch_group_size_per_vp_stage", None) or comm.ranks
-        problem = Problem(options, outlines, comm.ranks, call.microbatches, group)
+        problem = Problem(options, specs, comm.ranks, call.microbatches, group)
         if call.forward_only:
             return self._forward_only(call, problem, chunks, linears)
         options.check_shape(comm.ranks, len(chunks), call.microbatches)
@@ -92,7 +100,7 @@ class Session:
             # Counting memory can slow a step down, and so does warming up. So sizes come first, and times next.
             sizing = measuring and self._sizes is None
             meter = stack.enter_context(self._backend.track_memory()) if sizing else None
-            probes = [Probe(self._backend, meter, chunk.outline.blocks) for chunk in chunks if measuring]
+            probes = [Probe(self._backend, meter, chunk.spec.blocks) for chunk in chunks if measuring]
             stack.callback(sync.release)
             sync.hold()
             sync.gather_weights(0)
@@ -110,13 +118,11 @@ class Session:
         size = _FORWARD_ROUND * self.comm.ranks
         for start in range(0, call.microbatches, size):
             chosen = range(start, min(start + size, call.microbatches))
-            program = executor.compile_forward(problem.stages, chosen, self.comm.rank)
+            program = compile_forward(problem.stages, chosen, self.comm.rank)
             self._execute(program, f"forwards only (from {start} of {call.microbatches})", chunks, shared, [])
         return shared
 
-    def _execute(
-        self, program: executor.Program, tag: str, chunks: list[Chunk], shared: Shared, probes: list[Probe]
-    ) -> None:
+    def _execute(self, program: Program, tag: str, chunks: list[Chunk], shared: Shared, probes: list[Probe]) -> None:
         comm, sync = self.comm, shared.sync
         last = len(chunks) * comm.ranks - 1
         runners = {
@@ -127,8 +133,8 @@ class Session:
         changes = shared.linears.changes(shared.call.chunks)
         if sync:
             changes += [change for runner in runners.values() for change in runner.changes()]
-        with lent(changes):
-            executor.execute(
+        with patched(changes):
+            execute(
                 program,
                 tag,
                 runners,
@@ -140,14 +146,14 @@ class Session:
         # A rank that has failed is noticed here. In Megatron's collectives, which follow, it would be a hang.
         comm.gather(f"the end of {tag}", None)
 
-    def _outlines(self, chunks: list[Chunk]) -> tuple[Outline, ...]:
+    def _specs(self, chunks: list[Chunk]) -> tuple[ChunkSpec, ...]:
         """Every stage's. They are exchanged at each call, since weights can be frozen and the config changed."""
         tag = f"the start of a call with {len(chunks)} model chunks"
-        ranks = self.comm.gather(tag, [tuple(chunk.outline) for chunk in chunks])
-        outlines = tuple(Outline(*rank[index]) for index in range(len(chunks)) for rank in ranks)
-        if (shape := [(each.droppable, each.state, each.optimizer) for each in outlines]) != self._shape:
+        ranks = self.comm.gather(tag, [tuple(chunk.spec) for chunk in chunks])
+        specs = tuple(ChunkSpec(*rank[index]) for index in range(len(chunks)) for rank in ranks)
+        if (shape := [(each.droppable, each.state, each.optimizer) for each in specs]) != self._shape:
             self._shape, self._sizes, self._measured, self._plans = shape, None, None, {}
-        return outlines
+        return specs
 
     def _kernels_for(self, call: Call, options: Options) -> Kernels:
         exact = call.config.deterministic_mode or getattr(call.config, "batch_invariant_mode", False)
@@ -185,9 +191,9 @@ class Session:
 def _compiled(
     schedule: Schedule, comm: Communicator, costs: Costs | None = None, head_starts: Collection[tuple[int, int]] = ()
 ) -> _Plan:
-    program = executor.compile_schedule(with_recomputations(schedule, head_starts), comm.rank, costs)
+    program = compile_schedule(with_recomputations(schedule, head_starts), comm.rank, costs)
     own = frozenset((stage // comm.ranks, m) for stage, m in head_starts if stage % comm.ranks == comm.rank)
-    return _Plan(schedule, program, digest(schedule), own)
+    return _Plan(schedule, program, schedule_digest(schedule), own)
 
 
 def _dtypes(chunks: list[nn.Module], device: torch.device) -> set[torch.dtype]:

@@ -15,7 +15,6 @@ from torch.autograd.graph import GradientEdge
 
 from megatron.core.pipeline_parallel.schedules import forward_step
 from stageloom.core import Backend, UsageError
-from stageloom.megatron._private import Inlet, Packet, boundary, internals, pytree, recomputation, unshare_new
 from stageloom.megatron._step.batches import Recording
 from stageloom.megatron._step.call import Call
 from stageloom.megatron._step.chunk import Chunk
@@ -24,6 +23,18 @@ from stageloom.megatron._step.probe import Probe
 from stageloom.megatron._step.random import RandomState
 from stageloom.megatron._step.region import NOT_REPEATED, Region
 from stageloom.megatron._step.sync import Sync
+from stageloom.schedules.stages import (
+    BlockState,
+    Message,
+    StageInput,
+    clone_microbatch,
+    cut,
+    map_tensors,
+    pack_gradients,
+    run_backward,
+    unpack_gradients,
+    unshare_new_gradients,
+)
 
 #: What a router adds up during a step, for `finalize_model_grads` to read.
 _TALLIES = ("local_tokens_per_expert", "qb_beta_accum", "qb_beta_count", "qb_histogram")
@@ -48,7 +59,7 @@ class Shared:
 
 
 class _Graph(NamedTuple):
-    inlet: Inlet
+    stage_input: StageInput
     edges: list[GradientEdge]
     loss: Tensor | None
     regions: list[Region]
@@ -61,7 +72,7 @@ class ChunkStage:
         self._device = shared.backend.device.type
         trained = [p for p in chunk.module.parameters() if p.requires_grad and not hasattr(p, "main_grad")]
         self._without_gradient: list[Tensor] = [parameter for parameter in trained if parameter.grad is None]
-        self._dropped = 0
+        self._checkpointed = 0
         self._regions: list[Region] = []
         self._waiting: dict[int, _Graph] = {}
         self._deferred: dict[int, list[Product]] = {}
@@ -81,29 +92,29 @@ class ChunkStage:
                 found.append((stack, "config", config))
         return found
 
-    def forward(self, microbatch: int, packet: Packet | None, dropped: int, *, defer: bool) -> Packet | None:
+    def forward(self, microbatch: int, message: Message | None, checkpointed: int, *, defer: bool) -> Message | None:
         call, shared, probe = self._call, self._shared, self._probe
         if shared.sync and not microbatch:
             shared.sync.gather_weights(self._index + 2)
         before = RandomState(shared.backend) if probe and microbatch == call.microbatches - 1 else None
-        inlet = Inlet()
-        value = None if packet is None else inlet.join(packet)
+        stage_input = StageInput()
+        value = None if message is None else stage_input.join(message)
         if not call.forward_only:
-            value = pytree.map_tensors(_wanting_gradient, value)
-        self._dropped, self._regions = dropped, []
+            value = map_tensors(_wanting_gradient, value)
+        self._checkpointed, self._regions = checkpointed, []
         with self._operation(microbatch, "forward"):
             output, tokens = self._run(microbatch, value)
-        self._dropped, regions, self._regions = 0, self._regions, []
-        inlet.check_writes()
+        self._checkpointed, regions, self._regions = 0, self._regions, []
+        stage_input.check_writes()
         if torch.is_autocast_enabled(self._device):  # a cached cast would join two microbatches' graphs
             torch.clear_autocast_cache()
         shared.tokens.append(tokens)
-        sent, edges = (None, []) if self._last else boundary.cut(output)
+        sent, edges = (None, []) if self._last else cut(output)
         if probe:
-            probe.boundary(packet.tensors if packet else (), sent.tensors if sent else ())
+            probe.boundary(message.tensors if message else (), sent.tensors if sent else ())
             probe.draws |= before is not None and before.differs(RandomState(shared.backend))
         if not call.forward_only:
-            self._waiting[microbatch] = _Graph(inlet, edges, _loss(output) if self._last else None, regions)
+            self._waiting[microbatch] = _Graph(stage_input, edges, _loss(output) if self._last else None, regions)
             if defer:
                 self._deferred[microbatch] = []
         return sent
@@ -114,15 +125,15 @@ class ChunkStage:
             for region in regions[-1:] if (self._index, microbatch) in self._shared.head_starts else regions:
                 region.rebuild()
 
-    def backward(self, microbatch: int, gradient: Packet | None) -> Packet:
-        inlet, edges, loss, regions = self._waiting.pop(microbatch)
+    def backward(self, microbatch: int, gradient: Message | None) -> Message:
+        stage_input, edges, loss, regions = self._waiting.pop(microbatch)
         regions.clear()
         if microbatch == self._closing:
             for earlier in list(self._deferred):
                 self.weight_gradients(earlier)
         pairs: list[tuple[Tensor | GradientEdge, Tensor]] = []
         if gradient is not None:
-            gradients = boundary.unpack_gradients(gradient)[0]
+            gradients = unpack_gradients(gradient)[0]
             pairs = [(edge, each) for edge, each in zip(edges, gradients, strict=True) if each is not None]
         elif loss is not None and loss.requires_grad:
             scale = self._call.config.grad_scale_func
@@ -137,11 +148,11 @@ class ChunkStage:
         try:
             with self._operation(microbatch, "backward_input"), self._differentiating():
                 if pairs:
-                    internals.run_backward([root for root, _ in pairs], [each for _, each in pairs])
+                    run_backward([root for root, _ in pairs], [each for _, each in pairs])
         finally:
             linears.receiver = None
-        self._without_gradient = unshare_new(self._without_gradient)
-        return boundary.pack_gradients(inlet.gradients, None)
+        self._without_gradient = unshare_new_gradients(self._without_gradient)
+        return pack_gradients(stage_input.gradients, None)
 
     def weight_gradients(self, microbatch: int) -> None:
         products = self._deferred.pop(microbatch, [])[::-1]
@@ -183,15 +194,15 @@ class ChunkStage:
         if not self._chunk.whole:
             return self._step(microbatch, iterator, results, value)
         given = microbatch, iterator, results
-        return self._layer(0, self._replayable(*given) if self._dropped else partial(self._step, *given), value)
+        return self._layer(0, self._replayable(*given) if self._checkpointed else partial(self._step, *given), value)
 
     def _replayable(self, microbatch: int, iterator: Any, results: list[Any]) -> Callable[[Any], Any]:
         """The step on one batch. Its replay reads nothing new, reports nothing and changes only routers' counts."""
         batches = Recording(iterator) if hasattr(iterator, "__next__") else iterator
-        state = recomputation.BlockState(self._chunk.module)
+        state = BlockState(self._chunk.module)
 
         def step(value: Any) -> Any:
-            value = recomputation.clone_microbatch(value)  # the model may write to its input
+            value = clone_microbatch(value)  # the model may write to its input
             if not torch.is_grad_enabled():
                 return self._step(microbatch, batches, results, value)
             if isinstance(batches, Recording):
@@ -226,7 +237,7 @@ class ChunkStage:
     def _layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._probe:
             forward = partial(self._probe.layer, index, forward)
-        if index < self._dropped and torch.is_grad_enabled():
+        if index < self._checkpointed and torch.is_grad_enabled():
             self._regions.append(region := Region(forward, self._shared.backend, self._diverged.append))
             forward = region.run
         output = forward(*args, **kwargs)
@@ -236,7 +247,7 @@ class ChunkStage:
 
 
 @contextmanager
-def _replaying(state: recomputation.BlockState, module: nn.Module) -> Iterator[None]:
+def _replaying(state: BlockState, module: nn.Module) -> Iterator[None]:
     """Routers count tokens for their biases only when gradients are on, so those counts outlive the replay."""
     tallies = [(x, name) for x in module.modules() for name in _TALLIES if getattr(x, name, None) is not None]
     with state.restored():

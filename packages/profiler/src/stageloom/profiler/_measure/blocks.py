@@ -76,7 +76,7 @@ class Bench:
         `earlier` is another size's result, whose optimizer figures hold at every size with these tensor ranks.
         """
         probe = self.probes.at(tensor)
-        signatures = kinds.signatures(self.probe.outlines, self.probe.ties)
+        signatures = kinds.signatures(self.probe.meta_modules, self.probe.ties)
         found: dict[str, BlockProfile] = {}
         outputs: dict[str, Any] = {}
         names: dict[Hashable, str] = {}
@@ -121,7 +121,7 @@ class Bench:
     def _trial(self, probe: BlockProbe, index: int, microbatch: Any, given: Any) -> Iterator[Any]:
         with ExitStack() as stack:
             trials = []
-            opening = partial(probe.trial, index, microbatch, given, self.kernels)
+            opening = partial(probe.benchmark, index, microbatch, given, self.kernels)
             self.team.each(_guarded(probe, lambda: trials.append(stack.enter_context(opening()))))
             yield trials.pop()
 
@@ -133,7 +133,11 @@ class Bench:
 
             def first() -> Lap:
                 """A slow block's passes are too dear to waste."""
-                return dict(trial.sized_lap | trial.replay()) if trial.sized_lap and not repeats.warmup else _lap(trial)
+                return (
+                    dict(trial.sized_iteration | trial.recomputation_iteration())
+                    if trial.sized_iteration and not repeats.warmup
+                    else _lap(trial)
+                )
 
             laps = sample(
                 self.team, _guarded(probe, partial(_lap, trial)), repeats, _guarded(probe, first), probe.anyone
@@ -143,7 +147,7 @@ class Bench:
         pairs = zip(parameters, self.probe.parameters(index), strict=True) if probe is not self.probe else ()
         block = BlockProfile(
             **sizes | self._times(laps),
-            weights=tensor_bytes([*parameters, *probe.outlines[index].buffers()]),
+            weights=tensor_bytes([*parameters, *probe.meta_modules[index].buffers()]),
             gradients=gradient_bytes(parameters),
             deferred_gradients=trial.deferred_gradients,
             replicated_gradients=gradient_bytes(own for own, whole in pairs if own.shape == whole.shape),
@@ -191,4 +195,4 @@ def _guarded(probe: BlockProbe, work: Callable[[], T]) -> Callable[[], T]:
 
 
 def _lap(trial: Any) -> Lap:
-    return dict(trial.lap() | trial.replay())
+    return dict(trial.iteration() | trial.recomputation_iteration())

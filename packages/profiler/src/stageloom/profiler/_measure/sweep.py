@@ -90,14 +90,14 @@ def profile_blocks(
     )
     probes = Probes(team, lambda mesh: make(initialize=initialize, mesh=mesh, tensor_plan=tensor_plan))
     probe = probes.whole
-    if labels is not None and len(labels) != len(probe.outlines):
-        raise UsageError(f"There are {len(labels)} labels for {len(probe.outlines)} blocks. Give one for each.")
+    if labels is not None and len(labels) != len(probe.meta_modules):
+        raise UsageError(f"There are {len(labels)} labels for {len(probe.meta_modules)} blocks. Give one for each.")
     facts = {**_facts(probe, team), **(about or {})}
     saved = team.first(lambda: _saved(path, facts, [*_SAME, *(about or ())], kernels))
     pinned = saved.kernels if saved else kernels
     choices = team.each(lambda: probe.tune_kernels() if pinned is None else dict(pinned))[0]
     say = progress or (lambda _: None)
-    names = labels or [type(outline).__name__ for outline in probe.outlines]
+    names = labels or [type(outline).__name__ for outline in probe.meta_modules]
     bench = Bench(probes, team, choices, repeats or Repeats(), optimizer, names, say)
     start = saved or Profile(source="measured", blocks=(Run("block", len(names)),), measurements=(), kernels=choices)
     start = replace(start, name=name, size=size, about=facts, tensor_sizes=tuple(sorted({*tensor_sizes, *ways})))
@@ -215,7 +215,7 @@ def _capacity(team: Team, probe: BlockProbe) -> int:
     backend = get_backend()
 
     def room() -> int:
-        tensors = {id(t): t for block in probe.outlines for t in (*block.parameters(), *block.buffers())}
+        tensors = {id(t): t for block in probe.meta_modules for t in (*block.parameters(), *block.buffers())}
         own = tensor_bytes(t for t in tensors.values() if t.device == backend.device)
         # Other tensors, such as a library's workspace, stay and are in no plan.
         with backend.track_memory() as meter:
@@ -227,9 +227,9 @@ def _capacity(team: Team, probe: BlockProbe) -> int:
 
 def _facts(probe: BlockProbe, team: Team) -> dict[str, str]:
     tensors = [
-        [(n, t.shape, t.dtype, t.requires_grad) for n, t in block.named_parameters()] for block in probe.outlines
+        [(n, t.shape, t.dtype, t.requires_grad) for n, t in block.named_parameters()] for block in probe.meta_modules
     ]
-    classes = [[type(module).__name__ for module in block.modules()] for block in probe.outlines]
+    classes = [[type(module).__name__ for module in block.modules()] for block in probe.meta_modules]
     backend = get_backend()
     return {
         "model": hashlib.sha256(repr((tensors, classes, [held for _, held in probe.ties])).encode()).hexdigest()[:16],

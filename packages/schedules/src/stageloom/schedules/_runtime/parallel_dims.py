@@ -41,24 +41,24 @@ _BY_NAME = {name: axis for axis in AXES for name in (axis.name, axis.short_name)
 
 
 @dataclass(frozen=True)
-class Grid:
+class ParallelDims:
     """A rank's place in the mesh. Ranks go by their numbers in the default group or, with no mesh, the pipeline's."""
 
     own: int
     everyone: tuple[int, ...]
     #: For each axis, the ranks that differ from this one along it alone, and this one.
-    lines: Mapping[Axis, tuple[int, ...]]
+    group_ranks: Mapping[Axis, tuple[int, ...]]
     mesh: DeviceMesh | None = None
     #: Each axis's dimension in the mesh, if it has one.
     mesh_dims: Mapping[Axis, int] = field(default_factory=dict)
 
     @classmethod
-    def line(cls, rank: int, ranks: int) -> Grid:
+    def pipeline_only(cls, rank: int, ranks: int) -> ParallelDims:
         everyone = tuple(range(ranks))
         return cls(rank, everyone, {axis: everyone if axis is PIPELINE else (rank,) for axis in AXES})
 
     @classmethod
-    def of(cls, mesh: DeviceMesh) -> Grid:
+    def of(cls, mesh: DeviceMesh) -> ParallelDims:
         if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
             raise UsageError("mesh must be a DeviceMesh that this rank belongs to")
         names = mesh.mesh_dim_names or ()
@@ -72,20 +72,20 @@ class Grid:
         if mesh.device_type != (kind := get_backend().device.type):
             raise UsageError(f"the mesh is of {mesh.device_type} devices, and the backend's are {kind}")
         own = dist.get_rank()
-        lines: dict[Axis, tuple[int, ...]] = dict.fromkeys(AXES, (own,))
+        group_ranks: dict[Axis, tuple[int, ...]] = dict.fromkeys(AXES, (own,))
         for axis, dim in mesh_dims.items():
-            lines[axis] = tuple(_through(mesh, [dim]).tolist())
-            if axis.same_blocks and list(lines[axis]) != dist.get_process_group_ranks(mesh.get_group(dim)):
+            group_ranks[axis] = tuple(_through(mesh, [dim]).tolist())
+            if axis.same_blocks and list(group_ranks[axis]) != dist.get_process_group_ranks(mesh.get_group(dim)):
                 raise UsageError(
-                    f"the mesh's ranks must rise along its {axis.name} dimension, and they are {lines[axis]}"
+                    f"the mesh's ranks must rise along its {axis.name} dimension, and they are {group_ranks[axis]}"
                 )
-        return cls(own, tuple(sorted(mesh.mesh.flatten().tolist())), lines, mesh, mesh_dims)
+        return cls(own, tuple(sorted(mesh.mesh.flatten().tolist())), group_ranks, mesh, mesh_dims)
 
     def size(self, *axes: Axis) -> int:
-        return math.prod(len(self.lines[axis]) for axis in axes)
+        return math.prod(len(self.group_ranks[axis]) for axis in axes)
 
     def index(self, axis: Axis) -> int:
-        return self.lines[axis].index(self.own)
+        return self.group_ranks[axis].index(self.own)
 
     def group(self, axis: Axis) -> dist.ProcessGroup | None:
         """None where this rank is alone."""

@@ -17,17 +17,17 @@ from stageloom.schedules._runtime.checks.microbatches import PLAIN
 _MOST_OBJECTS, _MOST_MEMBERS = 50_000, 1_000
 
 
-def find_routes(roots: Mapping[str, Any]) -> dict[str, Tensor]:
+def find_access_paths(roots: Mapping[str, Any]) -> dict[str, Tensor]:
     """The shortest to each leaf that wants a gradient. Ranks that run one program find the same."""
     found: dict[str, Tensor] = {}
     waiting, seen = list(roots.items()), set(map(id, roots.values()))
-    for route, value in waiting:
+    for path, value in waiting:
         if type(value) in (Tensor, nn.Parameter) and value.requires_grad and value.is_leaf:
-            found[route] = value
+            found[path] = value
         for key, member in islice(_members(value), _MOST_MEMBERS) if len(seen) < _MOST_OBJECTS else ():
             if type(member) not in PLAIN and id(member) not in seen:
                 seen.add(id(member))
-                waiting.append((f"{route}/{key!r}", member))
+                waiting.append((f"{path}/{key!r}", member))
     return found
 
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
-from stageloom.schedules._runtime.checks.microbatches import Sample
+from stageloom.schedules._runtime.checks.microbatches import ValueSample
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.utils import internals
-from stageloom.schedules._runtime.utils.use_tracking import marking
+from stageloom.schedules._runtime.utils.use_tracking import tracking_use
 
 
-class Place(NamedTuple):
+class BufferLocation(NamedTuple):
     """Where a stage keeps a buffer."""
 
     name: str
@@ -29,68 +29,76 @@ class Place(NamedTuple):
     is_local: bool
 
 
-class Borrowing:
+class ForeignBufferCheck:
     """A constant may be borrowed. One that changes is stale on another rank, and out of step in another stage."""
 
-    def __init__(self, places: Iterable[Place] = ()) -> None:
-        self._places = list(places)
+    def __init__(self, locations: Iterable[BufferLocation] = ()) -> None:
+        self._locations = list(locations)
         #: The names of those that this rank has borrowed in the latest call.
         self.used: set[str] = set()
         self._caches: set[str] = set()
         # Batch norm and `.data` leave no trace in the versions, so values are compared: all at first, then these.
-        self._suspects = {place.name for place in self._places}
-        self._before: dict[str, tuple[int, int, Sample | None]] = {}
+        self._suspects = {location.name for location in self._locations}
+        self._before: dict[str, tuple[int, int, ValueSample | None]] = {}
         self._stage: int | None = None
-        self._marks = ExitStack()
+        self._tracking = ExitStack()
 
-    def _buffers(self) -> Iterator[tuple[Place, Tensor]]:
-        for place in self._places:
-            module = place.module()
-            buffer = place.buffer() if module is None else internals.buffer_slots(module).get(place.key)
+    def _buffers(self) -> Iterator[tuple[BufferLocation, Tensor]]:
+        for location in self._locations:
+            module = location.module()
+            buffer = location.buffer() if module is None else internals.buffer_slots(module).get(location.key)
             if buffer is not None and type(buffer) is Tensor and buffer.layout is torch.strided:
-                yield place, buffer
+                yield location, buffer
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around a step or an evaluation."""
         self.used, buffers = set(), list(self._buffers())
         self._before = {
-            place.name: (id(each), internals.version(each), Sample.of(each) if place.name in self._suspects else None)
-            for place, each in buffers
-            if place.is_local
+            location.name: (
+                id(each),
+                internals.version(each),
+                ValueSample.of(each) if location.name in self._suspects else None,
+            )
+            for location, each in buffers
+            if location.is_local
         }
         try:
             yield
         finally:
-            self._marks.close()
+            self._tracking.close()
             self._stage = None
-        for place, buffer in buffers:
-            module = None if place.is_local else place.module()
-            if module is not None and internals.buffer_slots(module).get(place.key) is not buffer:
+        for location, buffer in buffers:
+            module = None if location.is_local else location.module()
+            if module is not None and internals.buffer_slots(module).get(location.key) is not buffer:
                 # One that is not in the state may be replaced, and is then this rank's own cache.
-                (self.used if internals.is_saved_buffer(module, place.key) else self._caches).add(place.name)
+                (self.used if internals.is_saved_buffer(module, location.key) else self._caches).add(location.name)
         self.used -= self._caches
 
     def enter(self, stage: int) -> None:
         """This stage runs next."""
-        if stage != self._stage and self._places:
-            self._marks.close()
+        if stage != self._stage and self._locations:
+            self._tracking.close()
             self._stage, buffers = stage, list(self._buffers())
-            own = {id(buffer) for place, buffer in buffers if place.stage == stage}
-            others = ((place.name, buffer) for place, buffer in buffers if id(buffer) not in own)
-            self._marks.enter_context(marking(others, self.used))
+            own = {id(buffer) for location, buffer in buffers if location.stage == stage}
+            others = ((location.name, buffer) for location, buffer in buffers if id(buffer) not in own)
+            self._tracking.enter_context(tracking_use(others, self.used))
 
-    def settle(self, names: set[str], comm: Communicator) -> None:
+    def compare(self, names: set[str], comm: Communicator) -> None:
         """`names` are those that any rank of the pipeline has borrowed."""
         self._suspects = names
         if not names:
             return
         own = [
-            (place.name, (now := Sample.of(buffer).on_host()), place.is_local and self._changed(place, buffer, now))
-            for place, buffer in self._buffers()
-            if place.name in (names if place.is_local else self.used) and not buffer.is_meta
+            (
+                location.name,
+                (now := ValueSample.of(buffer).on_host()),
+                location.is_local and self._changed(location, buffer, now),
+            )
+            for location, buffer in self._buffers()
+            if location.name in (names if location.is_local else self.used) and not buffer.is_meta
         ]
-        first: dict[str, Sample] = {}
+        first: dict[str, ValueSample] = {}
         for report in comm.gather("comparing the buffers", own):
             for name, values, changed in report:
                 if changed or not first.setdefault(name, values).is_near(values):
@@ -100,9 +108,9 @@ class Borrowing:
                         "in the block's output, or put both in one stage with split=."
                     )
 
-    def _changed(self, place: Place, buffer: Tensor, now: Sample) -> bool:
-        (identity, version, sample), module = self._before.get(place.name, (0, 0, None)), place.module()
-        if identity != id(buffer) and module is not None and not internals.is_saved_buffer(module, place.key):
+    def _changed(self, location: BufferLocation, buffer: Tensor, now: ValueSample) -> bool:
+        (identity, version, sample), module = self._before.get(location.name, (0, 0, None)), location.module()
+        if identity != id(buffer) and module is not None and not internals.is_saved_buffer(module, location.key):
             return False  # A cache. Another rank's copy of it is still compared.
         return (identity, version) != (id(buffer), internals.version(buffer)) or bool(
             sample and sample.on_host() != now

@@ -17,7 +17,7 @@ from stageloom.schedules._runtime.utils import aliases
 Parts = dict[tuple[Any, ...], Any]
 
 
-class Handed(NamedTuple):
+class AliasedOutput(NamedTuple):
     """A block's output, and the parts of the microbatch that are in it or share memory with it."""
 
     output: Any

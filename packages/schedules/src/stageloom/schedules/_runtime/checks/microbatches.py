@@ -66,7 +66,7 @@ def _collect(value: Any, found: list[Any]) -> None:
             found += (item for _, item in sorted(vars(value).items()))
 
 
-class Written(NamedTuple):
+class OutputWithMicrobatch(NamedTuple):
     """A block's output, and a microbatch that some block has written to. The two travel together from there on."""
 
     output: Any
@@ -94,7 +94,7 @@ class WriteWatch:
         return bool(self._arrays) and any(array.tobytes() != earlier for array, earlier in self._arrays)
 
 
-class Sample(NamedTuple):
+class ValueSample(NamedTuple):
     """A copy of some of a tensor's values. On a device, making it waits for nothing."""
 
     shape: tuple[int, ...]
@@ -102,7 +102,7 @@ class Sample(NamedTuple):
     values: Tensor | bytes
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Sample:
+    def of(cls, tensor: Tensor) -> ValueSample:
         part = tensor
         if (size := tensor.numel()) > _SAMPLED_ELEMENTS:
             part = tensor.detach().reshape(-1)[:: size // _SAMPLED_ELEMENTS | 1]  # odd, so that columns take turns
@@ -113,10 +113,10 @@ class Sample(NamedTuple):
     def data(self) -> bytes:
         return self.values if isinstance(self.values, bytes) else payload.host_bytes(self.values.cpu())
 
-    def on_host(self) -> Sample:
-        return Sample(tuple(self.shape), self.dtype, self.data())
+    def on_host(self) -> ValueSample:
+        return ValueSample(tuple(self.shape), self.dtype, self.data())
 
-    def is_near(self, other: Sample) -> bool:
+    def is_near(self, other: ValueSample) -> bool:
         """Both are on the host."""
         if self == other or self[:2] != other[:2] or not self.dtype.is_floating_point:
             return self == other
@@ -140,17 +140,17 @@ class DataCheck:
                 total = zlib.crc32(sample.data(), total)
         return total
 
-    def settle(self, checksums: Iterable[int], comm: Communicator, axis: Axis) -> None:
+    def compare(self, checksums: Iterable[int], comm: Communicator, axis: Axis) -> None:
         """`checksums` are those of the ranks along the axis."""
         if len(set(checksums)) == 1:
             return
         own = [[sample.on_host() for sample in samples] for samples in self._samples]
         first, *others = comm.gather("comparing the microbatches", own, axis)
-        for rank, theirs in zip(comm.grid.lines[axis][1:], others, strict=True):
+        for rank, theirs in zip(comm.dims.group_ranks[axis][1:], others, strict=True):
             for index, (wanted, found) in enumerate(zip(first, theirs, strict=True)):
-                if len(wanted) != len(found) or not all(map(Sample.is_near, wanted, found)):
+                if len(wanted) != len(found) or not all(map(ValueSample.is_near, wanted, found)):
                     raise UsageError(
-                        f"ranks {comm.grid.lines[axis][0]} and {rank} passed different microbatches, first at index "
+                        f"ranks {comm.dims.group_ranks[axis][0]} and {rank} passed different microbatches, first at index "
                         f"{index}, so one's inputs would meet another's targets. Give every rank of a pipeline the "
                         "same data in the same order: shuffle and augment with a generator of its own that is seeded "
                         "alike, use no DistributedSampler across them, and pass no microbatch again that a block or "
@@ -158,12 +158,12 @@ class DataCheck:
                     )
 
 
-def _samples(microbatch: Any) -> list[Sample]:
+def _samples(microbatch: Any) -> list[ValueSample]:
     """Beside tensors, plain values are left out, since a path or a time may well differ."""
     items = contents(microbatch)
     arrays = (item if isinstance(item, Tensor) else _as_tensor(item) for item in items if type(item) not in PLAIN)
-    found = [Sample.of(each) for each in arrays if each is not None and is_dense(each)]
-    return found or [Sample((), torch.uint8, repr([item for item in items if type(item) in PLAIN]).encode())]
+    found = [ValueSample.of(each) for each in arrays if each is not None and is_dense(each)]
+    return found or [ValueSample((), torch.uint8, repr([item for item in items if type(item) in PLAIN]).encode())]
 
 
 def _as_tensor(item: Any) -> Tensor | None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
-from stageloom.schedules._runtime.checks.microbatches import Sample
+from stageloom.schedules._runtime.checks.microbatches import ValueSample
 from stageloom.schedules._runtime.utils import internals
 
 
-class Slot(NamedTuple):
+class BufferSlot(NamedTuple):
     """Where a module keeps a buffer."""
 
     slots: dict[str, Tensor | None]
@@ -25,30 +25,30 @@ class Slot(NamedTuple):
 
 
 #: For each buffer, its values before the step and whether the step has changed it.
-Report = dict[str, tuple[Sample | None, bool]]
+BufferReport = dict[str, tuple[ValueSample | None, bool]]
 
 
 class BufferCheck:
     """Made before a step."""
 
-    def __init__(self, shared: Mapping[str, Slot]) -> None:
+    def __init__(self, shared: Mapping[str, BufferSlot]) -> None:
         self._shared = shared
         buffers = {name: slot.slots.get(slot.key) for name, slot in shared.items()}
         self._before = {
-            name: (buffer, internals.version(buffer), Sample.of(buffer))
+            name: (buffer, internals.version(buffer), ValueSample.of(buffer))
             for name, buffer in buffers.items()
             if buffer is not None and buffer.layout is torch.strided
         }
 
-    def report(self) -> Report:
-        found: Report = {}
+    def report(self) -> BufferReport:
+        found: BufferReport = {}
         for name, (buffer, version, sample) in self._before.items():
             slot, before = self._shared[name], sample.on_host()
             now = slot.slots.get(slot.key)
             if now is not buffer and not slot.is_saved:
                 continue
             # Batch norm leaves no trace in the versions.
-            written = now is None or internals.version(buffer) != version or Sample.of(now).on_host() != before
+            written = now is None or internals.version(buffer) != version or ValueSample.of(now).on_host() != before
             if written and slot.is_outside:
                 raise UsageError(
                     f"a block changes the buffer {name}, which is in no block and so is saved from the last block's "
@@ -58,8 +58,8 @@ class BufferCheck:
         return found
 
 
-def check_buffers(reports: Sequence[Report]) -> None:
-    first: dict[str, Sample] = {}
+def check_buffers(reports: Sequence[BufferReport]) -> None:
+    first: dict[str, ValueSample] = {}
     for report in reports:
         for name, (before, written) in report.items():
             if written or (before and not first.setdefault(name, before).is_near(before)):

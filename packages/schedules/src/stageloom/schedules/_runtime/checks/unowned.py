@@ -15,8 +15,8 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.optim import Optimizer
 
 from stageloom.core import UsageError
-from stageloom.schedules._runtime.checks.access_paths import find_routes
-from stageloom.schedules._runtime.checks.microbatches import Sample
+from stageloom.schedules._runtime.checks.access_paths import find_access_paths
+from stageloom.schedules._runtime.checks.microbatches import ValueSample
 from stageloom.schedules._runtime.utils import internals, pytree
 
 #: A search for optimizers goes through every object of the process.
@@ -24,18 +24,18 @@ _FIRST_SEARCHES, _MOST_SEARCHES = 3, 32
 _NAME_IT = "Make it a parameter of each block that uses it, or of the model in model= if only loss_fn does."
 
 
-class Mark(NamedTuple):
+class TensorKey(NamedTuple):
     """What another replica knows a tensor by."""
 
-    sample: Sample
+    sample: ValueSample
     #: How many with the same values come before it in its optimizer. Weights of tasks all start alike.
-    twin: int
+    occurrence: int
     #: If those two fit another tensor as well, how `loss_fn` or a block reaches this one. None if that is unknown.
-    route: str | None
+    path: str | None
 
 
 #: One replica's tensors, each with its gradient of this step.
-Shares = list[tuple[Mark, Tensor | None]]
+KeyedGradients = list[tuple[TensorKey, Tensor | None]]
 
 
 def graph_nodes(roots: Iterable[Tensor | GradientEdge], stops: Iterable[Node | None] = ()) -> list[Any]:
@@ -81,8 +81,8 @@ class Unowned:
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._searches, self._searched_at = 0, (0, 0)
-        self._routes: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
-        self._routed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._paths: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self._with_paths: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def add(self, tensor: Tensor) -> None:
         self._tensors[id(tensor)] = tensor
@@ -106,34 +106,36 @@ class Unowned:
                     if id(tensor) in held and (uses > 1 or not held.isdisjoint(own)):
                         self.add(tensor)
 
-    def marks(self, tensors: Sequence[Tensor], parameters: Iterable[Tensor], roots: Mapping[str, Any]) -> list[Mark]:
+    def keys_of(
+        self, tensors: Sequence[Tensor], parameters: Iterable[Tensor], roots: Mapping[str, Any]
+    ) -> list[TensorKey]:
         """`roots` are the code that uses the tensors, by names that all replicas give it."""
         if not tensors:
             return []
-        if any(id(tensor) not in self._routed for tensor in tensors):
-            self._routes = WeakValueDictionary(find_routes(roots))
-            self._routed = WeakValueDictionary({id(tensor): tensor for tensor in tensors})
+        if any(id(tensor) not in self._with_paths for tensor in tensors):
+            self._paths = WeakValueDictionary(find_access_paths(roots))
+            self._with_paths = WeakValueDictionary({id(tensor): tensor for tensor in tensors})
         own, shapes, optimizers = set(map(id, parameters)), {tensor.shape for tensor in tensors}, self._updated()
         # Another replica may have used one that this one has not.
         samples = {id(tensor): describe(tensor) for tensor in tensors}
-        for each in chain(self._routes.values(), *optimizers):
+        for each in chain(self._paths.values(), *optimizers):
             is_rival = id(each) not in own and type(each) in (Tensor, nn.Parameter) and each.shape in shapes
             if is_rival and id(each) not in samples and not each.is_meta:
                 samples[id(each)] = describe(each)
-        twins = dict.fromkeys(samples, 0)
+        occurrences = dict.fromkeys(samples, 0)
         for updated in optimizers:
-            counts = Counter[Sample]()
+            counts = Counter[ValueSample]()
             for key in filter(samples.__contains__, map(id, updated)):
-                twins[key] = max(twins[key], counts[samples[key]])
+                occurrences[key] = max(occurrences[key], counts[samples[key]])
                 counts[samples[key]] += 1
-        routes = {id(tensor): route for route, tensor in self._routes.items()}
-        alike = Counter((samples[key], twins[key]) for key in samples)
-        lost = Counter((samples[key], twins[key]) for key in samples if key not in routes)
-        marks = []
+        paths = {id(tensor): path for path, tensor in self._paths.items()}
+        alike = Counter((samples[key], occurrences[key]) for key in samples)
+        lost = Counter((samples[key], occurrences[key]) for key in samples if key not in paths)
+        found = []
         for key in map(id, tensors):
-            kind = samples[key], twins[key]
-            marks.append(Mark(*kind, "" if alike[kind] == 1 else routes.get(key, "" if lost[kind] == 1 else None)))
-        return marks
+            kind = samples[key], occurrences[key]
+            found.append(TensorKey(*kind, "" if alike[kind] == 1 else paths.get(key, "" if lost[kind] == 1 else None)))
+        return found
 
     def _updated(self) -> list[list[Tensor]]:
         """The tensors of each optimizer. When one has gone, or a tensor has come, there may be a new one."""
@@ -151,35 +153,35 @@ def _updated_by(optimizer: Any) -> Iterator[Tensor]:
     return (tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"])
 
 
-def describe(tensor: Tensor) -> Sample:
-    return Sample.of(tensor.detach().to_dense()).on_host()
+def describe(tensor: Tensor) -> ValueSample:
+    return ValueSample.of(tensor.detach().to_dense()).on_host()
 
 
-def sum_shares(replicas: Sequence[Shares]) -> list[dict[int, Tensor]]:
+def sum_shares(replicas: Sequence[KeyedGradients]) -> list[dict[int, Tensor]]:
     """For each replica, the sums by the places of its tensors."""
     if len(replicas) == 1:
         return [{at: gradient for at, (_, gradient) in enumerate(replicas[0]) if gradient is not None}]
-    sums: dict[Mark, Tensor] = {}
-    for mark, gradient in chain(*replicas):
+    sums: dict[TensorKey, Tensor] = {}
+    for key, gradient in chain(*replicas):
         if gradient is None:
             continue
-        if mark.route is None:
+        if key.path is None:
             raise UsageError(
-                f"several equal tensors of shape {mark.sample.shape} need a gradient and no block holds them, so the "
+                f"several equal tensors of shape {key.sample.shape} need a gradient and no block holds them, so the "
                 f"replicas cannot tell which is which. Put them in one optimizer, or name each. {_NAME_IT}"
             )
-        sums[mark] = sums[mark] + gradient if mark in sums else gradient
+        sums[key] = sums[key] + gradient if key in sums else gradient
     for replica, shares in enumerate(replicas):
-        if missing := sums.keys() - {mark for mark, _ in shares}:
+        if missing := sums.keys() - {key for key, _ in shares}:
             raise UsageError(
                 f"a replica trains a tensor of shape {missing.pop().sample.shape} that no block holds, and replica "
                 f"{replica} has used none with the same values and place in the program, "
                 f"so the gradient cannot be summed. {_NAME_IT}"
             )
-    return [{at: sums[mark] for at, (mark, _) in enumerate(shares) if mark in sums} for shares in replicas]
+    return [{at: sums[key] for at, (key, _) in enumerate(shares) if key in sums} for shares in replicas]
 
 
-def check_apart(ranks: Sequence[Sequence[Sample]]) -> None:
+def check_apart(ranks: Sequence[Sequence[ValueSample]]) -> None:
     """One tensor that two stages use would get a part of its gradient on each, and looks like two that are equal."""
     for (first, own), (second, theirs) in combinations([pair for pair in enumerate(ranks) if pair[1]], 2):
         if both := set(own) & set(theirs):

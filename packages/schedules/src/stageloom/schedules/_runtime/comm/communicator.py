@@ -16,10 +16,10 @@ from stageloom.core import Backend, StageloomError
 from stageloom.core.devices import Channel
 from stageloom.schedules._runtime.comm import connection
 from stageloom.schedules._runtime.comm.monitor import GRACE_SECONDS, FaultMonitor, RankUsageError, call_at_once
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.comm.peer import TAG, Peer
 from stageloom.schedules._runtime.comm.topology import in_rounds, tree, tree_and_ring
-from stageloom.schedules._runtime.parallel_dims import AXES, PIPELINE, Axis, Grid
+from stageloom.schedules._runtime.parallel_dims import AXES, PIPELINE, Axis, ParallelDims
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.05
@@ -31,14 +31,14 @@ class Communicator:
     Every rank must make its sends and `post_receive`s in one order, as if each pair of them were a meeting.
     """
 
-    def __init__(self, store: Store, grid: Grid, backend: Backend, timeout: float, *, local: bool) -> None:
-        self.rank, self.ranks = grid.index(PIPELINE), grid.size(PIPELINE)
-        self.grid, self.timeout = grid, timeout
+    def __init__(self, store: Store, dims: ParallelDims, backend: Backend, timeout: float, *, local: bool) -> None:
+        self.rank, self.ranks = dims.index(PIPELINE), dims.size(PIPELINE)
+        self.dims, self.timeout = dims, timeout
         #: Called after a fault, to free whatever still waits for this rank or in it.
         self.on_failure: list[Callable[[], None]] = []
         self.backend, self._store, self._device, self._local = backend, store, backend.device, local
-        self._own, self._line, self._process = grid.own, grid.lines[PIPELINE], os.getpid()
-        self._trees = {axis: tree(line, grid.own) for axis, line in grid.lines.items() if len(line) > 1}
+        self._own, self._pipeline_ranks, self._process = dims.own, dims.group_ranks[PIPELINE], os.getpid()
+        self._trees = {axis: tree(ranks, dims.own) for axis, ranks in dims.group_ranks.items() if len(ranks) > 1}
         self._channels: list[Channel] = []
         self._pairs: set[tuple[int, int]] = set()
         self._unchecked: dict[int, str] = {}
@@ -46,8 +46,8 @@ class Communicator:
         self._connects = count()
         self._peers: dict[int, Peer] = {}
         self._add_peers({rank for parent, children in self._trees.values() for rank in (parent, *children)})
-        neighbours = self._dial(tree_and_ring(grid.everyone, grid.own) if self._peers else set())
-        self._monitor = FaultMonitor(grid.own, neighbours, timeout, self._abort)
+        neighbours = self._dial(tree_and_ring(dims.everyone, dims.own) if self._peers else set())
+        self._monitor = FaultMonitor(dims.own, neighbours, timeout, self._abort)
         self.activity = self._monitor.activity
 
     def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
@@ -55,7 +55,7 @@ class Communicator:
         wanted = {(min(a, b), max(a, b)) for a, b in pairs if a != b} - self._pairs
         self._pairs |= wanted
         self.gather(f"connecting ranks {sorted(wanted)}", None)
-        own = [(self._line[a], self._line[b]) for a, b in in_rounds(wanted) if self.rank in (a, b)]
+        own = [(self._pipeline_ranks[a], self._pipeline_ranks[b]) for a, b in in_rounds(wanted) if self.rank in (a, b)]
         self._add_peers({rank for pair in own for rank in pair} - {self._own})
         # Opening blocks until the other end does it too, so all ranks keep one order. They close in it as well.
         for source, target in (ends for a, b in own for ends in ((a, b), (b, a))):
@@ -76,14 +76,14 @@ class Communicator:
         """Say what this rank is starting. A peer's answer is checked before any of its packets is used."""
         # Along the tree too, where a rank that is in a gather instead looks for it.
         parent, children = self._trees.get(PIPELINE, (self._own, ()))
-        for rank in {parent, *children, *(self._line[other] for other in others)} - {self._own}:
+        for rank in {parent, *children, *(self._pipeline_ranks[other] for other in others)} - {self._own}:
             self._tell(rank, tag, None)
             self._unchecked[rank] = tag
         self._check_tags()
 
-    def send(self, target: int, key: Hashable, packet: Packet) -> None:
-        peer = self._peers[rank := self._line[target]]
-        header, parts = peer.encode(key, packet, self._device)
+    def send(self, target: int, key: Hashable, message: Message) -> None:
+        peer = self._peers[rank := self._pipeline_ranks[target]]
+        header, parts = peer.encode(key, message, self._device)
         if on_stream := parts and not peer.outgoing.posts_early:
             # A device's send may hold up this thread until its receive is posted. That takes the header, and a peer
             # that has not left since the last step.
@@ -99,7 +99,7 @@ class Communicator:
 
     def post_receive(self, source: int) -> None:
         """For the next packet from `source`. A device's receive is posted now, and a host's when its header is here."""
-        peer = self._peers[rank := self._line[source]]
+        peer = self._peers[rank := self._pipeline_ranks[source]]
         peer.due += 1
         self._advance(peer)
         if not peer.incoming.posts_early:
@@ -111,8 +111,8 @@ class Communicator:
             peer.read()
             self._advance(peer)
 
-    def receive(self, source: int, key: Hashable) -> Packet:
-        peer = self._peers[rank := self._line[source]]
+    def receive(self, source: int, key: Hashable) -> Message:
+        peer = self._peers[rank := self._pipeline_ranks[source]]
         self._wait(rank, lambda: key in peer.arrivals)
         arrival = peer.arrivals.pop(key)
         if arrival.transfers:
@@ -141,8 +141,8 @@ class Communicator:
         """
         if axis not in self._trees:
             return [value]
-        (parent, children), line = self._trees[axis], self.grid.lines[axis]
-        known = {self._own: pickle.dumps(value if only_for is None or only_for in line else None)}
+        (parent, children), ranks = self._trees[axis], self.dims.group_ranks[axis]
+        known = {self._own: pickle.dumps(value if only_for is None or only_for in ranks else None)}
 
         def pass_on(rank: int, part: dict[int, bytes]) -> None:
             self._tell(rank, tag, dict.fromkeys(part, pickle.dumps(None)) if only_for in part else part)
@@ -157,7 +157,7 @@ class Communicator:
             pass_on(child, {rank: data for rank, data in known.items() if rank not in part})
         for rank in (parent, *children):  # This process may end as soon as it returns.
             self._wait(rank, lambda rank=rank: not self._peers[rank].connection.backlog)  # type: ignore[misc]
-        return [value if rank == self._own else pickle.loads(known[rank]) for rank in line]
+        return [value if rank == self._own else pickle.loads(known[rank]) for rank in ranks]
 
     def gather_all(self, tag: str, value: T) -> list[T]:
         """From every rank of the mesh, in the order of their numbers."""

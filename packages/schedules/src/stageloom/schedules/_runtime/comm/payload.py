@@ -20,7 +20,7 @@ _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(valu
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Packet(NamedTuple):
+class Message(NamedTuple):
     """Tensors with no graph, and a small picklable description of what they are."""
 
     form: Any

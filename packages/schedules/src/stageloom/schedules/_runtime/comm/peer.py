@@ -13,7 +13,7 @@ from torch import Tensor
 from stageloom.core.devices import Channel, Transfer
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.connection import Connection
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 
 #: A host tensor up to this size travels in the header, and never visits a device.
 INLINE_BYTES = 64 * 1024
@@ -30,8 +30,8 @@ class Arrival(NamedTuple):
     #: How many receives from its sender came before these.
     earlier: int
 
-    def unpack(self, device: torch.device) -> Packet:
-        return Packet(
+    def unpack(self, device: torch.device) -> Message:
+        return Message(
             self.form, [payload.restore(*each, device) for each in zip(self.layouts, self.parts, strict=True)]
         )
 
@@ -60,18 +60,18 @@ class Peer:
         for kind, content in self.connection.read():
             (self._headers if kind == HEADER else self.tags).append(content)
 
-    def encode(self, key: Hashable, packet: Packet, device: torch.device) -> tuple[object, list[Tensor]]:
+    def encode(self, key: Hashable, message: Message, device: torch.device) -> tuple[object, list[Tensor]]:
         """The header, and what has to go by the channel."""
         layouts, parts = [], []
         inline: list[bytes | None] = []
-        for layout, tensor in map(payload.dense, packet.tensors):
+        for layout, tensor in map(payload.dense, message.tensors):
             layouts.append(layout)
             if tensor.nbytes > (INLINE_BYTES if tensor.is_cpu else 0):
                 inline.append(None)
                 parts.append(payload.device_bytes(tensor, device))
             else:
                 inline.append(payload.host_bytes(tensor))
-        return (HEADER, (key, packet.form, layouts, inline)), parts
+        return (HEADER, (key, message.form, layouts, inline)), parts
 
     def send(self, parts: list[Tensor]) -> None:
         for part in parts:

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from stageloom.core import Backend, DotGrad, Step
 from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.stage import boundary, recomputation
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
 from stageloom.schedules._runtime.stage.context import LossFn, StepContext
 from stageloom.schedules._runtime.stage.gradients import StepGradients
-from stageloom.schedules._runtime.stage.losses import Ledger
-from stageloom.schedules._runtime.stage.wgrad_store import Products
+from stageloom.schedules._runtime.stage.losses import LossAccumulator
+from stageloom.schedules._runtime.stage.wgrad_store import WeightGradStore
 from stageloom.schedules._runtime.utils import internals
 
 _OPTIMIZER_STATES = 2  # Adam's
@@ -30,29 +30,29 @@ _OPTIMIZER_STATES = 2  # Adam's
 _SLOW_SECONDS = 0.1
 
 #: Seconds for each part of a lap: `forward` and `backward`, then `split_forward`, `backward_input` and
-#: `backward_weight`, and from `replay`, `dropped_forward` and `recompute`.
-Lap = dict[str, float]
+#: `backward_weight`, and from `recomputation_iteration`, `dropped_forward` and `recompute`.
+Iteration = dict[str, float]
 
 
-class Trial:
+class BlockBenchmark:
     def __init__(
         self,
         block: Block,
-        packet: Packet | None,
+        message: Message | None,
         backend: Backend,
         kernels: Kernels,
         sample: Any,
         loss_fn: LossFn | None,
         tensor: AxisGroup | None = None,
     ) -> None:
-        self._block, self._input, self._backend = block, packet, backend
+        self._block, self._input, self._backend = block, message, backend
         self._sample, self._tensor = sample, tensor
         self._microbatches = [sample]
         self._trained = [parameter for parameter in block.parameters if parameter.requires_grad]
         self._context = StepContext(
             backend=backend,
-            products=Products(kernels, DotGrad(), backend.device),
-            ledger=Ledger(self._microbatches, lambda _: 1, "token", 1.0),
+            wgrad_store=WeightGradStore(kernels, DotGrad(), backend.device),
+            accumulator=LossAccumulator(self._microbatches, lambda _: 1, "token", 1.0),
             gradients=StepGradients(LocalModel.of(block), DotGrad(), scales_at_end=True),
             microbatches=self._microbatches,
             loss_fn=loss_fn,
@@ -60,18 +60,18 @@ class Trial:
             step=Step(tensor=tensor),
         )
         self._stage = BlockStage([block], self._context)
-        self._held: list[Packet | None] = []
-        self._lap: Lap = {}
+        self._held: list[Message | None] = []
+        self._times: Iteration = {}
         #: What to give the next block's trial. Its `tensors` are the block's output.
-        self.output: Packet | None = None
+        self.output: Message | None = None
         #: The bytes of the gradients that a split backward leaves to its W.
         self.deferred_gradients = 0
         #: For a slow block, the lap that `sizes` ran.
-        self.sized_lap: Lap | None = None
+        self.sized_iteration: Iteration | None = None
         self._slow = False
 
     @contextmanager
-    def ready(self) -> Iterator[Trial]:
+    def ready(self) -> Iterator[BlockBenchmark]:
         gradients = self._context.gradients
         gradients.set_aside()
         try:
@@ -84,7 +84,7 @@ class Trial:
     def _warm_up(self) -> None:
         self._forward("forward")
         self.output = self._held.pop()
-        self._slow = self._lap["forward"] > _SLOW_SECONDS
+        self._slow = self._times["forward"] > _SLOW_SECONDS
         if group := self._context.step.tensor:  # Its ranks have to run the same passes.
             self._slow = bool(group.sum_(torch.tensor([float(self._slow)], device=self._backend.device)))
         if self._slow:
@@ -94,17 +94,17 @@ class Trial:
         else:
             self._backward("backward")
 
-    def _timed(self, name: str, run: Callable[[], Packet | None]) -> None:
+    def _timed(self, name: str, run: Callable[[], Message | None]) -> None:
         start = self._backend.mark()
         self._held = [run()]
-        self._lap[name] = self._backend.mark().seconds_since(start)
+        self._times[name] = self._backend.mark().seconds_since(start)
 
     def _give_input(self) -> None:
         """Copies, since a block may write to its input."""
         self._microbatches[0] = recomputation.clone_microbatch(self._sample) if self._block.reads_microbatch else None
         self._context.release(0)
-        packet = self._input
-        self._held = [packet and Packet(packet.form, [tensor.clone() for tensor in packet.tensors])]
+        message = self._input
+        self._held = [message and Message(message.form, [tensor.clone() for tensor in message.tensors])]
 
     def _forward(self, name: str, *, given: bool = False) -> None:
         if not given:
@@ -121,29 +121,29 @@ class Trial:
     def _weight_gradients(self) -> None:
         self._timed("backward_weight", partial(self._stage.weight_gradients, 0))
 
-    def lap(self) -> Lap:
+    def iteration(self) -> Iteration:
         """Time one microbatch with a whole backward, and one with a split backward."""
-        self._lap = {}
+        self._times = {}
         self._forward("forward")
         self._backward("backward")
         self._forward("split_forward")
         self._backward("backward_input")
         self._weight_gradients()
-        return dict(self._lap)
+        return dict(self._times)
 
-    def replay(self) -> Lap:
+    def recomputation_iteration(self) -> Iteration:
         """Time a forward that drops its activations, and their recomputation."""
-        self._lap = {}
+        self._times = {}
         self._forward("dropped_forward")
         self._timed("recompute", partial(self._stage.recompute, 0))
         self._stage = BlockStage([self._block], self._context)
-        return dict(self._lap)
+        return dict(self._times)
 
     def sizes(self) -> BlockCost:
         """The sizes as the simulator defines them. The block's input counts as its own, and its output does not."""
         output = _bytes(self.output.tensors) if self.output and not self._block.is_last else 0
         found: dict[str, Any] = {}
-        self._lap = {}
+        self._times = {}
         with self._backend.track_memory() as meter, self._tensor.counting_bytes() if self._tensor else nullcontext():
 
             def above(floor: float, run: Callable[[], None]) -> tuple[float, float]:
@@ -167,7 +167,7 @@ class Trial:
             p for p, old, new in zip(self._trained, before, self._gradient_versions(), strict=True) if old != new
         )
         self.deferred_gradients = sum(map(_gradient_bytes, changed))
-        self.sized_lap = dict(self._lap) if self._slow else None
+        self.sized_iteration = dict(self._times) if self._slow else None
         return BlockCost(
             name=type(self._block.own).__name__,
             forward=0,
@@ -186,17 +186,19 @@ class Trial:
         return [None if p.grad is None else internals.version(p.grad) for p in self._trained]
 
     @staticmethod
-    def timed_cost(sizes: BlockCost, lap: Mapping[str, float], overhead: float) -> BlockCost:
+    def timed_cost(sizes: BlockCost, iteration: Mapping[str, float], overhead: float) -> BlockCost:
         """`sizes` with a typical lap's times, less what every operation costs once however many blocks it has."""
-        forward, whole, inputs = (max(0.0, lap[name] - overhead) for name in ("forward", "backward", "backward_input"))
-        deferred = lap["backward_weight"]
+        forward, whole, inputs = (
+            max(0.0, iteration[name] - overhead) for name in ("forward", "backward", "backward_input")
+        )
+        deferred = iteration["backward_weight"]
         weight = min(deferred, whole)
         return replace(
             sizes,
             forward=forward,
             backward_input=whole - weight,
             backward_weight=weight,
-            split_overhead=max(0.0, lap["split_forward"] - lap["forward"] + inputs + deferred - whole),
+            split_overhead=max(0.0, iteration["split_forward"] - iteration["forward"] + inputs + deferred - whole),
         )
 
 

@@ -17,11 +17,11 @@ from stageloom.core import Backend, get_backend
 from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost, Costs
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
-from stageloom.schedules._runtime.measure.benchmark import Lap, Trial
+from stageloom.schedules._runtime.measure.benchmark import BlockBenchmark, Iteration
 from stageloom.schedules._runtime.model.materialize import Initializer
-from stageloom.schedules._runtime.model.spec import BlockSource, Catalog
+from stageloom.schedules._runtime.model.spec import BlockSource, UnsplitModelSpec
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.parallel.tensor_equivalence import blaming_plan
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
@@ -56,23 +56,23 @@ class BlockProbe:
         timeout: float = 600.0,
     ) -> None:
         self._backend, self._loss_fn = get_backend(), loss_fn
-        self._catalog = Catalog(blocks, self._backend, model=model, tied=tied, initialize=initialize)
-        self.outlines = tuple(self._catalog.outlines)
+        self._spec = UnsplitModelSpec(blocks, self._backend, model=model, tied=tied, initialize=initialize)
+        self.meta_modules = tuple(self._spec.meta_modules)
         #: Each parameter that several blocks hold, with their indices.
-        self.ties = self._catalog.shared()
+        self.ties = self._spec.shared()
         self._comm: Communicator | None = None
         self._hooks: TensorHooks | None = None
         if mesh is not None:
             rendezvous = Rendezvous(None, timeout, mesh)
-            check_mesh_options(rendezvous.grid, self.outlines, "none", tensor_plan is not None)
-            if plan := self._catalog.tensor_plan(tensor_plan, rendezvous.grid.size(TENSOR)):
+            check_mesh_options(rendezvous.dims, self.meta_modules, "none", tensor_plan is not None)
+            if plan := self._spec.tensor_plan(tensor_plan, rendezvous.dims.size(TENSOR)):
                 self._comm = rendezvous.connect(self._backend)
                 self._hooks = TensorHooks(plan, AxisGroup(self._comm, TENSOR))
 
     def parameters(self, index: int) -> list[nn.Parameter]:
         """A block's parameters on the meta device, in the shapes that the first tensor rank has."""
         found = []
-        for name, parameter in self._catalog.parameters_of(index).items():
+        for name, parameter in self._spec.parameters_of(index).items():
             values = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             if self._hooks:
                 values = self._hooks.plan.roles[name].share(values, 0, self._hooks.axis.size)
@@ -92,20 +92,22 @@ class BlockProbe:
         """What one tensor rank raises inside, the others raise too. The probe and its mesh are then of no more use."""
         return self._comm.guarded("a trial") if self._comm else nullcontext()
 
-    timed_cost = staticmethod(Trial.timed_cost)
+    timed_cost = staticmethod(BlockBenchmark.timed_cost)
 
     def tune_kernels(self) -> dict[str, str]:
-        return self._backend.tune_kernels(self._catalog.compute_dtypes)
+        return self._backend.tune_kernels(self._spec.compute_dtypes)
 
     def overhead(self, kernels: Mapping[str, str]) -> float:
         """What an operation costs when its block does next to nothing."""
         return _operation_overhead(self._backend, self._backend.kernels(kernels))
 
-    def trial(
-        self, index: int, sample: Any, given: Packet | None, kernels: Mapping[str, str]
-    ) -> AbstractContextManager[Trial]:
+    def benchmark(
+        self, index: int, sample: Any, given: Message | None, kernels: Mapping[str, str]
+    ) -> AbstractContextManager[BlockBenchmark]:
         """Build the block and warm it up. `given` is the `output` of the benchmark before, or None for block 0."""
-        return _trying(self._catalog, index, given, self._backend.kernels(kernels), sample, self._loss_fn, self._hooks)
+        return _benchmarking(
+            self._spec, index, given, self._backend.kernels(kernels), sample, self._loss_fn, self._hooks
+        )
 
 
 def measure_costs(
@@ -121,53 +123,60 @@ def measure_costs(
     Weights, gradients, buffers and random state are left as they were.
     """
     backend = get_backend()
-    catalog = Catalog(blocks, backend, model=None, tied=(), initialize=initialize)
-    choices = backend.tune_kernels(catalog.compute_dtypes) if kernels is None else kernels
-    return measure(catalog, backend.kernels(choices), sample, loss_fn)
+    spec = UnsplitModelSpec(blocks, backend, model=None, tied=(), initialize=initialize)
+    choices = backend.tune_kernels(spec.compute_dtypes) if kernels is None else kernels
+    return measure(spec, backend.kernels(choices), sample, loss_fn)
 
 
 def measure(
-    catalog: Catalog, kernels: Kernels, sample: Any, loss_fn: LossFn | None, hooks: TensorHooks | None = None
+    spec: UnsplitModelSpec, kernels: Kernels, sample: Any, loss_fn: LossFn | None, hooks: TensorHooks | None = None
 ) -> Costs:
-    overhead = _operation_overhead(catalog.backend, kernels)
-    costs, packet = [], None
-    for index in range(len(catalog)):
-        with _trying(catalog, index, packet, kernels, sample, loss_fn, hooks) as trial:
+    overhead = _operation_overhead(spec.backend, kernels)
+    costs, message = [], None
+    for index in range(len(spec)):
+        with _benchmarking(spec, index, message, kernels, sample, loss_fn, hooks) as benchmark:
             # Tensor ranks cannot each stop by their own clock.
-            sizes, lap = trial.sizes(), _typical_lap(trial, 2 * _REPEATS if hooks else None)
-            costs.append(trial.timed_cost(sizes, lap, overhead))
-            packet = trial.output
+            sizes, iteration = benchmark.sizes(), _typical_iteration(benchmark, 2 * _REPEATS if hooks else None)
+            costs.append(benchmark.timed_cost(sizes, iteration, overhead))
+            message = benchmark.output
     return Costs(blocks=tuple(_pooled(costs)), overhead=overhead)
 
 
 @contextmanager
-def _trying(
-    catalog: Catalog,
+def _benchmarking(
+    spec: UnsplitModelSpec,
     index: int,
-    given: Packet | None,
+    given: Message | None,
     kernels: Kernels,
     sample: Any,
     loss_fn: LossFn | None,
     hooks: TensorHooks | None,
-) -> Iterator[Trial]:
-    with catalog.borrowed(index, hooks) as block:
+) -> Iterator[BlockBenchmark]:
+    with spec.temporary_block(index, hooks) as block:
         try:
             sample, group = recomputation.clone_microbatch(sample), hooks.axis if hooks else None
-            blaming = blaming_plan(block, catalog.backend) if hooks and hooks.plan.checked else nullcontext()
-            with blaming, Trial(block, given, catalog.backend, kernels, sample, loss_fn, group).ready() as trial:
-                yield trial
+            blaming = blaming_plan(block, spec.backend) if hooks and hooks.plan.checked else nullcontext()
+            with (
+                blaming,
+                BlockBenchmark(block, given, spec.backend, kernels, sample, loss_fn, group).ready() as benchmark,
+            ):
+                yield benchmark
         except Exception as error:
             error.add_note(f"stageloom: while measuring block {index} on the sample")
             raise
 
 
-def _typical_lap(trial: Trial, count: int | None = None) -> Lap:
-    laps = [trial.sized_lap] if trial.sized_lap else []
-    while len(laps) < (count or _MOST_REPEATS):
-        if not count and len(laps) >= _REPEATS and sum(sum(lap.values()) for lap in laps) > _SECONDS_PER_BLOCK:
+def _typical_iteration(benchmark: BlockBenchmark, count: int | None = None) -> Iteration:
+    iterations = [benchmark.sized_iteration] if benchmark.sized_iteration else []
+    while len(iterations) < (count or _MOST_REPEATS):
+        if (
+            not count
+            and len(iterations) >= _REPEATS
+            and sum(sum(iteration.values()) for iteration in iterations) > _SECONDS_PER_BLOCK
+        ):
             break
-        laps.append(trial.lap())
-    return {name: statistics.median(lap[name] for lap in laps) for name in laps[0]}
+        iterations.append(benchmark.iteration())
+    return {name: statistics.median(iteration[name] for iteration in iterations) for name in iterations[0]}
 
 
 def average(ranks: Sequence[Costs]) -> Costs:
@@ -196,7 +205,7 @@ def _pooled(costs: Sequence[BlockCost]) -> list[BlockCost]:
 
 
 def _operation_overhead(backend: Backend, kernels: Kernels) -> float:
-    packet, _ = boundary.cut(torch.zeros(1, device=backend.device, requires_grad=True))
-    with Trial(Block(nn.Tanh(), 1, 3), packet, backend, kernels, None, None).ready() as trial:
-        lap = _typical_lap(trial)
-    return (lap["forward"] + lap["backward"]) / 2
+    message, _ = boundary.cut(torch.zeros(1, device=backend.device, requires_grad=True))
+    with BlockBenchmark(Block(nn.Tanh(), 1, 3), message, backend, kernels, None, None).ready() as benchmark:
+        iteration = _typical_iteration(benchmark)
+    return (iteration["forward"] + iteration["backward"]) / 2

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from stageloom.core import UsageError, get_backend
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
 
 _ROUND_TRIPS = 12
@@ -56,13 +56,13 @@ def _echoes(sizes: Sequence[int], peer: int, comm: Communicator) -> list[tuple[f
 
 
 def _echo(size: int, other: int, comm: Communicator) -> tuple[float, float]:
-    packet = Packet(None, [torch.zeros(size, dtype=torch.uint8, device=comm.backend.device)])
+    message = Message(None, [torch.zeros(size, dtype=torch.uint8, device=comm.backend.device)])
     elapsed, busy = [], []
     for index in range(_ROUND_TRIPS):
         start, used = comm.backend.mark(), time.process_time()
         for sender in (0, comm.rank + other):
             if sender == comm.rank:
-                comm.send(other, index, packet)
+                comm.send(other, index, message)
             else:
                 comm.post_receive(other)
                 comm.receive(other, index)

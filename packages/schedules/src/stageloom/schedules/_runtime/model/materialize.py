@@ -24,7 +24,7 @@ def materialize(
     empty = {id(t): (f"{name}.{own}", t) for name, m in modules.items() for own, t in _own(m) if t.is_meta}
     for _, tensor in empty.values():
         _allocate(tensor, device)
-    filler: dict[int, nn.Module] = {}
+    initialized_by: dict[int, nn.Module] = {}
     with torch.no_grad():
         for name in _children_first(modules):
             module = modules[name]
@@ -32,7 +32,9 @@ def materialize(
             refines = initialize is None and internals.own_initializer(module) is not None
             parts = set(module.modules()) if refines else {module}
             reached = {id(tensor): tensor for part in parts for _, tensor in _own(part)}
-            free = {key for key in reached if key in empty and (key not in filler or filler[key] in parts)}
+            free = {
+                key for key in reached if key in empty and (key not in initialized_by or initialized_by[key] in parts)
+            }
             if not free:
                 continue
             kept = [(tensor, tensor.clone()) for key, tensor in reached.items() if key not in free]
@@ -46,7 +48,7 @@ def materialize(
                         f"{name}.{own_name} was on the meta device and was given no values. "
                         "Set it in the module's reset_parameters(), or in Pipeline(initialize=...)."
                     )
-            filler |= dict.fromkeys(free - filler.keys(), module)
+            initialized_by |= dict.fromkeys(free - initialized_by.keys(), module)
 
 
 def _own(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -10,10 +10,10 @@ from itertools import chain
 from torch import nn
 
 from stageloom.schedules._runtime.utils import internals
-from stageloom.schedules._runtime.utils.use_tracking import marking
+from stageloom.schedules._runtime.utils.use_tracking import tracking_use
 
 
-class Outside:
+class NonBlockModules:
     """A frozen module is left alone, since it is the caller's on every rank, as a teacher is."""
 
     def __init__(self, whole: nn.Module, blocks: Iterable[nn.Module]) -> None:
@@ -48,7 +48,7 @@ class Outside:
 
     def refusing_unfilled(self) -> AbstractContextManager[None]:
         """Nothing gives values to a meta tensor outside the blocks. That is no fault until it is used."""
-        return marking(((name, tensor) for name, tensor in self._unfilled if tensor.is_meta), set())
+        return tracking_use(((name, tensor) for name, tensor in self._unfilled if tensor.is_meta), set())
 
     def train(self, mode: bool) -> None:
         for module in _living(self._around):

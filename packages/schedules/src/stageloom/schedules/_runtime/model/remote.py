@@ -19,7 +19,7 @@ from stageloom.schedules._runtime.utils import internals
 from stageloom.schedules._runtime.utils.use_tracking import needs_values, operands
 
 _NAME = "_remote_name"
-_living: weakref.WeakSet[Placement] = weakref.WeakSet()
+_living: weakref.WeakSet[RemoteWeights] = weakref.WeakSet()
 
 
 class RemoteParameter(nn.Parameter):
@@ -38,9 +38,9 @@ class RemoteParameter(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with internals.plain_tensors():
-            twin = memo[id(self)] = nn.Parameter(self.detach(), self.requires_grad)
-        twin.__class__, twin.__dict__ = RemoteParameter, copy.deepcopy(vars(self), memo)
-        return twin
+            clone = memo[id(self)] = nn.Parameter(self.detach(), self.requires_grad)
+        clone.__class__, clone.__dict__ = RemoteParameter, copy.deepcopy(vars(self), memo)
+        return clone
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override, unused-ignore]
         return f"RemoteParameter({vars(self)[_NAME]}, size={tuple(self.shape)})"
@@ -88,7 +88,7 @@ def _lacks_values(block: nn.Module) -> bool:
     return any(type(parameter) is RemoteParameter for parameter in block.parameters())
 
 
-class Placement:
+class RemoteWeights:
     """Keeps one Pipeline's weights on their ranks, though a load or another Pipeline may move them meanwhile."""
 
     def __init__(
@@ -128,7 +128,7 @@ class Placement:
             other.displaced = other.displaced or other._overlaps(self)
         self.displaced = False
 
-    def _overlaps(self, other: Placement) -> bool:
+    def _overlaps(self, other: RemoteWeights) -> bool:
         """By the living blocks, since a new parameter may have the identity of one that has been freed."""
         blocks = (block for reference in self._blocks if reference and (block := reference()) is not None)
         return any(id(parameter) in other._identities for block in blocks for parameter in block.parameters())

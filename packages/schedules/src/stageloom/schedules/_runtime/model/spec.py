@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from stageloom.core import Backend, UsageError
-from stageloom.schedules._runtime.checks.foreign_buffers import Place
-from stageloom.schedules._runtime.checks.shared_buffers import Slot
+from stageloom.schedules._runtime.checks.foreign_buffers import BufferLocation
+from stageloom.schedules._runtime.checks.shared_buffers import BufferSlot
 from stageloom.schedules._runtime.model.materialize import Initializer, materialize
-from stageloom.schedules._runtime.model.non_block import Outside
-from stageloom.schedules._runtime.model.state_dict import State
+from stageloom.schedules._runtime.model.non_block import NonBlockModules
+from stageloom.schedules._runtime.model.state_dict import StateDictAdapter
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorPlan, TensorStyles
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel, WithLossParameters, derive_seed
@@ -28,7 +28,7 @@ from stageloom.schedules._runtime.utils.restore import keep_attributes, keep_wei
 BlockSource = nn.Module | Callable[[], nn.Module]
 
 
-class Catalog:
+class UnsplitModelSpec:
     """The whole model as every rank sees it before placement. A factory's block is seen on the meta device."""
 
     def __init__(
@@ -51,29 +51,29 @@ class Catalog:
         self.backend, self._initialize = backend, initialize
         with keeping_random_state(self.backend):
             #: Each block as it was given, or for a factory, as it is built on the meta device.
-            self.outlines = [_outline(source, index) for index, source in enumerate(self._sources)]
-        whole: nn.Module = sources if isinstance(sources, nn.Module) else nn.ModuleList(self.outlines)
+            self.meta_modules = [_meta_module(source, index) for index, source in enumerate(self._sources)]
+        whole: nn.Module = sources if isinstance(sources, nn.Module) else nn.ModuleList(self.meta_modules)
         self.whole = whole = whole if model is None else model
-        held = {id(parameter) for outline in self.outlines for parameter in outline.parameters()}
+        held = {id(parameter) for meta_module in self.meta_modules for parameter in meta_module.parameters()}
         self._outside = {name: p for name, p in whole.named_parameters() if id(p) not in held and not p.is_meta}
         trained = [parameter for parameter in self._outside.values() if parameter.requires_grad]
-        self.outside = Outside(whole, self.outlines)
-        holders = self.outside.buffer_holders()
+        self.non_block = NonBlockModules(whole, self.meta_modules)
+        holders = self.non_block.buffer_holders()
         if (trained or holders) and isinstance(last := self._sources[-1], nn.Module):
-            self._sources[-1] = self.outlines[-1] = WithLossParameters(last, trained, holders)
+            self._sources[-1] = self.meta_modules[-1] = WithLossParameters(last, trained, holders)
         given = chain(whole.named_modules(), whole.named_parameters(), whole.named_buffers())
         known = {id(item): name for name, item in given}
         #: For each block, the model's name for each of the block's own names.
-        self._names = [self._name(index, known) for index in range(len(self.outlines))]
+        self._names = [self._name(index, known) for index in range(len(self.meta_modules))]
         self._declare(tied, whole)
         self._check_shared_storage()
 
-    def state(self) -> State:
-        return State(self.whole, self.outlines, self._names)
+    def state(self) -> StateDictAdapter:
+        return StateDictAdapter(self.whole, self.meta_modules, self._names)
 
     def tensor_plan(self, styles: TensorStyles | None, ranks: int, *, checked: bool = True) -> TensorPlan | None:
         """It is read even for one rank, which then has nothing to split."""
-        plan = None if styles is None else TensorPlan(styles, self.outlines, self._names, ranks, checked)
+        plan = None if styles is None else TensorPlan(styles, self.meta_modules, self._names, ranks, checked)
         return plan if ranks > 1 else None
 
     def digest(self, plan: TensorPlan | None) -> str:
@@ -83,7 +83,7 @@ class Catalog:
 
     def parameters_of(self, index: int) -> dict[str, nn.Parameter]:
         """A block's, as they were given, by the model's names."""
-        return {self._names[index][own]: parameter for own, parameter in self.outlines[index].named_parameters()}
+        return {self._names[index][own]: parameter for own, parameter in self.meta_modules[index].named_parameters()}
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -95,61 +95,63 @@ class Catalog:
 
     def remote(self, model: LocalModel) -> list[tuple[str, nn.Parameter]]:
         """The parameters in other ranks' blocks that this rank does not train."""
-        local = {id(p) for index in model.blocks for p in self.outlines[index].parameters()}
+        local = {id(p) for index in model.blocks for p in self.meta_modules[index].parameters()}
         return [(name, parameter) for _, name, parameter in self._parameters() if id(parameter) not in local]
 
-    def shared_buffers(self, stages: Sequence[int], model: LocalModel) -> dict[str, Slot]:
+    def shared_buffers(self, stages: Sequence[int], model: LocalModel) -> dict[str, BufferSlot]:
         """This rank's buffers that several stages hold, given each block's stage."""
         holders = defaultdict(set)
-        for index, outline in enumerate(self.outlines):
-            for own, _ in outline.named_buffers():
+        for index, meta_module in enumerate(self.meta_modules):
+            for own, _ in meta_module.named_buffers():
                 holders[self._names[index][own]].add(stages[index])
         found = {}
         for name, (block, own) in model.buffer_names.items():
             if len(holders[name]) > 1:
                 path, _, key = own.rpartition(".")
                 module = block.get_submodule(path)
-                found[name] = Slot(internals.buffer_slots(module), key, internals.is_saved_buffer(module, key))
-        if isinstance(last := self.outlines[-1], WithLossParameters) and len(self) - 1 not in model.blocks:
+                found[name] = BufferSlot(internals.buffer_slots(module), key, internals.is_saved_buffer(module, key))
+        if isinstance(last := self.meta_modules[-1], WithLossParameters) and len(self) - 1 not in model.blocks:
             for at, holder in enumerate(last.holders):
                 for key, _ in holder.named_buffers():
                     if internals.is_saved_buffer(holder, key):
                         name = self._names[-1][f"holders.{at}.{key}"]
-                        found[name] = Slot(internals.buffer_slots(holder), key, is_saved=True, is_outside=True)
+                        found[name] = BufferSlot(internals.buffer_slots(holder), key, is_saved=True, is_outside=True)
         return found
 
-    def buffer_places(self, stages: Sequence[int], model: LocalModel) -> Iterator[Place]:
+    def buffer_locations(self, stages: Sequence[int], model: LocalModel) -> Iterator[BufferLocation]:
         """Those of every block's buffers, given each block's stage."""
-        for index, outline in enumerate(self.outlines):
+        for index, meta_module in enumerate(self.meta_modules):
             is_local = index in model.blocks
-            block = model.blocks[index].module if is_local else outline
+            block = model.blocks[index].module if is_local else meta_module
             for own, buffer in block.named_buffers(remove_duplicate=False):
                 path, _, key = own.rpartition(".")
                 name = self._names[index].get(own, f"{index}.{own}")
                 module = weakref.ref(block.get_submodule(path))
-                yield Place(name, module, weakref.ref(buffer), key, stages[index], is_local)
+                yield BufferLocation(name, module, weakref.ref(buffer), key, stages[index], is_local)
 
     @property
     def compute_dtypes(self) -> set[torch.dtype]:
         """The types that products may run in. Autocast can narrow any but float64."""
-        dtypes = {p.dtype for outline in self.outlines for p in outline.parameters() if p.is_floating_point()}
+        dtypes = {
+            p.dtype for meta_module in self.meta_modules for p in meta_module.parameters() if p.is_floating_point()
+        }
         return dtypes | {torch.bfloat16, torch.float16} if dtypes - {torch.float64} else dtypes
 
     def _name(self, index: int, known: dict[int, str]) -> dict[str, str]:
-        outline = self.outlines[index]
-        for own, parameter in outline.named_parameters():
+        meta_module = self.meta_modules[index]
+        for own, parameter in meta_module.named_parameters():
             if id(parameter) not in known:
                 raise UsageError(f"block {index} has a parameter, {own}, that is not one of model's")
         items = chain(
-            outline.named_modules(remove_duplicate=False),
-            outline.named_parameters(remove_duplicate=False),
-            outline.named_buffers(remove_duplicate=False),
+            meta_module.named_modules(remove_duplicate=False),
+            meta_module.named_parameters(remove_duplicate=False),
+            meta_module.named_buffers(remove_duplicate=False),
         )
         return {own: known.setdefault(id(item), f"block {index}.{own}".rstrip(".")) for own, item in items}
 
     def _parameters(self) -> Iterator[tuple[int, str, nn.Parameter]]:
-        for index, outline in enumerate(self.outlines):
-            for own, parameter in outline.named_parameters(remove_duplicate=False):
+        for index, meta_module in enumerate(self.meta_modules):
+            for own, parameter in meta_module.named_parameters(remove_duplicate=False):
                 yield index, self._names[index][own], parameter
 
     def _declare(self, tied: Iterable[Sequence[str]], whole: nn.Module) -> None:
@@ -235,7 +237,7 @@ class Catalog:
         )
 
     @contextmanager
-    def borrowed(self, index: int, hooks: TensorHooks | None = None) -> Iterator[Block]:
+    def temporary_block(self, index: int, hooks: TensorHooks | None = None) -> Iterator[Block]:
         """A real block for a moment, wherever it will be placed."""
         with keeping_random_state(self.backend), ExitStack() as stack:
             module = self._make(index, 0)
@@ -248,7 +250,7 @@ class Catalog:
                 keep_attributes(module, stack)
                 keep_weights(module, stack)
             home = tensors[0].device if tensors else None
-            lent = [p for p in module.parameters() if p.is_meta and type(p) is nn.Parameter]
+            allocated = [p for p in module.parameters() if p.is_meta and type(p) is nn.Parameter]
             self._fill({index: module}, 0)
             block = Block(module, index, len(self))
             if hooks:
@@ -260,7 +262,7 @@ class Catalog:
             finally:
                 if home is not None:
                     module.to(home)
-                for parameter in lent:  # A module in a reference cycle would keep them until the next collection.
+                for parameter in allocated:  # A module in a reference cycle would keep them until the next collection.
                     parameter.data = parameter.new_empty(0)
 
     def _make(self, index: int, seed: int) -> nn.Module:
@@ -269,7 +271,9 @@ class Catalog:
             return source
         self.backend.seed(derive_seed(seed, "block", index))
         module = source()
-        if [name for name, _ in module.named_parameters()] != [n for n, _ in self.outlines[index].named_parameters()]:
+        if [name for name, _ in module.named_parameters()] != [
+            n for n, _ in self.meta_modules[index].named_parameters()
+        ]:
             raise UsageError(f"the factory of block {index} builds different parameters each time it is called")
         return module
 
@@ -287,7 +291,7 @@ class Catalog:
             module.to(device)
 
 
-def _outline(source: BlockSource, index: int) -> nn.Module:
+def _meta_module(source: BlockSource, index: int) -> nn.Module:
     if isinstance(source, nn.ModuleList | nn.ModuleDict) and type(source).forward is nn.Module.forward:
         raise UsageError(f"block {index} is a {type(source).__name__}, which has no forward. Unpack it with *.")
     if isinstance(source, nn.Module):

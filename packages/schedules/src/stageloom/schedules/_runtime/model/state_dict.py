@@ -24,20 +24,20 @@ _PIECE_ELEMENTS = 1 << 22
 _Piece = tuple[str, torch.Size | None, int, Any]
 
 
-class State:
+class StateDictAdapter:
     """Make it before the blocks are placed. `names` has the model's name for each of each block's own."""
 
-    def __init__(self, whole: nn.Module, outlines: Sequence[nn.Module], names: Sequence[Mapping[str, str]]) -> None:
+    def __init__(self, whole: nn.Module, meta_modules: Sequence[nn.Module], names: Sequence[Mapping[str, str]]) -> None:
         self._names = names
         held = {
             id(tensor): names[index][own]
-            for index, outline in enumerate(outlines)
-            for own, tensor in (*outline.named_parameters(), *outline.named_buffers())
+            for index, meta_module in enumerate(meta_modules)
+            for own, tensor in (*meta_module.named_parameters(), *meta_module.named_buffers())
         }
         #: The name for each key of each block. A wrapper, such as torch's checkpoint_wrapper, makes keys unlike paths.
         self._entries = [
-            {own: held.get(id(value)) or self._by_path(at, own) for own, value in _entries(outline).items()}
-            for at, outline in enumerate(outlines)
+            {own: held.get(id(value)) or self._by_path(at, own) for own, value in _entries(meta_module).items()}
+            for at, meta_module in enumerate(meta_modules)
         ]
         entries = _entries(whole)
         tensors = chain(whole.named_parameters(remove_duplicate=False), whole.named_buffers(remove_duplicate=False))
@@ -72,15 +72,15 @@ class State:
 
     def whole(self, model: LocalModel, comm: Communicator) -> dict[str, Any]:
         """On the first rank. Each rank holds only one tensor whole at a time."""
-        first, pieces = comm.grid.everyone[0], self._pieces(model)
+        first, pieces = comm.dims.everyone[0], self._pieces(model)
         found: dict[str, Any] = {}
         sources: dict[str, int] = {}
         while any(comm.gather("full_state_dict", (piece := next(pieces, None)) is not None)):
             for rank, arrived in enumerate(comm.gather("full_state_dict", piece, only_for=first)):
-                if comm.grid.own == first and arrived and sources.setdefault(arrived[0], rank) == rank:
+                if comm.dims.own == first and arrived and sources.setdefault(arrived[0], rank) == rank:
                     assemble(found, *arrived)
         comm.gather_all("the end of full_state_dict", None)
-        if comm.grid.own != first:
+        if comm.dims.own != first:
             return {}
         # A block may have set a buffer that was None, or the reverse.
         later = {name: value for name, value in found.items() if name not in self._known}
@@ -99,7 +99,7 @@ class State:
             try:
                 values = self._values(model, state)
             except UsageError as error:
-                refusal = f"on rank {comm.grid.own}, {error}" if len(comm.grid.everyone) > 1 else str(error)
+                refusal = f"on rank {comm.dims.own}, {error}" if len(comm.dims.everyone) > 1 else str(error)
             if not (refusal := next(filter(None, comm.gather_all("load_state_dict", refusal)), None)):
                 for index, block in model.blocks.items():
                     entries = block.module.state_dict()  # It carries the versions that modules' loaders read.

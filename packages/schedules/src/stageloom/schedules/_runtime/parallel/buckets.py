@@ -25,7 +25,7 @@ class Bucket:
 
     def resting(self, weight: Weight) -> Tensor:
         """The memory that an optimizer updates."""
-        return weight.working.detach()
+        return weight.local.detach()
 
     def start_gather(self) -> None:
         """Start to bring the working weights up to date."""
@@ -38,7 +38,7 @@ class Bucket:
 
     def start_reduce(self) -> None:
         """Takes the gradients away from the working weights."""
-        if trained := [weight for weight in self.weights if weight.working.requires_grad]:
+        if trained := [weight for weight in self.weights if weight.local.requires_grad]:
             self._reduce(trained)
 
     def finish_reduce(self) -> dict[str, Tensor]:
@@ -52,16 +52,16 @@ class Bucket:
             self._axis.wait(pending)
 
     def _reduce(self, trained: list[Weight]) -> None:
-        first = trained[0].working
+        first = trained[0].local
         lone = first.grad if len(trained) == 1 and first.is_contiguous() else None
         if lone is not None and not lone.is_sparse and lone.is_contiguous():
             first.grad, self._sums, flat = None, {trained[0].name: lone}, lone
         else:
-            sizes = [weight.working.numel() for weight in trained]
+            sizes = [weight.local.numel() for weight in trained]
             flat = torch.empty(sum(sizes), dtype=gradient_dtype(trained), device=first.device)
             for weight, part in zip(trained, flat.split(sizes), strict=True):
                 # A fused optimizer needs a gradient to be laid out as its weight is.
-                like = torch.empty_like(weight.working, device="meta")
+                like = torch.empty_like(weight.local, device="meta")
                 self._sums[weight.name] = view = part.as_strided(like.shape, like.stride())
                 gradient = take_gradient(weight)
                 view.zero_() if gradient is None else view.copy_(gradient)
@@ -72,11 +72,11 @@ class RowBucket(Bucket):
     """Every replica has all of each weight, but gets the gradient of its own rows, and updates only those."""
 
     def resting(self, weight: Weight) -> Tensor:
-        return own_rows(weight.working.detach(), self._axis.rank, self._axis.size)
+        return own_rows(weight.local.detach(), self._axis.rank, self._axis.size)
 
     def start_gather(self) -> None:
         axis, sizes = self._axis, self._sizes(self.weights)
-        own = self.weights[0].working.detach().new_zeros(sum(sizes))
+        own = self.weights[0].local.detach().new_zeros(sum(sizes))
         for weight, part in zip(self.weights, own.split(sizes), strict=True):
             rows = self.resting(weight).view(-1)
             part[: len(rows)] = rows
@@ -86,7 +86,7 @@ class RowBucket(Bucket):
             for weight, shares in zip(self.weights, everyones.split(sizes, 1), strict=True):
                 # Through `data`, so that nobody takes the optimizer's own rows to have been changed. They are left
                 # alone, since a snapshot may be reading them.
-                flat, own_start = weight.working.data.view(-1), axis.rank * shares.shape[1]
+                flat, own_start = weight.local.data.view(-1), axis.rank * shares.shape[1]
                 before = _aligned(flat[:own_start], shares)
                 for whole, padded in (*before, *_aligned(flat[own_start + shares.shape[1] :], shares[axis.rank + 1 :])):
                     whole.copy_(padded)
@@ -97,7 +97,7 @@ class RowBucket(Bucket):
         self._wait()
 
     def _reduce(self, trained: list[Weight]) -> None:
-        sizes, device = self._sizes(trained), trained[0].working.device
+        sizes, device = self._sizes(trained), trained[0].local.device
         own = torch.empty(sum(sizes), dtype=gradient_dtype(trained), device=device)
         everyones = own.new_empty((self._axis.size, len(own)))
         for weight, shares, part in zip(trained, everyones.split(sizes, 1), own.split(sizes), strict=True):
@@ -112,7 +112,7 @@ class RowBucket(Bucket):
 
     def _sizes(self, weights: Sequence[Weight]) -> list[int]:
         """The elements in the first replica's share, to which the others' are padded."""
-        return [own_rows(weight.working.detach(), 0, self._axis.size).numel() for weight in weights]
+        return [own_rows(weight.local.detach(), 0, self._axis.size).numel() for weight in weights]
 
 
 def _aligned(flat: Tensor, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -125,7 +125,7 @@ def _aligned(flat: Tensor, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def take_gradient(weight: Weight) -> Tensor | None:
-    gradient, weight.working.grad = weight.working.grad, None
+    gradient, weight.local.grad = weight.local.grad, None
     return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
 
 
@@ -134,7 +134,7 @@ def fill_buckets(weights: Sequence[Weight], limit: int) -> list[list[Weight]]:
     filled: list[list[Weight]] = []
     filling: dict[object, tuple[list[Weight], int]] = {}
     for weight in sorted(weights, key=lambda weight: -min(weight.blocks)):
-        kind, size = (weight.working.dtype, weight.sharded), weight.working.nbytes
+        kind, size = (weight.local.dtype, weight.sharded), weight.local.nbytes
         if size >= limit:
             filled.append([weight])
             continue

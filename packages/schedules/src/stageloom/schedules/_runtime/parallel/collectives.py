@@ -39,9 +39,9 @@ class AxisGroup:
     """Every rank along it must start the same collectives in the same order."""
 
     def __init__(self, comm: Communicator, axis: Axis) -> None:
-        grid = comm.grid
-        self.rank, self.size, self.group = grid.index(axis), grid.size(axis), grid.group(axis)
-        self._comm, self.backend, self._first = comm, comm.backend, grid.lines[axis][0]
+        dims = comm.dims
+        self.rank, self.size, self.group = dims.index(axis), dims.size(axis), dims.group(axis)
+        self._comm, self.backend, self._first = comm, comm.backend, dims.group_ranks[axis][0]
         self._counting = False
         if self.group is None:
             return

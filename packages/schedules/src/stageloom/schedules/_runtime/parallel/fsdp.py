@@ -17,13 +17,13 @@ from torch.distributed.fsdp import fully_shard
 
 from stageloom.schedules._runtime.parallel.buckets import Bucket, take_gradient
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
-from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype, local, set_grad_dtype
+from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype, set_grad_dtype, to_local
 
 
 class FullyShardedBucket(Bucket):
     def __init__(self, weights: list[Weight], axis: AxisGroup, mesh: DeviceMesh) -> None:
         super().__init__(weights, axis)
-        holder: Any = _Holder([weight.working for weight in weights])
+        holder: Any = _Holder([weight.local for weight in weights])
         self._holder = fully_shard(holder, mesh=mesh, reshard_after_forward=False)
         holder.set_gradient_divide_factor(1)  # the counts have made each replica's gradient a share of the mean
         holder.set_force_sum_reduction_for_comms(True)
@@ -33,21 +33,21 @@ class FullyShardedBucket(Bucket):
         self._unsharding: Any = None
         self._shares = torch.empty(0)
         for weight in weights:
-            weight.working.data = weight.working.new_empty(0)
+            weight.local.data = weight.local.new_empty(0)
         # FSDP2 makes its unsharded parameters once, and afterwards only gives them memory and takes it away.
         self.start_gather()
         self.finish_gather()
         for weight, unsharded in zip(weights, holder.parameters(), strict=True):
-            unsharded.__dict__.update(weight.working.__dict__)
-            weight.working = unsharded
+            unsharded.__dict__.update(weight.local.__dict__)
+            weight.local = unsharded
         self.release()
 
     def resting(self, weight: Weight) -> Tensor:
-        return local(self._shards[weight].detach())
+        return to_local(self._shards[weight].detach())
 
     def start_gather(self) -> None:
         for weight, shard in self._shards.items():
-            shard.requires_grad_(weight.public.requires_grad)
+            shard.requires_grad_(weight.distributed.requires_grad)
         self._unsharding = self._holder.unshard(async_op=True)
 
     def finish_gather(self) -> None:
@@ -65,12 +65,12 @@ class FullyShardedBucket(Bucket):
     def _reduce(self, trained: list[Weight]) -> None:
         dtype = gradient_dtype(trained)
         for weight in trained:
-            gradient, working = take_gradient(weight), weight.working
-            set_grad_dtype(working, dtype)
-            working.grad = torch.zeros_like(working, dtype=dtype) if gradient is None else gradient.to(dtype)
+            gradient, local = take_gradient(weight), weight.local
+            set_grad_dtype(local, dtype)
+            local.grad = torch.zeros_like(local, dtype=dtype) if gradient is None else gradient.to(dtype)
         del gradient
         with torch.enable_grad():
-            self._holder(torch.zeros((), device=working.device, requires_grad=True)).backward()
+            self._holder(torch.zeros((), device=local.device, requires_grad=True)).backward()
         # FSDP2 has packed the gradients. The sum goes to memory of this stream's, at the places that it chose.
         places = {weight.name: _take_place(self._shards[weight]) for weight in trained}
         shares, self._shares = self._shares, torch.empty(0)
@@ -87,7 +87,7 @@ class FullyShardedBucket(Bucket):
 
 
 def _take_place(shard: Any) -> tuple[torch.Size, tuple[int, ...], int]:
-    place, shard.grad = local(shard.grad), None
+    place, shard.grad = to_local(shard.grad), None
     return place.shape, place.stride(), int(place.storage_offset())
 
 

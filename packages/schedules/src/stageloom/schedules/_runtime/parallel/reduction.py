@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stageloom.core import DotGrad, GradientSink, UsageError
-from stageloom.schedules._runtime.checks.unowned import Shares, Unowned, on_host, sum_shares
+from stageloom.schedules._runtime.checks.unowned import KeyedGradients, Unowned, on_host, sum_shares
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.parallel.buckets import Bucket, take_gradient
-from stageloom.schedules._runtime.parallel.weights import Weight, full_tensor, gradient_dtype, local
-from stageloom.schedules._runtime.parallel.wrapper import STAND_IN, Spread
+from stageloom.schedules._runtime.parallel.weights import Weight, full_tensor, gradient_dtype, to_local
+from stageloom.schedules._runtime.parallel.wrapper import STAND_IN, DataTensorParallel
 from stageloom.schedules._runtime.parallel_dims import STAGE_AXES
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 from stageloom.schedules._runtime.stage.gradients import StepGradients, accumulate, norms
@@ -32,7 +32,7 @@ class MeshGradients(StepGradients):
         self,
         model: LocalModel,
         sink: GradientSink,
-        spread: Spread,
+        parallel: DataTensorParallel,
         stages: Sequence[int],
         loss_fn: object,
         *,
@@ -42,24 +42,24 @@ class MeshGradients(StepGradients):
     ) -> None:
         """`stages` is the order in which every replica reduces this rank's stages. With `overlaps`, it starts early."""
         super().__init__(model, DotGrad(), scales_at_end=scales_at_end, unowned=unowned)
-        self._spread, self._public_sink = spread, sink
+        self._parallel, self._caller_sink = parallel, sink
         self._roots = {"loss_fn": loss_fn, **{f"block {index}": block.own for index, block in model.blocks.items()}}
-        buckets = [bucket for stage in stages for bucket in spread.buckets.get(stage, ())]
-        self._waiting: deque[Bucket] = deque(buckets if spread.data.size > 1 else ())
+        buckets = [bucket for stage in stages for bucket in parallel.buckets.get(stage, ())]
+        self._waiting: deque[Bucket] = deque(buckets if parallel.data.size > 1 else ())
         self._started: list[Bucket] = []
         self._done: set[int] = set()
         self._present: set[str] = set()
         self._sums: dict[str, Tensor] = {}
         self._hooks: dict[str, HeldHooks] = {}
         self._before: list[tuple[Tensor, Tensor | None]] = []
-        self.frees_weights = spread.frees_weights
+        self.frees_weights = parallel.frees_weights
         self.cuts = frozenset(min(bucket.blocks) for bucket in self._waiting if overlaps)
         self._may_start = overlaps
 
     def set_aside(self) -> None:
         """The earlier gradients are on the public weights, or go back to them at the end."""
-        for name, weight in self._spread.weights.items():
-            if hooks := HeldHooks.of(weight.original, weight.public):
+        for name, weight in self._parallel.weights.items():
+            if hooks := HeldHooks.of(weight.original, weight.distributed):
                 self._hooks[name] = hooks
         self._before = [(parameter, parameter.grad) for parameter in self._local.values()]
         for parameter in self._local.values():
@@ -81,14 +81,14 @@ class MeshGradients(StepGradients):
         # Strictly in order, since a replica with other microbatches may finish its stages in another.
         while self._may_start and self._waiting and self._waiting[0].blocks <= self._done:
             bucket = self._waiting.popleft()
-            self._present.update(weight.name for weight in bucket.weights if weight.working.grad is not None)
+            self._present.update(weight.name for weight in bucket.weights if weight.local.grad is not None)
             bucket.start_reduce()
             self._started.append(bucket)
 
     def finish(self, comm: Communicator) -> None:
         self._may_start = True
         self.blocks_done(self._model.blocks)
-        weights = self._spread.weights
+        weights = self._parallel.weights
         for name, weight in weights.items():
             if (gradient := take_gradient(weight)) is None:
                 continue
@@ -102,19 +102,19 @@ class MeshGradients(StepGradients):
         comm.activity.doing = "the sum of the gradients over the replicas"
         for bucket in self._started:
             self._sums |= bucket.finish_reduce()
-        unused = {name for name, weight in weights.items() if weight.working.requires_grad} - self._present
+        unused = {name for name, weight in weights.items() if weight.local.requires_grad} - self._present
         unowned, reached = list(self._unowned), set(map(id, self.found()))
-        named = (form for weight in weights.values() for form in (weight.public, weight.working, weight.original))
-        marked = zip(self._unowned.marks(unowned, named, self._roots), unowned, strict=True)
-        shares: Shares = [(mark, on_host(each.grad if id(each) in reached else None)) for mark, each in marked]
+        named = (form for weight in weights.values() for form in (weight.distributed, weight.local, weight.original))
+        keyed = zip(self._unowned.keys_of(unowned, named, self._roots), unowned, strict=True)
+        shares: KeyedGradients = [(key, on_host(each.grad if id(each) in reached else None)) for key, each in keyed]
         for axis in STAGE_AXES:
             theirs, everyones = zip(*comm.gather("the unused and unowned tensors", (unused, shares), axis), strict=True)
             unused = set.intersection(*theirs)
             shares = _first_of(everyones) if axis.same_microbatches else shares
-        for at, summed in sum_shares(everyones)[self._spread.data.rank].items():
+        for at, summed in sum_shares(everyones)[self._parallel.data.rank].items():
             self.note_unowned(unowned[at])
             unowned[at].grad = summed.to(unowned[at].device)
-        used = [weight for name, weight in weights.items() if weight.working.requires_grad and name not in unused]
+        used = [weight for name, weight in weights.items() if weight.local.requires_grad and name not in unused]
         self._sums = {weight.name: self._sum_or_zeros(weight) for weight in used}
         self._sum_over_tensor([weight for weight in used if weight.role.dim is None])
         for name in self._model.ties:
@@ -124,11 +124,11 @@ class MeshGradients(StepGradients):
     def _sum_or_zeros(self, weight: Weight) -> Tensor:
         if weight.name in self._sums:
             return self._sums[weight.name]
-        return torch.zeros_like(weight.working, dtype=weight.working.grad_dtype)
+        return torch.zeros_like(weight.local, dtype=weight.local.grad_dtype)
 
     def _sum_over_tensor(self, weights: list[Weight]) -> None:
         """Partial gradients are added. Of whole ones all take the first rank's, so that the copies cannot drift."""
-        axis = self._spread.tensor
+        axis = self._parallel.tensor
         if axis.size == 1 or not weights:
             return
         own = [self._sums[weight.name] for weight in weights]
@@ -147,19 +147,19 @@ class MeshGradients(StepGradients):
         self._restore()
         super().commit(factor)
         for name, gradient in self._sums.items():
-            weight, hooks = self._spread.weights[name], self._hooks.get(name)
-            gradient = gradient.to(weight.public.grad_dtype or gradient.dtype)
+            weight, hooks = self._parallel.weights[name], self._hooks.get(name)
+            gradient = gradient.to(weight.distributed.grad_dtype or gradient.dtype)
             if factor != 1:
                 gradient.mul_(factor)
             if hooks and hooks.readers:
-                gradient = _transformed(weight.as_public(gradient), hooks)
-            if isinstance(earlier := self._public_sink.get(weight.public), DTensor):
-                local(earlier).add_(gradient)
+                gradient = _transformed(weight.as_distributed(gradient), hooks)
+            if isinstance(earlier := self._caller_sink.get(weight.distributed), DTensor):
+                to_local(earlier).add_(gradient)
             else:
-                accumulate(self._public_sink, weight.public, weight.as_public(gradient))
+                accumulate(self._caller_sink, weight.distributed, weight.as_distributed(gradient))
             if hooks:
-                hooks.accumulated(weight.public)
-        self._public_sink.complete(list(self._spread.public.values()))
+                hooks.accumulated(weight.distributed)
+        self._caller_sink.complete(list(self._parallel.parameters.values()))
 
     def roll_back(self) -> None:
         self._restore()
@@ -178,13 +178,13 @@ def _transformed(gradient: Tensor, hooks: HeldHooks) -> Tensor:
     if not isinstance(gradient, DTensor):
         return hooks.transform(gradient)
     whole = hooks.transform(full_tensor(gradient)).to(gradient.device)
-    return local(distribute_tensor(whole, gradient.device_mesh, gradient.placements, src_data_rank=None))
+    return to_local(distribute_tensor(whole, gradient.device_mesh, gradient.placements, src_data_rank=None))
 
 
-def _first_of(ranks: Sequence[Shares]) -> Shares:
+def _first_of(ranks: Sequence[KeyedGradients]) -> KeyedGradients:
     """The tensor ranks each have the whole gradient of a tensor that no block holds."""
     for shares in ranks[1:]:
-        if [mark for mark, _ in shares] != [mark for mark, _ in ranks[0]]:
+        if [key for key, _ in shares] != [key for key, _ in ranks[0]]:
             raise UsageError("the tensor ranks differ in a tensor that no block holds. Make it a block's parameter.")
         pairs = zip(ranks[0], shares, strict=True)
         found = {

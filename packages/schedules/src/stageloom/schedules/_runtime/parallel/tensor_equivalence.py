@@ -15,7 +15,7 @@ from torch import Tensor
 from stageloom.core import Backend, StageloomError, UsageError
 from stageloom.schedules._runtime.checks.unowned import graph_nodes
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
-from stageloom.schedules._runtime.parallel.tensor_runs import Run, Twins
+from stageloom.schedules._runtime.parallel.tensor_runs import PairedRuns, RunResult
 from stageloom.schedules._runtime.parallel.weights import Weight
 from stageloom.schedules._runtime.stage import recomputation
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
@@ -48,7 +48,7 @@ class _UncheckedError(Exception):
     """Why a block cannot be compared. Every tensor rank raises it at once."""
 
 
-class PlanCheck:
+class TensorEquivalenceCheck:
     """Only the tensor ranks take part, so other stages and replicas may be anywhere in their step."""
 
     def __init__(self, hooks: TensorHooks, weights: Mapping[str, Weight], model: LocalModel) -> None:
@@ -93,27 +93,27 @@ class PlanCheck:
         }
         weights = [weight for weight in self._weights.values() if block.index in weight.blocks]
         loss_fn = loss_fn if block.is_last else None
-        twins = Twins(block, value, microbatch, loss_fn, weights, sums, self._hooks)
+        runs = PairedRuns(block, value, microbatch, loss_fn, weights, sums, self._hooks)
         if block.index and self._differs_by_rank(value):
-            twins.gather()
+            runs.gather()
             with blaming_plan(block, self._backend):
-                twins.split(0, None)
+                runs.split(0, None)
             raise _UncheckedError("the tensor ranks give it different inputs, as after a 'column' with no 'row'")
         if not any(name in plan.splits or name in plan.divided for name in own):
             self._whole.add(block.index)
             return True
-        return self._check(twins, precision)
+        return self._check(runs, precision)
 
-    def _check(self, twins: Twins, precision: float) -> bool:
-        twins.gather()
+    def _check(self, runs: PairedRuns, precision: float) -> bool:
+        runs.gather()
         faults: dict[str, float] = {}
         for seed in range(_ATTEMPTS):
-            whole = self._unsplit(partial(twins.whole, seed))
+            whole = self._unsplit(partial(runs.whole, seed))
             if self._anyone(not whole.counted):
                 return False
-            again = self._unsplit(partial(twins.whole, seed, whole))
-            with blaming_plan(twins.block, self._backend):
-                split = twins.split(seed, whole)
+            again = self._unsplit(partial(runs.whole, seed, whole))
+            with blaming_plan(runs.block, self._backend):
+                split = runs.split(seed, whole)
             if self._anyone(split.shapes != whole.shapes):
                 raise _UncheckedError("its output is still split, as a 'column' has no 'row' in the same block")
             found = self._faults(whole, again, split, precision)
@@ -123,11 +123,11 @@ class PlanCheck:
             del whole, again, split
         what, gap = next(iter(faults.items()))
         raise UsageError(
-            f"tensor_plan changes what {_name(twins.block)} computes: {what} is {gap:.0%} away from the unsplit "
+            f"tensor_plan changes what {_name(runs.block)} computes: {what} is {gap:.0%} away from the unsplit "
             f"block's. {self._advice(what)}"
         )
 
-    def _unsplit(self, run: Callable[[], Run]) -> Run:
+    def _unsplit(self, run: Callable[[], RunResult]) -> RunResult:
         found, reason = None, "it does not run unsplit on another rank"
         try:
             found = run()
@@ -137,7 +137,7 @@ class PlanCheck:
             raise _UncheckedError(reason)
         return found
 
-    def _faults(self, whole: Run, again: Run, split: Run, precision: float) -> dict[str, float]:
+    def _faults(self, whole: RunResult, again: RunResult, split: RunResult, precision: float) -> dict[str, float]:
         """What differs and by how much, the same on all ranks. Values come first, then gradients from the last."""
         wanted, repeated, found = (run.values | dict(reversed(run.gradients.items())) for run in (whole, again, split))
         if not wanted:
@@ -174,11 +174,13 @@ class PlanCheck:
 
     def _differs_by_rank(self, value: Any) -> bool:
         tensors = [t.detach().flatten() for t in pytree.tensors_in(value) if t.is_floating_point()]
-        mark = recomputation.fingerprint([t for t in tensors if t.layout is torch.strided and t.element_size() > 1])
-        if mark is None:
+        fingerprint = recomputation.fingerprint(
+            [t for t in tensors if t.layout is torch.strided and t.element_size() > 1]
+        )
+        if fingerprint is None:
             return False
-        first, *others = self._hooks.axis.stack(mark.to(self._backend.device))
-        return any(recomputation.differs(first, other, 0) for other in others)
+        first, *others = self._hooks.axis.stack(fingerprint.to(self._backend.device))
+        return any(recomputation.fingerprints_differ(first, other, 0) for other in others)
 
     def _anyone(self, flag: bool) -> bool:
         return bool(self._hooks.axis.sum_(torch.tensor([float(flag)], device=self._backend.device)))

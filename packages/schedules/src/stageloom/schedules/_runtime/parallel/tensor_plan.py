@@ -63,7 +63,7 @@ class TensorPlan:
     def __init__(
         self,
         styles: TensorStyles,
-        outlines: Sequence[nn.Module],
+        meta_modules: Sequence[nn.Module],
         names: Sequence[Mapping[str, str]],
         ranks: int,
         checked: bool,
@@ -80,8 +80,8 @@ class TensorPlan:
         self.roles: dict[str, Role] = {}
         modules = {
             own_names[own]: module
-            for outline, own_names in zip(outlines, names, strict=True)
-            for own, module in outline.named_modules()
+            for meta_module, own_names in zip(meta_modules, names, strict=True)
+            for own, module in meta_module.named_modules()
         }
         for pattern, style in styles.items():
             path, _, attribute = pattern.rpartition(".") if style == _DIVIDE else (pattern, "", "")
@@ -90,8 +90,8 @@ class TensorPlan:
                     self._divide(name, modules[name], attribute)
                 elif self.splits.setdefault(name, split := _split(name, modules[name], style)) != split:
                     raise UsageError(f"tensor_plan gives {name} two styles; narrow the pattern {pattern!r}")
-        for outline, own_names in zip(outlines, names, strict=True):
-            for own, parameter, role in self._roles(outline, "", own_names):
+        for meta_module, own_names in zip(meta_modules, names, strict=True):
+            for own, parameter, role in self._roles(meta_module, "", own_names):
                 name = own_names[own]
                 self._check(name, parameter, role)
                 if self.roles.setdefault(name, role) != role:

@@ -33,7 +33,7 @@ _DRAWS = ("rand", "rand_like", "randn", "randn_like", "uniform_", "normal_", "be
 
 
 @dataclass
-class Run:
+class RunResult:
     """What one pass gave, under the words that an error has for it. Gradients are this rank's shares."""
 
     values: dict[str, Tensor] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Run:
 
 
 @dataclass
-class Twins:
+class PairedRuns:
     block: Block
     value: Any
     microbatch: Any
@@ -65,7 +65,7 @@ class Twins:
         axis = self.hooks.axis
         for at, weight in enumerate(self.weights):
             with internals.plain_tensors():
-                own = weight.working.detach()
+                own = weight.local.detach()
             if (dim := weight.role.dim) is None:
                 whole = own.clone()
             else:
@@ -78,7 +78,7 @@ class Twins:
                 whole = _noise(whole, at).mul_(_IN_PLACE_OF_ZEROS)
             self._whole[weight] = whole
 
-    def whole(self, seed: int, like: Run | None = None) -> Run:
+    def whole(self, seed: int, like: RunResult | None = None) -> RunResult:
         """With `like`, the same again, but rounded otherwise and with other draws inside the split modules."""
         unsplit = self.hooks.unsplit(self.block.module, again=like is not None)
         with self._holding(self._whole) as leaves, unsplit, running(Step(replaying=True)), _Steady(alone=True):
@@ -88,7 +88,7 @@ class Twins:
             run.gradients[f"the gradient of {weight.name}"] = self._share(weight, found.pop(weight))
         return run
 
-    def split(self, seed: int, like: Run | None) -> Run:
+    def split(self, seed: int, like: RunResult | None) -> RunResult:
         """As in a step. There is a backward only if the outputs have the shapes of `like`."""
         axis = self.hooks.axis
         absent = {weight for weight in self.weights if weight.role.once and axis.rank}
@@ -125,13 +125,13 @@ class Twins:
             for weight, tensor in values.items():
                 for slots, name in weight.slots:
                     stack.callback(slots.__setitem__, name, slots[name])
-                leaves[weight] = nn.Parameter(tensor, weight.public.requires_grad)
-                leaves[weight].__dict__.update(weight.working.__dict__)
+                leaves[weight] = nn.Parameter(tensor, weight.distributed.requires_grad)
+                leaves[weight].__dict__.update(weight.local.__dict__)
                 weight.hold(leaves[weight])
             yield leaves
 
-    def _forward(self, seed: int, like: Run | None) -> tuple[Run, list[Tensor], list[Tensor]]:
-        run, inputs = Run(), []
+    def _forward(self, seed: int, like: RunResult | None) -> tuple[RunResult, list[Tensor], list[Tensor]]:
+        run, inputs = RunResult(), []
         for name, module in self.sums.items():
             self._stack.enter_context(module.register_forward_hook(partial(_tap, name, count(), run, like)))
         value = microbatch = recomputation.clone_microbatch(self.microbatch)
@@ -158,7 +158,7 @@ class Twins:
 
     def _backward(
         self,
-        run: Run,
+        run: RunResult,
         roots: list[Tensor],
         inputs: list[Tensor],
         leaves: Mapping[Weight, Tensor],
@@ -188,7 +188,9 @@ class Twins:
         return found
 
 
-def _tap(name: str, calls: Iterator[int], run: Run, like: Run | None, _: object, __: object, output: object) -> object:
+def _tap(
+    name: str, calls: Iterator[int], run: RunResult, like: RunResult | None, _: object, __: object, output: object
+) -> object:
     """Note a sum, and go on from that of `like`. So rounding never adds up, nor sends a token to another expert."""
 
     def swap(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageloom.core import UsageError
 from stageloom.schedules._runtime.parallel.tensor_plan import Role
-from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Axis, Grid
+from stageloom.schedules._runtime.parallel_dims import DATA, TENSOR, Axis, ParallelDims
 from stageloom.schedules._runtime.utils import internals
 
 
@@ -35,9 +35,9 @@ class Weight:
     #: The parameter that the user gave, which has their hooks.
     original: nn.Parameter
     #: This tensor rank's share, whole across the replicas. It has the step's gradient until that is reduced.
-    working: nn.Parameter
-    #: What the modules hold between steps, with the unsplit shape and the reduced gradient. It may be `working`.
-    public: nn.Parameter
+    local: nn.Parameter
+    #: What the modules hold between steps, with the unsplit shape and the reduced gradient. It may be `local`.
+    distributed: nn.Parameter
     shape: torch.Size
     role: Role
     #: The local blocks that hold it.
@@ -56,29 +56,29 @@ class Weight:
 
     @property
     def has_hooks(self) -> bool:
-        return internals.has_hooks(self.original) or internals.has_hooks(self.public)
+        return internals.has_hooks(self.original) or internals.has_hooks(self.distributed)
 
-    def publish(self, values: Tensor, grid: Grid) -> None:
-        """Make `public` a DTensor over this rank's own memory."""
-        placements = [self.shards.get(axis, Replicate()) for axis in grid.stage_axes]
+    def distribute(self, values: Tensor, dims: ParallelDims) -> None:
+        """Make `distributed` a DTensor over this rank's own memory."""
+        placements = [self.shards.get(axis, Replicate()) for axis in dims.stage_axes]
         stride = torch.empty(self.shape, device="meta").stride()
-        whole = DTensor.from_local(values.detach(), grid.stage_mesh, placements, shape=self.shape, stride=stride)
-        original, self.public = self.public, nn.Parameter(whole, self.public.requires_grad)
-        self.public.__dict__.update(original.__dict__)
-        set_grad_dtype(self.public, original.grad_dtype)
+        whole = DTensor.from_local(values.detach(), dims.stage_mesh, placements, shape=self.shape, stride=stride)
+        original, self.distributed = self.distributed, nn.Parameter(whole, self.distributed.requires_grad)
+        self.distributed.__dict__.update(original.__dict__)
+        set_grad_dtype(self.distributed, original.grad_dtype)
 
-    def as_public(self, gradient: Tensor) -> Tensor:
-        """This rank's part of the gradient, in the form that `public` has."""
-        like = self.public
+    def as_distributed(self, gradient: Tensor) -> Tensor:
+        """This rank's part of the gradient, in the form that `distributed` has."""
+        like = self.distributed
         if not isinstance(like, DTensor):
             return gradient
         return DTensor.from_local(gradient, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def follow(self) -> None:
-        """Freezing and master weights are set on `public`, at any time."""
-        if self.working is not self.public:
-            self.working.requires_grad_(self.public.requires_grad)
-            set_grad_dtype(self.working, self.public.grad_dtype)
+        """Freezing and master weights are set on `distributed`, at any time."""
+        if self.local is not self.distributed:
+            self.local.requires_grad_(self.distributed.requires_grad)
+            set_grad_dtype(self.local, self.distributed.grad_dtype)
 
     def hold(self, parameter: nn.Parameter) -> None:
         for slots, name in self.slots:
@@ -92,11 +92,11 @@ def set_grad_dtype(parameter: Tensor, dtype: torch.dtype | None) -> None:
 
 def gradient_dtype(weights: list[Weight]) -> torch.dtype:
     """The widest of their gradients'."""
-    dtypes = (weight.working.grad_dtype or weight.working.dtype for weight in weights)
+    dtypes = (weight.local.grad_dtype or weight.local.dtype for weight in weights)
     return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
-def local(tensor: Tensor) -> Tensor:
+def to_local(tensor: Tensor) -> Tensor:
     """This rank's own memory, for a tensor that wants no gradient."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

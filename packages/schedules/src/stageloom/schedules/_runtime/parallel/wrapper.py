@@ -18,7 +18,7 @@ from stageloom.schedules._runtime.parallel.collectives import AxisGroup
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_plan import Role, TensorPlan
 from stageloom.schedules._runtime.parallel.weights import ReplacedParameter, Weight
-from stageloom.schedules._runtime.parallel_dims import DATA, STAGE_AXES, TENSOR, Grid
+from stageloom.schedules._runtime.parallel_dims import DATA, STAGE_AXES, TENSOR, ParallelDims
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 from stageloom.schedules._runtime.utils import internals
 
@@ -27,17 +27,17 @@ SHARDS = ("none", "optimizer", "weights")
 STAND_IN = "_stand_in"
 
 
-def check_mesh_options(grid: Grid, outlines: Iterable[nn.Module], shard: str, has_plan: bool) -> None:
+def check_mesh_options(dims: ParallelDims, meta_modules: Iterable[nn.Module], shard: str, has_plan: bool) -> None:
     if shard not in SHARDS:
         raise UsageError(f"shard must be 'none', 'optimizer' or 'weights', not {shard!r}")
-    if grid.mesh is None and (shard != "none" or has_plan):
+    if dims.mesh is None and (shard != "none" or has_plan):
         raise UsageError("shard and tensor_plan need mesh=, a DeviceMesh with a 'data' or a 'tensor' dimension")
-    if grid.size(TENSOR) > 1 and not has_plan:
+    if dims.size(TENSOR) > 1 and not has_plan:
         raise UsageError("the mesh has tensor ranks, so tensor_plan must say which modules they split")
-    if not grid.stage_axes:
+    if not dims.stage_axes:
         return
-    for index, outline in enumerate(outlines):
-        for name, parameter in outline.named_parameters():
+    for index, meta_module in enumerate(meta_modules):
+        for name, parameter in meta_module.named_parameters():
             if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
                 raise UsageError(
                     f"{name} of block {index} is not a plain, dense parameter. With mesh=, pass blocks that have not "
@@ -45,14 +45,14 @@ def check_mesh_options(grid: Grid, outlines: Iterable[nn.Module], shard: str, ha
                 )
 
 
-class Spread:
+class DataTensorParallel:
     def __init__(self, comm: Communicator, plan: TensorPlan | None, shard: str, bucket_bytes: int) -> None:
         self._groups = {axis: AxisGroup(comm, axis) for axis in STAGE_AXES}
         self.data, self.tensor = self._groups[DATA], self._groups[TENSOR]
         self.weights: dict[str, Weight] = {}
         #: For each local stage, in the order in which its backward finishes them.
         self.buckets: dict[int, list[Bucket]] = {}
-        self._grid = comm.grid
+        self._dims = comm.dims
         self.hooks = TensorHooks(plan, self.tensor) if plan else None
         self._shard = shard if self.data.size > 1 else "none"
         self.frees_weights = self._shard == "weights"
@@ -87,9 +87,9 @@ class Spread:
             for weight in own:
                 weight.blocks.add(index)
         self._divide(stages)
-        model.parameters = {name: weight.working for name, weight in self.weights.items()}
+        model.parameters = {name: weight.local for name, weight in self.weights.items()}
         for index, own in held.items():
-            model.blocks[index].parameters = [weight.working for weight in own]
+            model.blocks[index].parameters = [weight.local for weight in own]
         self._mark_originals(ReplacedParameter)
 
     def _mark_originals(self, kind: type[nn.Parameter]) -> None:
@@ -128,8 +128,8 @@ class Spread:
         # All of them or none, since torch's fused optimizers take no mixture.
         for bucket in self._all_buckets() if self._has_dtensors else ():
             for weight in bucket.weights:
-                weight.publish(bucket.resting(weight), self._grid)
-                weight.hold(weight.public)
+                weight.distribute(bucket.resting(weight), self._dims)
+                weight.hold(weight.distributed)
 
     def _bucket(self, weights: list[Weight]) -> Bucket:
         if not weights[0].sharded:
@@ -138,18 +138,18 @@ class Spread:
             return RowBucket(weights, self.data)
         from stageloom.schedules._runtime.parallel.fsdp import FullyShardedBucket  # FSDP2 is slow to import
 
-        mesh = self._grid.stage_mesh
+        mesh = self._dims.stage_mesh
         return FullyShardedBucket(weights, self.data, mesh[DATA.name] if mesh.ndim > 1 else mesh)
 
     def _all_buckets(self) -> list[Bucket]:
         return [bucket for buckets in self.buckets.values() for bucket in buckets]
 
     @property
-    def public(self) -> Mapping[str, nn.Parameter]:
-        return {name: weight.public for name, weight in self.weights.items()}
+    def parameters(self) -> Mapping[str, nn.Parameter]:
+        return {name: weight.distributed for name, weight in self.weights.items()}
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         """Inside, the modules hold plain weights that are up to date."""
         buckets = self._all_buckets()
         try:
@@ -157,11 +157,11 @@ class Spread:
                 self._gather(buckets)
                 for weight in self.weights.values():
                     weight.follow()
-                    weight.hold(self._stand_in(weight) if weight.role.once and self.tensor.rank else weight.working)
+                    weight.hold(self._stand_in(weight) if weight.role.once and self.tensor.rank else weight.local)
             yield
         finally:
             for weight in self.weights.values():
-                weight.hold(weight.public)
+                weight.hold(weight.distributed)
             for bucket in buckets:
                 bucket.release()
 
@@ -175,6 +175,6 @@ class Spread:
 
     def _stand_in(self, weight: Weight) -> nn.Parameter:
         """Zeros for a bias that the first rank adds. They want a gradient too, so that all ranks build one graph."""
-        zeros = nn.Parameter(torch.zeros_like(weight.working), weight.working.requires_grad)
+        zeros = nn.Parameter(torch.zeros_like(weight.local), weight.local.requires_grad)
         zeros.__dict__[STAND_IN] = True
         return zeros

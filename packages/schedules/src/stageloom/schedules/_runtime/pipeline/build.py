@@ -6,38 +6,38 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations, pairwise
 
 from stageloom.schedules._plan.schedule import Stage
-from stageloom.schedules._runtime.checks.foreign_buffers import Borrowing
+from stageloom.schedules._runtime.checks.foreign_buffers import ForeignBufferCheck
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.comm.payload import Packet
-from stageloom.schedules._runtime.model.spec import Catalog
-from stageloom.schedules._runtime.parallel.wrapper import Spread
+from stageloom.schedules._runtime.comm.payload import Message
+from stageloom.schedules._runtime.model.spec import UnsplitModelSpec
+from stageloom.schedules._runtime.parallel.wrapper import DataTensorParallel
 from stageloom.schedules._runtime.pipeline.planner import Planner
 from stageloom.schedules._runtime.stage.blocks import LocalModel
 
 
 def place_blocks(
-    catalog: Catalog, planner: Planner, comm: Communicator, seed: int, spread: Spread | None
+    spec: UnsplitModelSpec, planner: Planner, comm: Communicator, seed: int, parallel: DataTensorParallel | None
 ) -> LocalModel:
     """Build this rank's blocks, connect it to its neighbours, and give tied weights their first holder's values."""
     ranks = [stage.rank for stage in planner.stages for _ in range(stage.start, stage.stop)]
-    holders = catalog.holders(ranks)
+    holders = spec.holders(ranks)
     comm.gather_all(f"placing the blocks on ranks {ranks}, with ties {holders}", None)
-    model = catalog.build(ranks, comm.rank, seed, spread.shrink if spread else None)
+    model = spec.build(ranks, comm.rank, seed, parallel.shrink if parallel else None)
     stages = [index for index, stage in enumerate(planner.stages) for _ in range(stage.start, stage.stop)]
-    model.shared_buffers = catalog.shared_buffers(stages, model)
-    model.borrowing = Borrowing(catalog.buffer_places(stages, model) if len(planner.stages) > 1 else ())
+    model.shared_buffers = spec.shared_buffers(stages, model)
+    model.foreign_buffers = ForeignBufferCheck(spec.buffer_locations(stages, model) if len(planner.stages) > 1 else ())
     connect_stages(planner.stages, holders, comm)
     for name, (first, *others) in model.ties.items():
         values = model.parameters[name].detach()
         if comm.rank == first:
             for other in others:
-                comm.send(other, ("tie", name), Packet(None, [values]))
+                comm.send(other, ("tie", name), Message(None, [values]))
         else:
             comm.post_receive(first)
             values.copy_(comm.receive(first, ("tie", name)).tensors[0])
     comm.drain()  # The values must have left before they are sharded.
-    if spread:
-        spread.adopt(model, catalog.whole, planner.stages)
+    if parallel:
+        parallel.adopt(model, spec.whole, planner.stages)
     comm.gather_all("built", None)
     return model
 

@@ -16,25 +16,25 @@ from torch import Tensor
 from stageloom.core import GradientSink, RankError, Step, UsageError
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.trace import write_trace
-from stageloom.schedules._runtime.checks.microbatches import DataCheck, Sample, listed
-from stageloom.schedules._runtime.checks.shared_buffers import BufferCheck, Report, check_buffers
+from stageloom.schedules._runtime.checks.microbatches import DataCheck, ValueSample, listed
+from stageloom.schedules._runtime.checks.shared_buffers import BufferCheck, BufferReport, check_buffers
 from stageloom.schedules._runtime.checks.unowned import Unowned, check_apart, describe
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.parallel.reduction import MeshGradients
-from stageloom.schedules._runtime.parallel.tensor_equivalence import PlanCheck
-from stageloom.schedules._runtime.parallel.weights import local
-from stageloom.schedules._runtime.parallel.wrapper import Spread
+from stageloom.schedules._runtime.parallel.tensor_equivalence import TensorEquivalenceCheck
+from stageloom.schedules._runtime.parallel.weights import to_local
+from stageloom.schedules._runtime.parallel.wrapper import DataTensorParallel
 from stageloom.schedules._runtime.parallel_dims import AXES, DATA, LOCKSTEP_AXES, PIPELINE, REPLICA_AXES
 from stageloom.schedules._runtime.pipeline import executor
 from stageloom.schedules._runtime.pipeline.executor import Program, Stopwatch
-from stageloom.schedules._runtime.pipeline.planner import Planner, digest
+from stageloom.schedules._runtime.pipeline.planner import Planner, schedule_digest
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 from stageloom.schedules._runtime.stage.blocks import LocalModel, derive_seed
-from stageloom.schedules._runtime.stage.boundary import Inlet
+from stageloom.schedules._runtime.stage.boundary import StageInput
 from stageloom.schedules._runtime.stage.context import LossFn, StepContext
 from stageloom.schedules._runtime.stage.gradients import StepGradients, global_norm
-from stageloom.schedules._runtime.stage.losses import CountFn, Ledger, Number, StepResult
-from stageloom.schedules._runtime.stage.wgrad_store import Products
+from stageloom.schedules._runtime.stage.losses import CountFn, LossAccumulator, Number, StepResult
+from stageloom.schedules._runtime.stage.wgrad_store import WeightGradStore
 from stageloom.schedules._runtime.utils import pytree
 
 # Nothing holds back a fast first stage in an evaluation, so the ranks meet after this many microbatches each.
@@ -48,9 +48,9 @@ class _Report(NamedTuple):
     #: Its spans, or its outputs.
     extra: Any
     checksum: int
-    buffers: Report
-    unowned: list[Sample]
-    borrowed: set[str]
+    buffers: BufferReport
+    unowned: list[ValueSample]
+    foreign_buffers: set[str]
     trains: bool = False
 
 
@@ -58,7 +58,7 @@ class _Compiled(NamedTuple):
     """This rank's part in the schedule for some number of microbatches."""
 
     program: Program
-    digest: str
+    schedule_digest: str
     #: The parameters whose gradients each stage completes, in the order in which the stages end.
     finished: dict[int, list[Tensor]]
 
@@ -70,12 +70,12 @@ class Engine:
     comm: Communicator
     planner: Planner
     model: LocalModel
-    products: Products
+    wgrad_store: WeightGradStore
     sink: GradientSink
     reduction: str
     seed: int
     #: None without data or tensor ranks.
-    spread: Spread | None = None
+    parallel: DataTensorParallel | None = None
     _programs: dict[int, _Compiled] = field(default_factory=dict)
     unowned: Unowned = field(default_factory=Unowned)
     #: How many of the pipeline's ranks had something to train in the latest step.
@@ -83,10 +83,10 @@ class Engine:
 
     def __post_init__(self) -> None:
         #: As the caller sees them.
-        self.parameters = self.spread.public if self.spread else self.model.parameters
+        self.parameters = self.parallel.parameters if self.parallel else self.model.parameters
         # They decide the order of the messages, and ranks that were each given their own may differ on them.
         with self.comm.guarded("the Pipeline's constructor"):
-            first = self.comm.grid.own == self.comm.grid.everyone[0]
+            first = self.comm.dims.own == self.comm.dims.everyone[0]
             self._costs = self.comm.gather_all("sharing the costs", self.planner.costs if first else None)[0]
 
     def step(
@@ -102,33 +102,35 @@ class Engine:
             batches = listed(microbatches)
             if not callable(loss_fn):
                 raise UsageError("step needs a loss_fn(output, microbatch) that returns a summed loss and its count")
-            ledger = Ledger(batches, count_fn, self.reduction, loss_scale)
+            accumulator = LossAccumulator(batches, count_fn, self.reduction, loss_scale)
             program, name, finished = self._program(len(batches))
             scale = "a tensor" if isinstance(loss_scale, Tensor) else float(loss_scale)
             shared = f"step {index} (scale {scale}, {'with' if count_fn else 'no'} count_fn"
             data, buffers = self._data_check(batches), BufferCheck(self.model.shared_buffers)
-            stages = self._agree(shared, f"schedule {name}", batches, ledger, list(finished))
-        tag = f"step {index} ({len(batches)} microbatches, schedule {name}, counts {ledger.totals}, scale {scale})"
-        gradients = self._gradients(stages, ledger, loss_fn)
-        context = self._context(batches, loss_fn, ledger, gradients, derive_seed(self.seed, index))
-        context.check = self._plan_check.before if self._plan_check else None
+            stages = self._agree(shared, f"schedule {name}", batches, accumulator, list(finished))
+        tag = f"step {index} ({len(batches)} microbatches, schedule {name}, counts {accumulator.totals}, scale {scale})"
+        gradients = self._gradients(stages, accumulator, loss_fn)
+        context = self._context(batches, loss_fn, accumulator, gradients, derive_seed(self.seed, index))
+        context.check = self._equivalence_check.before if self._equivalence_check else None
         stopwatch = Stopwatch(self.comm.backend) if trace is not None else None
         try:
             with self.comm.guarded(f"step {index}"):
                 gradients.set_aside()
-                with self._working():
-                    with self.model.borrowing.watching():
+                with self._unsharded():
+                    with self.model.foreign_buffers.watching():
                         self._execute(program, tag, context, finished, stopwatch)
                     gradients.adopt_inputs(self.parameters.values())
                     gradients.finish(self.comm)
                 self.comm.drain()
                 unowned = list(map(describe, self.trained_unowned())) if self.comm.ranks > 1 else []
                 spans = stopwatch and stopwatch.spans()
-                borrowed = self.model.borrowing.used
+                foreign_buffers = self.model.foreign_buffers.used
                 trains = bool(unowned) or any(each.requires_grad for each in self.parameters.values())
-                report = _Report(ledger.entries(), spans, data.checksum(), buffers.report(), unowned, borrowed, trains)
+                report = _Report(
+                    accumulator.entries(), spans, data.checksum(), buffers.report(), unowned, foreign_buffers, trains
+                )
                 reports, entries = self._reports(f"the end of step {index}", tag, report, data)
-            result, factor = ledger.settle(entries, training=True)
+            result, factor = accumulator.reduce(entries, training=True)
             self.training_ranks = sum(each.trains for each in reports)
             self._finish_modules(index, context.step)
         except BaseException:
@@ -139,7 +141,7 @@ class Engine:
                 gradients.commit(factor)
         else:
             gradients.commit(factor)
-        if trace is not None and batches and not any(map(self.comm.grid.index, AXES)):
+        if trace is not None and batches and not any(map(self.comm.dims.index, AXES)):
             costs = self.planner.costs
             simulated = simulate(self.planner.schedule_for(len(batches)), costs).timeline if costs else None
             real = tuple(tuple(Span._make((*span, 0)) for span in each.extra or ()) for each in reports)
@@ -149,16 +151,16 @@ class Engine:
     def evaluate(self, index: int, microbatches: Iterable[Any], loss_fn: LossFn | None, keep: bool) -> StepResult:
         with self._preparing("the start of an evaluation"):
             batches = listed(microbatches)
-            ledger, data = Ledger(batches, None, self.reduction, 1.0), self._data_check(batches)
-            self._agree(f"an evaluation (at step {index}", "forwards only", batches, ledger, [])
-        gradients = StepGradients(self.model, self.products.sink, scales_at_end=False)
+            accumulator, data = LossAccumulator(batches, None, self.reduction, 1.0), self._data_check(batches)
+            self._agree(f"an evaluation (at step {index}", "forwards only", batches, accumulator, [])
+        gradients = StepGradients(self.model, self.wgrad_store.sink, scales_at_end=False)
         seed = derive_seed(self.seed, index, "evaluation")
-        context = self._context(batches, loss_fn, ledger, gradients, seed)
+        context = self._context(batches, loss_fn, accumulator, gradients, seed)
         context.training, context.outputs = False, {} if keep else None
         tag = f"an evaluation ({len(batches)} microbatches{', returning outputs' if keep else ''})"
         size = _EVALUATION_ROUND * self.comm.ranks
-        with self.comm.guarded("an evaluation"), self._working():
-            with self.model.borrowing.watching():
+        with self.comm.guarded("an evaluation"), self._unsharded():
+            with self.model.foreign_buffers.watching():
                 for start in range(0, len(batches), size):
                     if start:
                         self.comm.gather(f"microbatch {start} of {tag}", None)
@@ -166,30 +168,30 @@ class Engine:
                     program = executor.compile_forward(self.planner.stages, chosen, self.comm.rank)
                     self._execute(program, tag, context, {})
                     self.comm.drain()
-            packets = {
-                at: packet._replace(tensors=[t.cpu() for t in packet.tensors])
-                for at, packet in (context.outputs or {}).items()
+            messages = {
+                at: message._replace(tensors=[t.cpu() for t in message.tensors])
+                for at, message in (context.outputs or {}).items()
             }
-            report = _Report(ledger.entries(), packets, data.checksum(), {}, [], self.model.borrowing.used)
+            report = _Report(accumulator.entries(), messages, data.checksum(), {}, [], self.model.foreign_buffers.used)
             reports, entries = self._reports("the end of an evaluation", tag, report, data)
-        result, _ = ledger.settle(entries, training=False)
+        result, _ = accumulator.reduce(entries, training=False)
         if not keep:
             return result
-        packets = reports[self.planner.stages[-1].rank].extra
-        return replace(result, outputs=[Inlet().join(packets[at]) for at in range(len(batches))])
+        messages = reports[self.planner.stages[-1].rank].extra
+        return replace(result, outputs=[StageInput().join(messages[at]) for at in range(len(batches))])
 
     def trained_unowned(self) -> list[Tensor]:
         return self.unowned.trained(self.parameters.values())
 
     def grad_norm(self, unowned: Iterable[Tensor]) -> float:
         gradients = {name: g for name, each in self.parameters.items() if (g := self.sink.get(each)) is not None}
-        weights = self.spread.weights if self.spread else {}
-        gradients |= {name: local(gradient) for name, gradient in gradients.items() if name in weights}
+        weights = self.parallel.weights if self.parallel else {}
+        gradients |= {name: to_local(gradient) for name, gradient in gradients.items() if name in weights}
         gradients |= {f"unowned {self.comm.rank} {at}": gradient for at, gradient in enumerate(unowned)}
         return global_norm(gradients, {name: weight.shards for name, weight in weights.items()}, self.comm)
 
     def _data_check(self, batches: list[Any]) -> DataCheck:
-        return DataCheck(batches if self.comm.grid.size(PIPELINE, *LOCKSTEP_AXES) > 1 else ())
+        return DataCheck(batches if self.comm.dims.size(PIPELINE, *LOCKSTEP_AXES) > 1 else ())
 
     @contextmanager
     def _preparing(self, doing: str) -> Iterator[None]:
@@ -206,23 +208,25 @@ class Engine:
         if refusal:
             raise refusal
 
-    def _agree(self, shared: str, own: str, batches: list[Any], ledger: Ledger, stages: list[int]) -> list[int]:
+    def _agree(
+        self, shared: str, own: str, batches: list[Any], accumulator: LossAccumulator, stages: list[int]
+    ) -> list[int]:
         """Learn the replicas' counts, and the order in which the stages end on the first that has any work."""
-        share, rank = (ledger.share(), stages), self.comm.grid.own
+        share, rank = (accumulator.share(), stages), self.comm.dims.own
         shares = {rank: share}
-        if self.spread:
+        if self.parallel:
             # What a collective holds follows from this, and gloo does not survive ranks that differ on it.
             trained = [
-                (w.public.requires_grad, w.public.grad_dtype, bool(w.shards) and w.has_hooks)
-                for w in self.spread.weights.values()
+                (w.distributed.requires_grad, w.distributed.grad_dtype, bool(w.shards) and w.has_hooks)
+                for w in self.parallel.weights.values()
             ]
             shared += f", trained parameters {zlib.crc32(repr(trained).encode()):08x}"
-            if self.comm.grid.size(*LOCKSTEP_AXES) > 1:
+            if self.comm.dims.size(*LOCKSTEP_AXES) > 1:
                 shapes = zlib.crc32(repr([tensor.shape for tensor in pytree.tensors_in(batches)]).encode())
-                own += f", {len(batches)} microbatches of shapes {shapes:08x}, counts {ledger.totals}"
+                own += f", {len(batches)} microbatches of shapes {shapes:08x}, counts {accumulator.totals}"
                 self.comm.gather_across(f"{shared}, {own})", None, LOCKSTEP_AXES)
             shares = self.comm.gather_across(f"{shared})", share, REPLICA_AXES)
-            ledger.join({replica: counts for replica, (counts, _) in shares.items()}, rank)
+            accumulator.join({replica: counts for replica, (counts, _) in shares.items()}, rank)
         for (size, _), order in shares.values():
             if size:
                 return order
@@ -236,33 +240,33 @@ class Engine:
         own = report.entries
         for axis in LOCKSTEP_AXES:
             copies = self.comm.gather(f"the end of {tag}", (own, report.checksum), axis)
-            data.settle((checksum for _, checksum in copies), self.comm, axis)
+            data.compare((checksum for _, checksum in copies), self.comm, axis)
             own = copies[0][0]
         reports = list(map(_Report._make, self.comm.gather(f"the end of {tag}", (own, *report[1:]))))
-        data.settle((each.checksum for each in reports), self.comm, PIPELINE)
+        data.compare((each.checksum for each in reports), self.comm, PIPELINE)
         check_buffers([each.buffers for each in reports])
-        self.model.borrowing.settle({name for each in reports for name in each.borrowed}, self.comm)
+        self.model.foreign_buffers.compare({name for each in reports for name in each.foreign_buffers}, self.comm)
         check_apart([each.unowned for each in reports])
         replicas = self.comm.gather_across(shared, [entry for each in reports for entry in each.entries], REPLICA_AXES)
         return reports, [entry for entries in replicas.values() for entry in entries]
 
-    def _gradients(self, stages: list[int], ledger: Ledger, loss_fn: LossFn) -> StepGradients:
-        mode: dict[str, Any] = {"scales_at_end": ledger.scales_at_end, "unowned": self.unowned}
-        if self.spread:
+    def _gradients(self, stages: list[int], accumulator: LossAccumulator, loss_fn: LossFn) -> StepGradients:
+        mode: dict[str, Any] = {"scales_at_end": accumulator.scales_at_end, "unowned": self.unowned}
+        if self.parallel:
             # Replicas with unequal shares would start sums and messages in different orders, which a device that
             # runs their streams one at a time may not survive.
-            mode["overlaps"] = ledger.is_even or self.spread.data.on_host(self.comm.backend.device)
-            return MeshGradients(self.model, self.sink, self.spread, stages, loss_fn, **mode)
+            mode["overlaps"] = accumulator.is_even or self.parallel.data.on_host(self.comm.backend.device)
+            return MeshGradients(self.model, self.sink, self.parallel, stages, loss_fn, **mode)
         return StepGradients(self.model, self.sink, **mode)
 
-    def _working(self) -> AbstractContextManager[None]:
-        return self.spread.working() if self.spread else nullcontext()
+    def _unsharded(self) -> AbstractContextManager[None]:
+        return self.parallel.unsharded() if self.parallel else nullcontext()
 
     @cached_property
-    def _plan_check(self) -> PlanCheck | None:
-        if not self.spread or not self.spread.hooks or not self.spread.hooks.plan.checked:
+    def _equivalence_check(self) -> TensorEquivalenceCheck | None:
+        if not self.parallel or not self.parallel.hooks or not self.parallel.hooks.plan.checked:
             return None
-        return PlanCheck(self.spread.hooks, self.spread.weights, self.model)
+        return TensorEquivalenceCheck(self.parallel.hooks, self.parallel.weights, self.model)
 
     @cached_property
     def _finishers(self) -> list[Callable[[Step], object]]:
@@ -276,18 +280,23 @@ class Engine:
                     finish(step)
 
     def _context(
-        self, batches: list[Any], loss_fn: LossFn | None, ledger: Ledger, gradients: StepGradients, seed: int
+        self,
+        batches: list[Any],
+        loss_fn: LossFn | None,
+        accumulator: LossAccumulator,
+        gradients: StepGradients,
+        seed: int,
     ) -> StepContext:
-        tensor = self.spread.tensor if self.spread and self.spread.tensor.size > 1 else None
+        tensor = self.parallel.tensor if self.parallel and self.parallel.tensor.size > 1 else None
         return StepContext(
             backend=self.comm.backend,
-            products=self.products,
-            ledger=ledger,
+            wgrad_store=self.wgrad_store,
+            accumulator=accumulator,
             gradients=gradients,
             microbatches=batches,
             loss_fn=loss_fn,
             step_seed=seed,
-            step=Step(replicas=self.comm.grid.group(DATA), tensor=tensor),
+            step=Step(replicas=self.comm.dims.group(DATA), tensor=tensor),
         )
 
     def _program(self, microbatches: int) -> _Compiled:
@@ -304,7 +313,7 @@ class Engine:
                 own = {id(p): p for at in range(start, stop) for p in self.model.blocks[at].parameters}
                 finished[stage] = [parameter for key, parameter in own.items() if key not in seen]
                 seen |= own.keys()
-            self._programs[microbatches] = _Compiled(program, digest(schedule), finished)
+            self._programs[microbatches] = _Compiled(program, schedule_digest(schedule), finished)
         return self._programs[microbatches]
 
     def _execute(
@@ -315,7 +324,7 @@ class Engine:
         finished: Mapping[int, list[Tensor]],
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        stages, blocks, enter = self.planner.stages, self.model.blocks, self.model.borrowing.enter
+        stages, blocks, enter = self.planner.stages, self.model.blocks, self.model.foreign_buffers.enter
         runners = {
             index: BlockStage([blocks[at] for at in range(start, stop)], context, partial(enter, index))
             for index, (start, stop, rank) in enumerate(stages)

@@ -19,7 +19,7 @@ from stageloom.schedules._plan.schedule import Op, Schedule, Stage
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.validation import execution_order
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.stage.runner import StageRunner
 
 
@@ -30,7 +30,7 @@ class Route(NamedTuple):
     key: tuple[str, int, int]
 
 
-class Message(NamedTuple):
+class P2POp(NamedTuple):
     """A send, or the posting of a receive."""
 
     route: Route
@@ -46,8 +46,8 @@ class Instruction(NamedTuple):
     split: bool
     source: Route | None
     target: Route | None
-    before: Sequence[Message]
-    after: Sequence[Message]
+    before: Sequence[P2POp]
+    after: Sequence[P2POp]
     ends_stage: bool
     ends_microbatch: bool
 
@@ -92,30 +92,30 @@ def _compile(
         )
         return source, target
 
-    events: list[tuple[float, int, bool, Op | Message]] = []
+    events: list[tuple[float, int, bool, Op | P2POp]] = []
     for index, (op, start, end, _) in enumerate(spans):
         owner, (_, target) = stages[op.stage].rank, ends(op)
         if owner == rank:
             events.append((start, index, False, op))
         if target and target.rank != owner and rank in (owner, target.rank):
             route = target if owner == rank else target._replace(rank=owner)
-            events.append((end, index, True, Message(route, owner == rank)))
+            events.append((end, index, True, P2POp(route, owner == rank)))
     # Each operation, and the messages on either side of it.
     ops: list[Op] = []
-    gaps: list[list[Message]] = [[]]
+    gaps: list[list[P2POp]] = [[]]
     for *_, event in sorted(events):
-        if isinstance(event, Message):
+        if isinstance(event, P2POp):
             gaps[-1].append(event)
         else:
             ops.append(event)
             gaps.append([])
-    peers = frozenset(message.route.rank for gap in gaps for message in gap)
+    peers = frozenset(p2p.route.rank for gap in gaps for p2p in gap)
     split = {(op.stage, op.microbatch) for op in ops if op.kind == "W"}
     last_of_stage, last_of_microbatch = {op.stage: op for op in ops}, {op.microbatch: op for op in ops}
     instructions, before = [], gaps[0]
     for op, gap in zip(ops, gaps[1:], strict=True):
         s, _, m = op
-        sent = max((at + 1 for at, message in enumerate(gap) if message.sending), default=0)
+        sent = max((at + 1 for at, p2p in enumerate(gap) if p2p.sending), default=0)
         last = last_of_stage[s] is op, last_of_microbatch[m] is op
         instructions.append(Instruction(op, dropped(s, m), (s, m) in split, *ends(op), before, gap[:sent], *last))
         before = gap[sent:]
@@ -145,10 +145,10 @@ def execute(
     stopwatch: Stopwatch | None = None,
 ) -> None:
     """Run one rank's program. `tag` says what the step is, and must be the same on every rank."""
-    made: dict[Hashable, Packet] = {}
+    made: dict[Hashable, Message] = {}
 
-    def exchange(messages: Sequence[Message]) -> None:
-        for (rank, key), sending in messages:
+    def exchange(p2p_ops: Sequence[P2POp]) -> None:
+        for (rank, key), sending in p2p_ops:
             if sending:
                 comm.send(rank, key, made.pop(key))
             else:
@@ -158,14 +158,14 @@ def execute(
     for op, dropped, split, source, target, before, after, ends_stage, ends_microbatch in program.instructions:
         comm.activity.doing = op
         comm.poll()
-        packet = None
+        message = None
         exchange(before)
         if source:
-            packet = made.pop(source.key) if source.rank == comm.rank else comm.receive(*source)
+            message = made.pop(source.key) if source.rank == comm.rank else comm.receive(*source)
         start = stopwatch.mark() if stopwatch else None
-        packet = _perform(runners[op.stage], op, packet, dropped, split)
-        if target and packet is not None:
-            made[target.key] = packet
+        message = _perform(runners[op.stage], op, message, dropped, split)
+        if target and message is not None:
+            made[target.key] = message
         exchange(after)
         if stopwatch and start:
             stopwatch.marks.append((op, start, stopwatch.mark()))
@@ -178,13 +178,13 @@ def execute(
         runner.finish()
 
 
-def _perform(runner: StageRunner, op: Op, packet: Packet | None, dropped: int, split: bool) -> Packet | None:
+def _perform(runner: StageRunner, op: Op, message: Message | None, dropped: int, split: bool) -> Message | None:
     if op.kind == "F":
-        return runner.forward(op.microbatch, packet, dropped, defer=split)
+        return runner.forward(op.microbatch, message, dropped, defer=split)
     if op.kind == "R":
         runner.recompute(op.microbatch)
     elif op.kind == "W":
         runner.weight_gradients(op.microbatch)
     else:
-        return runner.backward(op.microbatch, packet)
+        return runner.backward(op.microbatch, message)
     return None

@@ -14,7 +14,7 @@ from stageloom.schedules._runtime.parallel_dims import DATA
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeMemory:
     """The least over the ranks, and so the same on all."""
 
     #: For tensors, with those that exist.
@@ -27,8 +27,8 @@ class Room:
     bare: Costs
 
 
-def find_room(blocks: Sequence[nn.Module], costs: Costs, comm: Communicator, shard: str) -> Room:
-    backend, shards = comm.backend, 1 if shard == "none" else comm.grid.size(DATA)
+def measure_free_memory(blocks: Sequence[nn.Module], costs: Costs, comm: Communicator, shard: str) -> FreeMemory:
+    backend, shards = comm.backend, 1 if shard == "none" else comm.dims.size(DATA)
     backend.release_memory()
     comm.gather_all("releasing memory", None)
     with backend.track_memory() as meter:
@@ -46,7 +46,7 @@ def find_room(blocks: Sequence[nn.Module], costs: Costs, comm: Communicator, sha
         share = cost.state / (sum(whole) or 1)
         bare.append(replace(cost, state=share * needed))
         with_optimizer.append(replace(cost, state=share * (needed + optimizer / shards)))
-    return Room(
+    return FreeMemory(
         capacity=min(capacities),
         free=max(0, min(has - used for has, used in zip(capacities, lives, strict=True))),
         sharers=1 if backend.device_count() else comm.ranks,

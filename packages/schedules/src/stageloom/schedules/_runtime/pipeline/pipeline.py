@@ -23,21 +23,21 @@ from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
 from stageloom.schedules._runtime.measure import block_costs
 from stageloom.schedules._runtime.measure.message_costs import with_message_costs
 from stageloom.schedules._runtime.model.materialize import Initializer
-from stageloom.schedules._runtime.model.remote import Placement, fetch
-from stageloom.schedules._runtime.model.spec import BlockSource, Catalog
+from stageloom.schedules._runtime.model.remote import RemoteWeights, fetch
+from stageloom.schedules._runtime.model.spec import BlockSource, UnsplitModelSpec
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorStyles
-from stageloom.schedules._runtime.parallel.weights import local
-from stageloom.schedules._runtime.parallel.wrapper import Spread, check_mesh_options
+from stageloom.schedules._runtime.parallel.weights import to_local
+from stageloom.schedules._runtime.parallel.wrapper import DataTensorParallel, check_mesh_options
 from stageloom.schedules._runtime.parallel_dims import REPLICA_AXES, TENSOR
 from stageloom.schedules._runtime.pipeline.build import place_blocks
 from stageloom.schedules._runtime.pipeline.clip_guard import ClipGuard
 from stageloom.schedules._runtime.pipeline.engine import Engine
-from stageloom.schedules._runtime.pipeline.free_memory import find_room
+from stageloom.schedules._runtime.pipeline.free_memory import measure_free_memory
 from stageloom.schedules._runtime.pipeline.planner import Planner
 from stageloom.schedules._runtime.pipeline.retry import Retry
 from stageloom.schedules._runtime.stage.context import LossFn
 from stageloom.schedules._runtime.stage.losses import REDUCTIONS, CountFn, StepResult
-from stageloom.schedules._runtime.stage.wgrad_store import Products
+from stageloom.schedules._runtime.stage.wgrad_store import WeightGradStore
 
 T = TypeVar("T")
 
@@ -84,26 +84,26 @@ class Pipeline:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
         rendezvous = Rendezvous(group, timeout, mesh)
-        grid = rendezvous.grid
+        dims = rendezvous.dims
         try:
             backend = get_backend()
             _check_options(reduction, costs, sample)
-            catalog = Catalog(blocks, backend, model=model, tied=tied, initialize=initialize)
-            self._state, self._outside = catalog.state(), catalog.outside
-            check_mesh_options(grid, catalog.outlines, shard, tensor_plan is not None)
-            plan = catalog.tensor_plan(tensor_plan, grid.size(TENSOR), checked=check_tensor_plan)
+            spec = UnsplitModelSpec(blocks, backend, model=model, tied=tied, initialize=initialize)
+            self._state, self._non_block = spec.state(), spec.non_block
+            check_mesh_options(dims, spec.meta_modules, shard, tensor_plan is not None)
+            plan = spec.tensor_plan(tensor_plan, dims.size(TENSOR), checked=check_tensor_plan)
             bucket_bytes = parse_bytes(bucket_size)
             planner = Planner(
                 schedule,
                 recompute,
                 ranks=rendezvous.ranks,
-                blocks=len(catalog),
+                blocks=len(spec),
                 split=split,
                 stages_per_rank=stages_per_rank,
                 microbatches=microbatches,
                 memory_limit=memory_limit,
                 has_costs=costs is not None or sample is not None,
-                replicated=grid.size(*REPLICA_AXES) > 1,
+                replicated=dims.size(*REPLICA_AXES) > 1,
                 expect_memory=backend.expect_memory,
             )
         except Exception as error:
@@ -112,37 +112,41 @@ class Pipeline:
         comm = rendezvous.connect(backend)
         self._close = weakref.finalize(self, comm.close)
         with comm.guarded("the Pipeline's constructor"):
-            choices = dict(backend.tune_kernels(catalog.compute_dtypes) if kernels is None else kernels)
+            choices = dict(backend.tune_kernels(spec.compute_dtypes) if kernels is None else kernels)
             # The first rank's choices hold for all, so that a block gives the same bits wherever it runs.
-            tag = f"building a pipeline of {len(catalog)} blocks ({reduction} mean"
+            tag = f"building a pipeline of {len(spec)} blocks ({reduction} mean"
             tag += ")" if sample is None else ", measured)"
-            spread = None
-            if grid.stage_axes:
-                spread = Spread(comm, plan, shard, bucket_bytes)
-                tag += f" with shard={shard}, buckets of {bucket_bytes} bytes and weights {catalog.digest(plan)}"
+            parallel = None
+            if dims.stage_axes:
+                parallel = DataTensorParallel(comm, plan, shard, bucket_bytes)
+                tag += f" with shard={shard}, buckets of {bucket_bytes} bytes and weights {spec.digest(plan)}"
             self._kernels, seed = comm.gather_all(tag, (choices, torch.initial_seed() if seed is None else seed))[0]
-            fetch(catalog.given, comm)
+            fetch(spec.given, comm)
             sink = DotGrad() if sink is None else sink
-            products = Products(backend.kernels(self._kernels), DotGrad() if spread else sink, backend.device)
+            wgrad_store = WeightGradStore(
+                backend.kernels(self._kernels), DotGrad() if parallel else sink, backend.device
+            )
             if sample is not None:
-                hooks = spread.hooks if spread else None
-                with self._outside.refusing_unfilled():
-                    own = block_costs.measure(catalog, products.kernels, sample, loss_fn, hooks)
+                hooks = parallel.hooks if parallel else None
+                with self._non_block.refusing_unfilled():
+                    own = block_costs.measure(spec, wgrad_store.kernels, sample, loss_fn, hooks)
                 costs = with_message_costs(block_costs.average(comm.gather_all("measuring", own)), comm)
-            if spread:
-                costs = comm.gather_all("the costs", costs if grid.own == grid.everyone[0] else None)[0]
-            room = None if sample is None or costs is None else find_room(catalog.outlines, costs, comm, shard)
-            planner.settle(costs, room)
-            self._model = place_blocks(catalog, planner, comm, seed, spread)
-            self._placement = None
+            if parallel:
+                costs = comm.gather_all("the costs", costs if dims.own == dims.everyone[0] else None)[0]
+            memory = (
+                None if sample is None or costs is None else measure_free_memory(spec.meta_modules, costs, comm, shard)
+            )
+            planner.fix_placement(costs, memory)
+            self._model = place_blocks(spec, planner, comm, seed, parallel)
+            self._remote_weights = None
             if comm.ranks > 1:
-                self._placement = Placement(
-                    catalog.whole, catalog.given, catalog.remote(self._model), self._model.blocks
+                self._remote_weights = RemoteWeights(
+                    spec.whole, spec.given, spec.remote(self._model), self._model.blocks
                 )
             # A mesh's collectives do not outlive a failure, and a sink has heard of gradients by then.
             retries = planner.may_tighten and mesh is None and type(sink) is DotGrad
-            self._retry = Retry(group, comm, catalog, planner.stages) if retries else None
-        self._engine = Engine(comm, planner, self._model, products, sink, reduction, seed, spread)
+            self._retry = Retry(group, comm, spec, planner.stages) if retries else None
+        self._engine = Engine(comm, planner, self._model, wgrad_store, sink, reduction, seed, parallel)
         self._parameters = self._engine.parameters
         self._clip_guard = ClipGuard(self._model, self._parameters)
         self._on_step = on_step
@@ -164,8 +168,8 @@ class Pipeline:
         beforehand, or a dict of counts with the main one under "loss". `trace` is a path for a Perfetto trace.
         """
         self._reclaim()
-        if self._placement:
-            self._placement.release()  # Those that were loaded since are about to go stale.
+        if self._remote_weights:
+            self._remote_weights.release()  # Those that were loaded since are about to go stale.
         while True:
             microbatches = self._retry.begin(self._engine, microbatches) if self._retry else microbatches
             try:
@@ -194,17 +198,17 @@ class Pipeline:
             return self._engine.evaluate(self.step_index, microbatches, loss_fn, return_outputs)
 
     def _reclaim(self) -> None:
-        if self._placement and self._placement.displaced:
+        if self._remote_weights and self._remote_weights.displaced:
             with self._engine.comm.guarded("taking the weights back from another Pipeline"):
-                self._placement.reclaim(self._engine.comm)
+                self._remote_weights.reclaim(self._engine.comm)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        spread = self._engine.spread
+        parallel = self._engine.parallel
         with (
             self._clip_guard.lifted(),
-            self._outside.refusing_unfilled(),
-            spread.unlocked() if spread else nullcontext(),
+            self._non_block.refusing_unfilled(),
+            parallel.unlocked() if parallel else nullcontext(),
         ):
             yield
 
@@ -233,7 +237,7 @@ class Pipeline:
             if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
                 for gradient in (*map(self._engine.sink.get, self.parameters()), *self._unowned_gradients()):
                     if gradient is not None:
-                        local(gradient).mul_(factor)
+                        to_local(gradient).mul_(factor)
         return norm
 
     def zero_grad(self) -> None:
@@ -243,7 +247,7 @@ class Pipeline:
             tensor.grad = None
 
     def train(self, mode: bool = True) -> Self:
-        self._outside.train(mode)
+        self._non_block.train(mode)
         for block in self._model.blocks.values():
             block.module.train(mode)
         return self

@@ -24,7 +24,7 @@ from stageloom.schedules._plan.search import auto, search
 from stageloom.schedules._plan.simulator import simulate
 from stageloom.schedules._plan.sizes import parse_bytes
 from stageloom.schedules._plan.validation import validate
-from stageloom.schedules._runtime.pipeline.free_memory import Room
+from stageloom.schedules._runtime.pipeline.free_memory import FreeMemory
 
 # With no costs, a small price on each operation keeps the search from splitting a backward for nothing.
 _UNIT_OVERHEAD = 0.05
@@ -68,7 +68,7 @@ class Planner:
         self._schedules: dict[int, Schedule] = {}
         self.costs: Costs | None = None
         #: Set where the limit is the device's, and not the user's.
-        self._room: Room | None = None
+        self._memory: FreeMemory | None = None
         self._budget = Budget(math.inf, math.inf)
         if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):
             raise UsageError(f"microbatches is how many a step usually has, so it cannot be {microbatches!r}")
@@ -90,15 +90,15 @@ class Planner:
                 self._blocks,
                 stages_per_rank=self._stages_per_rank,
                 split=self._split,
-                recompute=self._mode != "none" and bool(self._mode or self._room),
+                recompute=self._mode != "none" and bool(self._mode or self._memory),
             )
-            if self._room is None:
+            if self._memory is None:
                 limit = self._limit if self.costs and self._microbatches else None
                 return placed(costs=self.costs, memory_limit=limit, microbatches=self._microbatches)
             # Blocks move to meet the limit, or failing that, to fit at all.
-            placed = partial(placed, costs=self._room.with_optimizer, microbatches=self._usual)
+            placed = partial(placed, costs=self._memory.with_optimizer, microbatches=self._usual)
             balanced = placed()
-            moved = (placed(memory_limit=limit) for limit in (self._budget.limit, self._room.free))
+            moved = (placed(memory_limit=limit) for limit in (self._budget.limit, self._memory.free))
             return next((stages for stages in moved if stages != balanced), balanced)
         validate(request)
         if self._split is not None or self._stages_per_rank is not None:
@@ -109,13 +109,13 @@ class Planner:
             raise UsageError(f"the schedule is for {request.stages[-1].stop} blocks, but there are {self._blocks}")
         return request.stages
 
-    def settle(self, costs: Costs | None, room: Room | None = None) -> None:
-        """Fix the placement for good, and refuse now what cannot fit. `room` binds unless the limit is within it."""
+    def fix_placement(self, costs: Costs | None, memory: FreeMemory | None = None) -> None:
+        """Fix the placement for good, and refuse now what cannot fit. `memory` binds unless the limit is within it."""
         if costs is not None and len(costs.blocks) != self._blocks:
             raise UsageError(f"costs describes {len(costs.blocks)} blocks, but there are {self._blocks}")
         self.costs = costs
-        if room and (self._limit is None or self._limit > room.capacity):
-            self._room, self._budget = room, Budget.of(room.free, self._limit, sharers=room.sharers)
+        if memory and (self._limit is None or self._limit > memory.capacity):
+            self._memory, self._budget = memory, Budget.of(memory.free, self._limit, sharers=memory.sharers)
         self.stages = self._place()
         if costs is not None and self._request == "auto" and self._split is None and self._stages_per_rank is None:
             self.stages = self._keep(self._fitted(partial(self._search, self._usual, None))).stages
@@ -132,17 +132,17 @@ class Planner:
     @property
     def may_tighten(self) -> bool:
         """A limit of the user's own is theirs to change."""
-        return self._room is not None
+        return self._memory is not None
 
     def tighten(self, microbatches: int) -> None:
         """After a step of this many has run out of memory, plan every step more leanly. It may raise DoesNotFit."""
-        if room := self._room:
-            peak = max(_peaks(room.with_optimizer, self.schedule_for(microbatches)))
+        if memory := self._memory:
+            peak = max(_peaks(memory.with_optimizer, self.schedule_for(microbatches)))
             leaner = copy.copy(self)  # A lone rank goes on with its old plans if there is no new one.
-            leaner._room, leaner._schedules = replace(room, bare=room.with_optimizer), {}
+            leaner._memory, leaner._schedules = replace(memory, bare=memory.with_optimizer), {}
             leaner._budget = Budget(math.inf, math.inf).below(peak)
             leaner.schedule_for(microbatches)
-            self._room, self._budget, self._schedules = leaner._room, leaner._budget, leaner._schedules
+            self._memory, self._budget, self._schedules = leaner._memory, leaner._budget, leaner._schedules
 
     def _keep(self, schedule: Schedule) -> Schedule:
         self._schedules[schedule.microbatches] = schedule
@@ -167,17 +167,17 @@ class Planner:
         return self._fitted(partial(self._recomputed, request))
 
     def _fitted(self, make: _Make) -> Schedule:
-        if (room := self._room) is None:
+        if (memory := self._memory) is None:
             return make(self.costs, self._limit)
         # With no limit of the user's, `bubble` has a bound of its own.
         if self._mode == "bubble":
-            schedule = make(room.with_optimizer, None)
-            if max(_peaks(room.with_optimizer, schedule)) <= self._budget.limit:
+            schedule = make(memory.with_optimizer, None)
+            if max(_peaks(memory.with_optimizer, schedule)) <= self._budget.limit:
                 return schedule
         with suppress(DoesNotFit):
-            return self._meet(make, room.with_optimizer)
+            return self._meet(make, memory.with_optimizer)
         # The optimizer is the user's, and may keep no state.
-        schedule = self._meet(make, room.bare)
+        schedule = self._meet(make, memory.bare)
         warnings.warn(_NO_ROOM_FOR_ADAM, stacklevel=2)
         return schedule
 
@@ -203,7 +203,7 @@ class Planner:
         if limit is None or costs is None or (peak := max(_peaks(costs, schedule))) <= limit:
             return schedule
         # Under the user's own limit, a schedule is taken at its word.
-        if self._mode is None and self._room:
+        if self._mode is None and self._memory:
             return with_recompute(schedule, "bubble", costs=costs, memory_limit=limit)
         raise DoesNotFit(limit, peak, "This schedule, with no further recomputation, does not fit")
 
@@ -221,7 +221,7 @@ def _shortened(schedule: Schedule, microbatches: int) -> Schedule:
     )
 
 
-def digest(schedule: Schedule) -> str:
+def schedule_digest(schedule: Schedule) -> str:
     """Short, and different for schedules that differ."""
     text = repr((schedule.stages, schedule.order, schedule.recompute))
     return hashlib.blake2b(text.encode(), digest_size=4).hexdigest()

@@ -22,7 +22,7 @@ from stageloom.schedules._plan.schedule import Stage
 from stageloom.schedules._runtime.checks.microbatches import WriteWatch
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
-from stageloom.schedules._runtime.model.spec import Catalog
+from stageloom.schedules._runtime.model.spec import UnsplitModelSpec
 from stageloom.schedules._runtime.pipeline.build import connect_stages
 from stageloom.schedules._runtime.pipeline.engine import Engine
 from stageloom.schedules._runtime.stage.blocks import LocalModel
@@ -39,10 +39,10 @@ class Retry:
     """Runs a step again after some rank has run out of memory in it. Every rank makes the same calls."""
 
     def __init__(
-        self, group: dist.ProcessGroup | None, comm: Communicator, catalog: Catalog, stages: Sequence[Stage]
+        self, group: dist.ProcessGroup | None, comm: Communicator, spec: UnsplitModelSpec, stages: Sequence[Stage]
     ) -> None:
-        self._group, self._ballot = group, _Ballot(group, comm)
-        self._holders = catalog.holders([rank for start, stop, rank in stages for _ in range(start, stop)])
+        self._group, self._vote = group, _Vote(group, comm)
+        self._holders = spec.holders([rank for start, stop, rank in stages for _ in range(start, stop)])
         self._undo: _Undo | None = None
 
     def begin(self, engine: Engine, microbatches: Iterable[Any]) -> Iterable[Any]:
@@ -61,7 +61,7 @@ class Retry:
         if not (error.out_of_memory if isinstance(error, RankError) else backend.is_out_of_memory(error)):
             return None
         engine.comm.fail(error)
-        if not self._ballot.carried(step, bool(undo and undo.is_exact(error))) or not undo:
+        if not self._vote.carried(step, bool(undo and undo.is_exact(error))) or not undo:
             return None
         try:
             engine.planner.tighten(undo.microbatches)
@@ -73,7 +73,7 @@ class Retry:
         with comm.guarded(f"connecting again after step {step} ran out of memory"):
             warnings.warn(f"Step {step} ran out of memory, and runs again on a leaner schedule.", stacklevel=3)
             connect_stages(engine.planner.stages, self._holders, comm)
-            self._ballot = _Ballot(self._group, comm)
+            self._vote = _Vote(self._group, comm)
         engine.comm.close()
         return replace(engine, comm=comm, _programs={})
 
@@ -83,7 +83,7 @@ class Retry:
 
     def decline(self) -> None:
         """This rank has failed outside a step, so the others need not wait for its vote."""
-        self._ballot.carried(0, False)
+        self._vote.carried(0, False)
 
 
 class _Undo:
@@ -140,7 +140,7 @@ class _Undo:
             restore(state)
 
 
-class _Ballot:
+class _Vote:
     """How the ranks agree to run a step again. The failure has closed their communicator, so it uses the store."""
 
     def __init__(self, group: dist.ProcessGroup | None, comm: Communicator) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
-from stageloom.schedules._runtime.checks.foreign_buffers import Borrowing
-from stageloom.schedules._runtime.checks.shared_buffers import Slot
+from stageloom.schedules._runtime.checks.foreign_buffers import ForeignBufferCheck
+from stageloom.schedules._runtime.checks.shared_buffers import BufferSlot
 from stageloom.schedules._runtime.utils import internals
 
 
@@ -79,8 +79,8 @@ class LocalModel:
     foreign: weakref.WeakValueDictionary[str, Tensor]
     modules: dict[str, nn.Module] = field(default_factory=dict)
     #: The local buffers that another stage holds too.
-    shared_buffers: dict[str, Slot] = field(default_factory=dict)
-    borrowing: Borrowing = field(default_factory=Borrowing)
+    shared_buffers: dict[str, BufferSlot] = field(default_factory=dict)
+    foreign_buffers: ForeignBufferCheck = field(default_factory=ForeignBufferCheck)
 
     @classmethod
     def of(cls, block: Block) -> LocalModel:

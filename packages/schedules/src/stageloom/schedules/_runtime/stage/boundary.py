@@ -12,55 +12,55 @@ from torch.autograd.function import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stageloom.core import UsageError
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.utils import aliases, internals, pytree
-from stageloom.schedules._runtime.utils.use_tracking import Marked
+from stageloom.schedules._runtime.utils.use_tracking import TrackedTensor
 
 
 class _Form(NamedTuple):
     """The form of a block's output. It travels as a plain tuple, which is quicker to pickle."""
 
     tree: bytes
-    slots: tuple[aliases.Slot, ...] | None
+    slots: tuple[aliases.Alias, ...] | None
     #: Which of the packet's tensors want a gradient.
     tracked: tuple[int, ...]
 
 
-def cut(value: object) -> tuple[Packet, list[GradientEdge]]:
+def cut(value: object) -> tuple[Message, list[GradientEdge]]:
     """Pack a block's output without a copy. The edges are where its gradients enter, and hold none of its memory."""
     tree, tensors = pytree.flatten(value)
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UsageError("a sparse, nested or quantized tensor cannot pass between blocks: return its dense parts")
-        if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter | Marked):
+        if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter | TrackedTensor):
             raise UsageError(f"a {type(tensor).__name__} cannot pass between blocks: return a plain tensor")
     carriers, slots = aliases.merge(tensors)
     tracked = tuple(index for index, t in enumerate(carriers) if t.requires_grad) if torch.is_grad_enabled() else ()
-    packet = Packet((tree, slots, tracked), [tensor.detach() for tensor in carriers])
-    return packet, [get_gradient_edge(carriers[index]) for index in tracked]
+    message = Message((tree, slots, tracked), [tensor.detach() for tensor in carriers])
+    return message, [get_gradient_edge(carriers[index]) for index in tracked]
 
 
-def outline(packet: Packet) -> object:
+def signature(message: Message) -> object:
     """What a recomputation has to reproduce for its gradients to fit."""
-    return _Form(*packet.form).tracked, [(tensor.shape, tensor.dtype) for tensor in packet.tensors]
+    return _Form(*message.form).tracked, [(tensor.shape, tensor.dtype) for tensor in message.tensors]
 
 
-def tracked(packet: Packet) -> list[Tensor]:
+def tracked(message: Message) -> list[Tensor]:
     """The tensors of a block's output that want a gradient."""
-    return [packet.tensors[index] for index in _Form(*packet.form).tracked]
+    return [message.tensors[index] for index in _Form(*message.form).tracked]
 
 
-class Inlet:
+class StageInput:
     """The start of a graph. After the backward, `gradients` has one entry for each edge that `cut` returned."""
 
     def __init__(self) -> None:
         self.gradients: list[Tensor | None] = []
         self._read_only: list[tuple[Tensor, int]] = []
 
-    def join(self, packet: Packet) -> Any:
+    def join(self, message: Message) -> Any:
         """The packet's value. Its tensors are not leaves, so a block may modify them in place."""
-        tree, slots, tracked = packet.form
-        tensors = list(packet.tensors)
+        tree, slots, tracked = message.form
+        tensors = list(message.tensors)
         if tracked:
             self.gradients = [None] * len(tracked)
             sources = [tensors[index] for index in tracked]
@@ -109,12 +109,12 @@ class _Join(Function):
 _apply_join = internals.direct_apply(_Join)
 
 
-def pack_gradients(gradients: Sequence[Tensor | None], count: float | None) -> Packet:
+def pack_gradients(gradients: Sequence[Tensor | None], count: float | None) -> Message:
     """`count` is the microbatch's main count, for stages that had no `count_fn` to learn it from."""
-    return Packet((tuple(g is not None for g in gradients), count), [g for g in gradients if g is not None])
+    return Message((tuple(g is not None for g in gradients), count), [g for g in gradients if g is not None])
 
 
-def unpack_gradients(packet: Packet) -> tuple[list[Tensor | None], float | None]:
-    present, count = packet.form
-    tensors = iter(packet.tensors)
+def unpack_gradients(message: Message) -> tuple[list[Tensor | None], float | None]:
+    present, count = message.form
+    tensors = iter(message.tensors)
     return [next(tensors) if flag else None for flag in present], count

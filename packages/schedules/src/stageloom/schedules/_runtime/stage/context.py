@@ -14,12 +14,12 @@ from torch.autograd.graph import GradientEdge
 
 from stageloom.core import Backend, Step
 from stageloom.core._internal import running
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.stage.blocks import Block, block_seed
 from stageloom.schedules._runtime.stage.gradients import StepGradients
-from stageloom.schedules._runtime.stage.losses import Ledger
+from stageloom.schedules._runtime.stage.losses import LossAccumulator
 from stageloom.schedules._runtime.stage.wgrad_interception import Interceptor
-from stageloom.schedules._runtime.stage.wgrad_store import Product, Products
+from stageloom.schedules._runtime.stage.wgrad_store import Product, WeightGradStore
 from stageloom.schedules._runtime.utils import internals, pytree
 from stageloom.schedules._runtime.utils.restore import keeping_random_state
 
@@ -31,8 +31,8 @@ class StepContext:
     """A step's microbatches, seeds and modes, and where its losses and gradients go."""
 
     backend: Backend
-    products: Products
-    ledger: Ledger
+    wgrad_store: WeightGradStore
+    accumulator: LossAccumulator
     gradients: StepGradients
     microbatches: Sequence[Any]
     loss_fn: LossFn | None
@@ -40,14 +40,14 @@ class StepContext:
     step_seed: int
     training: bool = True
     #: Collects the last block's outputs, if they are wanted.
-    outputs: dict[int, Packet] | None = None
+    outputs: dict[int, Message] | None = None
     #: Called before a block runs, with its input, the microbatch, `loss_fn` and its precision. What it returns is
     #: called with the block's results.
     check: Callable[[Block, Any, Any, LossFn | None, float], Callable[[Any], None] | None] | None = None
 
     def __post_init__(self) -> None:
         self.size, self._device = len(self.microbatches), self.backend.device
-        self.interceptor = Interceptor(self.products)
+        self.interceptor = Interceptor(self.wgrad_store)
         self.autocast = torch.is_autocast_enabled(self._device.type)
         self._placed: dict[int, Any] = {}
         self._tensors: dict[int, list[Tensor]] = {}
@@ -88,7 +88,7 @@ class StepContext:
         self._tensors.pop(index, None)
 
     def seed(self, microbatch: int, block: int) -> None:
-        self.backend.seed(block_seed(self.step_seed, self.ledger.offset + microbatch, block))
+        self.backend.seed(block_seed(self.step_seed, self.accumulator.offset + microbatch, block))
 
     def clear_casts(self) -> None:
         # A cached cast would join two microbatches' graphs, or outlive the weight that it was made from.
@@ -113,9 +113,9 @@ class StepContext:
     ) -> None:
         """Run autograd, with each weight product going to `receiver`."""
         self.gradients.audit(roots)
-        self.products.receiver = receiver
+        self.wgrad_store.receiver = receiver
         try:
             with self.without_autocast():
                 internals.run_backward(roots, gradients)
         finally:
-            self.products.receiver = None
+            self.wgrad_store.receiver = None

@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge
 from stageloom.core import DotGrad, GradientSink, UsageError
 from stageloom.schedules._runtime.checks.unowned import Unowned, find_leaves
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.parallel_dims import STAGE_AXES, Axis
 from stageloom.schedules._runtime.stage.blocks import LocalModel, remote_error
 from stageloom.schedules._runtime.stage.hooks import HeldHooks
@@ -133,11 +133,11 @@ class StepGradients:
         """Every holder adds the same parts in the same order, so the copies stay equal to the bit."""
         traits = self._model.parameters[name].requires_grad, hooks.readers if hooks else 0
         parts = exchange_tie(
-            comm, name, self._model.ties[name], Packet(traits, [] if own is None else [own.to_dense()])
+            comm, name, self._model.ties[name], Message(traits, [] if own is None else [own.to_dense()])
         )
-        if not (present := [part for packet in parts for part in packet.tensors]):
+        if not (present := [part for message in parts for part in message.tensors]):
             return None
-        for trained, readers in (packet.form for packet in parts):
+        for trained, readers in (message.form for message in parts):
             if not trained:
                 raise UsageError(
                     f"the tied weight {name} is frozen on one rank and trained on another. "
@@ -183,7 +183,7 @@ def _set_aside(tensor: Tensor, sink: GradientSink, hooks: HeldHooks | None) -> _
     return _Aside(weakref.ref(tensor), sink, earlier, hooks)
 
 
-def exchange_tie(comm: Communicator, name: str, ranks: Sequence[int], own: Packet) -> list[Packet]:
+def exchange_tie(comm: Communicator, name: str, ranks: Sequence[int], own: Message) -> list[Message]:
     """Every holder's part, in the order of their ranks."""
     for source, target in permutations(ranks, 2):
         if source == comm.rank:
@@ -194,7 +194,7 @@ def exchange_tie(comm: Communicator, name: str, ranks: Sequence[int], own: Packe
     return [parts[rank] for rank in sorted(ranks)]
 
 
-def unshare_new(parameters: Iterable[Tensor]) -> list[Tensor]:
+def unshare_new_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Give each new gradient memory of its own, and return the parameters that still have none.
 
     Autograd adopts a view as `.grad`, as in `x + table[None]`, and the next microbatch adds to it in place. By then

@@ -19,7 +19,7 @@ REDUCTIONS = ("token", "microbatch")
 Number = Tensor | float
 CountFn = Callable[[Any], Number | Mapping[str, Number]]
 #: How many microbatches a replica has, and what `count_fn` gave for each.
-Share = tuple[int, list[dict[str, float]]]
+ReplicaCounts = tuple[int, list[dict[str, float]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class StepResult:
     outputs: list[Any] | None = None
 
 
-class Entry(NamedTuple):
+class LossEntry(NamedTuple):
     """One report. A block that reports a name twice gets a `source` for each."""
 
     name: str
@@ -66,11 +66,11 @@ def main_term(returned: object, *, training: bool) -> AuxiliaryTerm:
     return AuxiliaryTerm(MAIN, returned[0], returned[1], 1.0, "token")
 
 
-class Ledger:
+class LossAccumulator:
     """One rank's accounts for one step.
 
     The first backward starts before the last loss is known. Counts from `count_fn` let each loss enter at its true
-    weight. Without them a sum enters unweighted, and `settle` returns the factor that the gradients still need.
+    weight. Without them a sum enters unweighted, and `reduce` returns the factor that the gradients still need.
     """
 
     def __init__(self, microbatches: Sequence[Any], count_fn: CountFn | None, reduction: str, scale: Number) -> None:
@@ -86,10 +86,10 @@ class Ledger:
         #: Whether all replicas have as many microbatches.
         self.is_even = True
 
-    def share(self) -> Share:
+    def share(self) -> ReplicaCounts:
         return self._microbatches, self._declared
 
-    def join(self, shares: Mapping[int, Share], own: int) -> None:
+    def join(self, shares: Mapping[int, ReplicaCounts], own: int) -> None:
         """From here on the step is that of all the replicas, with their microbatches in the order of their ranks."""
         self.is_even = len({size for size, _ in shares.values()}) == 1
         self.offset = sum(size for rank, (size, _) in shares.items() if rank < own)
@@ -132,20 +132,20 @@ class Ledger:
             return _ratio(1 / self._microbatches, count)
         if mean == "token" and name in self.totals:
             return _ratio(1.0, self.totals[name])
-        # Right whenever this term's weight per microbatch follows the main count; `settle` checks that it did.
+        # Right whenever this term's weight per microbatch follows the main count; `reduce` checks that it did.
         return _ratio(unit * main, count)
 
     def entries(self) -> list[tuple[Any, ...]]:
-        """This rank's reports, with the fields of an `Entry`, as plain values that are quick to send."""
+        """This rank's reports, with the fields of an `LossEntry`, as plain values that are quick to send."""
         return [
             (name, source, self.offset + at, float(total), count if count is None else float(count), weight, mean)
             for name, source, at, total, count, weight, mean in self._entries
         ]
 
-    def settle(self, reports: Iterable[tuple[Any, ...]], *, training: bool) -> tuple[StepResult, float]:
+    def reduce(self, reports: Iterable[tuple[Any, ...]], *, training: bool) -> tuple[StepResult, float]:
         """Reduce all ranks' reports. Also returns the factor that the step's gradients still need."""
-        entries = list(map(Entry._make, reports))
-        groups: dict[tuple[str, tuple[int, int]], list[Entry]] = defaultdict(list)
+        entries = list(map(LossEntry._make, reports))
+        groups: dict[tuple[str, tuple[int, int]], list[LossEntry]] = defaultdict(list)
         for entry in sorted(entries, key=lambda entry: entry[:3]):
             groups[entry.name, entry.source if entry.weight is not None else (-1, 0)].append(entry)
         main = {entry.microbatch: entry.count for entry in entries if entry.name == MAIN}
@@ -166,7 +166,7 @@ class Ledger:
         loss = means.pop(MAIN, math.nan)
         return StepResult(loss=loss, count=count, objective=objective, metrics=dict(means)), end
 
-    def _shares(self, group: Sequence[Entry], main: Mapping[int, float], count: float) -> list[float]:
+    def _shares(self, group: Sequence[LossEntry], main: Mapping[int, float], count: float) -> list[float]:
         """What each report's total is multiplied by, from the definitions and with every count known."""
         own = sum(entry.count or 0.0 for entry in group)
         shares = []
@@ -188,7 +188,7 @@ class Ledger:
                     "so this step's gradients are misweighted. Make the two agree."
                 )
 
-    def _check_share(self, entry: Entry, share: float, end: float) -> None:
+    def _check_share(self, entry: LossEntry, share: float, end: float) -> None:
         used = float(self._factor(entry.name, entry.count, entry.mean, entry.microbatch)) * end
         if math.isclose(used, share, rel_tol=1e-6):
             return

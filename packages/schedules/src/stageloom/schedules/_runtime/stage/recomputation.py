@@ -82,7 +82,7 @@ class KeptMicrobatch:
         else:  # The containers stay its own, since a later block may assign to the microbatch's.
             self._copy = pytree.map_tensors(lambda clone: self._originals[id(clone)], self._copy)
 
-    def for_replay(self) -> Any:
+    def for_recomputation(self) -> Any:
         if self._watch and self._watch.tensors_changed():
             raise UsageError(
                 "a microbatch was modified in place between a block's forward and its recomputation. "
@@ -101,6 +101,6 @@ def fingerprint(tensors: list[Tensor]) -> Tensor | None:
     return torch.stack(parts) if parts else None
 
 
-def differs(first: Tensor, second: Tensor, precision: float) -> Tensor:
+def fingerprints_differ(first: Tensor, second: Tensor, precision: float) -> Tensor:
     """Whether two fingerprints differ by more than a kernel that sums in any order could explain."""
     return ((first - second).abs() > max(1e-4, 16 * precision) * first[:, 1:] + 1e-6 * first.abs()).any()

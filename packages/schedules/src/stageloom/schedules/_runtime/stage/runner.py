@@ -2,19 +2,19 @@
 
 from typing import Protocol
 
-from stageloom.schedules._runtime.comm.payload import Packet
+from stageloom.schedules._runtime.comm.payload import Message
 
 
 class StageRunner(Protocol):
     """One stage, for the length of one step. The first stage gets no message, and the last gets no gradient."""
 
-    def forward(self, microbatch: int, packet: Packet | None, checkpointed: int, *, defer: bool) -> Packet | None:
+    def forward(self, microbatch: int, message: Message | None, checkpointed: int, *, defer: bool) -> Message | None:
         """The first `checkpointed` blocks keep no activations. With `defer`, `weight_gradients` will be called."""
 
     def recompute(self, microbatch: int) -> None:
         """Run the checkpointed blocks again. Where a schedule has no R, `backward` has to do it."""
 
-    def backward(self, microbatch: int, gradient: Packet | None) -> Packet:
+    def backward(self, microbatch: int, gradient: Message | None) -> Message:
         """Return the gradient of the stage's input."""
 
     def weight_gradients(self, microbatch: int) -> None:

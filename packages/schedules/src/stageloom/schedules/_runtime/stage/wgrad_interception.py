@@ -1,7 +1,7 @@
 """Catches the products of weight matrices.
 
 While it is watched, each weight matrix is a Parameter subclass, so torch hands us the calls that use it and no
-others. A product's backward returns the input gradient at once, and offers the weight gradient to `Products`. Any
+others. A product's backward returns the input gradient at once, and offers the weight gradient to `WeightGradStore`. Any
 other use of a weight stays with autograd, so it is right without being deferred.
 """
 
@@ -17,28 +17,30 @@ from torch.autograd.function import Function
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from stageloom.schedules._runtime.stage.wgrad_store import LINEAR, LOOKUP, TRANSPOSED, Products
+from stageloom.schedules._runtime.stage.wgrad_store import LINEAR, LOOKUP, TRANSPOSED, WeightGradStore
 from stageloom.schedules._runtime.utils import internals
 from stageloom.schedules._runtime.utils.internals import plain_tensors
 
 
 class _Linear(Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, products: Products) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, store: WeightGradStore
+    ) -> Tensor:
         data = weight.detach()
         wanted = ctx.needs_input_grad
         ctx.save_for_backward(inputs if wanted[1] else None, data if wanted[0] else None)
-        ctx.call = weight, use, products
+        ctx.call = weight, use, store
         matrix = _operand(data, use, inputs.dtype)
         if inputs.dim() == 2:
-            return products.kernels.linear(inputs, matrix, bias)
+            return store.kernels.linear(inputs, matrix, bias)
         # Detached, because autograd forbids in-place operations on a view that a Function returns.
-        return products.kernels.linear(inputs.flatten(0, -2), matrix, bias).view(*inputs.shape[:-1], -1).detach()
+        return store.kernels.linear(inputs.flatten(0, -2), matrix, bias).view(*inputs.shape[:-1], -1).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, data = ctx.saved_tensors
-        weight, use, products = ctx.call
+        weight, use, store = ctx.call
         wanted = ctx.needs_input_grad
         differentiable = torch.is_grad_enabled()  # a block is taking a gradient of a gradient
         rows = gradient.flatten(0, -2)
@@ -47,13 +49,13 @@ class _Linear(Function):
             if differentiable:
                 for_inputs = rows @ _operand(weight, use, rows.dtype)
             else:
-                for_inputs = products.kernels.input_gradient(rows, _operand(data, use, rows.dtype))
+                for_inputs = store.kernels.input_gradient(rows, _operand(data, use, rows.dtype))
             if rows is not gradient:
                 for_inputs = for_inputs.view(*gradient.shape[:-1], -1)
         if wanted[1]:
             # Detached, or a deferred product would keep the rest of the graph alive.
             flat = (inputs if differentiable else inputs.detach()).flatten(0, -2)
-            if differentiable or not products.take(weight, use, rows, flat):
+            if differentiable or not store.take(weight, use, rows, flat):
                 for_weight = rows.t() @ flat if use == LINEAR else flat.t() @ rows
         return for_inputs, for_weight, rows.sum(0) if wanted[2] else None, None, None
 
@@ -66,19 +68,19 @@ def _operand(weight: Tensor, use: int, dtype: torch.dtype) -> Tensor:
 
 class _Lookup(Function):
     @staticmethod
-    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None, products: Products) -> Tensor:
+    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None, store: WeightGradStore) -> Tensor:
         ctx.save_for_backward(indices)
-        ctx.call = weight, padding, products
+        ctx.call = weight, padding, store
         return torch.embedding(weight.detach(), indices).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, padding, products = ctx.call
+        weight, padding, store = ctx.call
         indices = ctx.saved_tensors[0].reshape(-1).long()
         rows = gradient.reshape(-1, gradient.shape[-1])
         if padding is not None:
             rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
-        if not torch.is_grad_enabled() and products.take(weight, LOOKUP, rows, indices):
+        if not torch.is_grad_enabled() and store.take(weight, LOOKUP, rows, indices):
             return None, None, None, None
         return None, rows.new_zeros(weight.shape).index_add(0, indices, rows), None, None
 
@@ -89,37 +91,35 @@ _apply_lookup = internals.direct_apply(_Lookup)
 
 def _product(inputs: Any, weight: Any, bias: Any, use: int) -> Tensor | None:
     """The product through `_Linear`, or None for a call that is unusual or wrong, which torch then takes."""
-    if type(weight) is not Watched or type(inputs) is not Tensor:
+    if type(weight) is not InterceptedWeight or type(inputs) is not Tensor:
         return None
-    products: Products = weight.__dict__["_products"]
+    store: WeightGradStore = weight.__dict__["_products"]
     size_out, size_in = weight.shape if use == LINEAR else reversed(weight.shape)
     if inputs.layout is not torch.strided or inputs.is_nested or inputs.dim() < 2 or inputs.shape[-1] != size_in:
         return None
     if bias is not None and (type(bias) not in (Tensor, nn.Parameter) or bias.shape != (size_out,)):
         return None
-    if not inputs.numel() or not size_out or internals.transforming():
+    if not inputs.numel() or not size_out or internals.is_transforming():
         return None
-    if torch.is_autocast_enabled(products.device_type):
-        return _autocast_product(inputs, weight, bias, use, products)
+    if torch.is_autocast_enabled(store.device_type):
+        return _autocast_product(inputs, weight, bias, use, store)
     if inputs.dtype is not weight.dtype or (bias is not None and bias.dtype is not weight.dtype):
         return None
-    output: Tensor = _apply_linear(inputs, weight, bias, use, products)
+    output: Tensor = _apply_linear(inputs, weight, bias, use, store)
     return output
 
 
 def _autocast_product(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, products: Products
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, store: WeightGradStore
 ) -> Tensor | None:
     if any(t is not None and (t.dtype is torch.float64 or not t.is_floating_point()) for t in (inputs, weight, bias)):
         return None
-    dtype = torch.get_autocast_dtype(products.device_type)
-    torch.set_autocast_enabled(products.device_type, False)
+    dtype = torch.get_autocast_dtype(store.device_type)
+    torch.set_autocast_enabled(store.device_type, False)
     try:
-        output: Tensor = _apply_linear(
-            inputs.to(dtype), weight, bias if bias is None else bias.to(dtype), use, products
-        )
+        output: Tensor = _apply_linear(inputs.to(dtype), weight, bias if bias is None else bias.to(dtype), use, store)
     finally:
-        torch.set_autocast_enabled(products.device_type, True)
+        torch.set_autocast_enabled(store.device_type, True)
     return output
 
 
@@ -146,9 +146,14 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor | None:
-    if max_norm is not None or scale_grad_by_freq or sparse or type(weight) is not Watched:
+    if max_norm is not None or scale_grad_by_freq or sparse or type(weight) is not InterceptedWeight:
         return None
-    if type(input) is not Tensor or input.is_nested or 0 in (input.numel(), weight.numel()) or internals.transforming():
+    if (
+        type(input) is not Tensor
+        or input.is_nested
+        or 0 in (input.numel(), weight.numel())
+        or internals.is_transforming()
+    ):
         return None
     if padding_idx is not None:
         if not -len(weight) <= padding_idx < len(weight):
@@ -170,7 +175,7 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
-class Watched(nn.Parameter):
+class InterceptedWeight(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -191,43 +196,43 @@ def _beside_another_subclass(func: Any, args: Any, kwargs: Any) -> Any:
     """Let the other subclass handle the call, and see ordinary parameters."""
     arguments = [*args, *kwargs.values()]
     nested = [item for argument in arguments if isinstance(argument, list | tuple) for item in argument]
-    weights: list[Tensor] = [item for item in arguments + nested if type(item) is Watched]
+    weights: list[Tensor] = [item for item in arguments + nested if type(item) is InterceptedWeight]
     for weight in weights:
         weight.__class__ = nn.Parameter
     try:
         return func(*args, **kwargs)
     finally:
         for weight in weights:
-            weight.__class__ = Watched
+            weight.__class__ = InterceptedWeight
 
 
 class Interceptor:
     """Switches the interception of a rank's weight matrices on and off."""
 
-    def __init__(self, store: Products) -> None:
+    def __init__(self, store: WeightGradStore) -> None:
         self._store = store
         self._weights: list[Tensor] = []
-        self._watching = False
+        self._on = False
 
     @contextmanager
     def attached(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
-        """Inside, `watch` applies to these blocks' weights. Afterwards they are as they were."""
+        """Inside, `switch` applies to these blocks' weights. Afterwards they are as they were."""
         self._weights = list({id(weight): weight for block in blocks for weight in _matrices(block)}.values())
         for weight in self._weights:
             weight.__dict__["_products"] = self._store
         try:
             yield
         finally:
-            self.watch(False)
+            self.switch(False)
             for weight in self._weights:
                 del weight.__dict__["_products"]
 
-    def watch(self, on: bool) -> None:
+    def switch(self, on: bool) -> None:
         """Catch the calls that use the weights, or leave them to torch. A replay must run as its forward did."""
-        if on != self._watching:
-            self._watching = on
+        if on != self._on:
+            self._on = on
             for weight in self._weights:
-                weight.__class__ = Watched if on else nn.Parameter
+                weight.__class__ = InterceptedWeight if on else nn.Parameter
 
 
 def _matrices(module: nn.Module) -> Iterator[nn.Parameter]:

@@ -38,7 +38,7 @@ class _Fused(NamedTuple):
 Product = _Factors | _Fused
 
 
-class Products:
+class WeightGradStore:
     """Runs the weight products of one pipeline's blocks through `kernels`, and adds their gradients to `sink`."""
 
     def __init__(self, kernels: Kernels, sink: GradientSink, device: torch.device) -> None:
@@ -89,7 +89,7 @@ class Products:
         return self._offer(_Fused(weight, add))
 
     def _offer(self, product: Product) -> bool:
-        if self.receiver is None or not internals.accumulating():
+        if self.receiver is None or not internals.is_accumulating():
             return False
         with plain_tensors():
             if internals.has_hooks(product.weight):
@@ -98,7 +98,7 @@ class Products:
         return True
 
 
-def rows_worth_watching(parameters: Iterable[Tensor], *, autocast: bool) -> float:
+def rows_worth_intercepting(parameters: Iterable[Tensor], *, autocast: bool) -> float:
     """How large an input has to be for an unsplit backward to gain from our products. It is right either way."""
     matrices = [parameter for parameter in parameters if parameter.dim() == 2]
     if autocast or any(matrix.element_size() < 4 for matrix in matrices):

@@ -11,7 +11,7 @@ from torch import Tensor
 from stageloom.schedules._runtime.utils import internals
 
 
-class Slot(NamedTuple):
+class Alias(NamedTuple):
     """Where one of a value's tensors is found among the tensors that travel."""
 
     carrier: int
@@ -22,13 +22,13 @@ class Slot(NamedTuple):
     read_only: bool = False
 
 
-def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Slot, ...] | None]:
+def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Alias, ...] | None]:
     """The tensors that travel, and how to get the given ones back. No slots means that nothing overlaps."""
     groups = list(overlapping(tensors)) if len(tensors) > 1 else []
     if not groups:
         return tensors, None
     carriers: list[Tensor] = []
-    slots: dict[int, Slot] = {}
+    slots: dict[int, Alias] = {}
     unlinked: set[int] = set()
     for group in groups:
         members = [tensors[index] for index in group]
@@ -42,16 +42,16 @@ def merge(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[Slot, ...] | None]
             view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - first
             # Views of one untracked tensor stay joined, since a write may yet give them all a gradient.
             is_apart = root.requires_grad or internals.base(tensor) is not internals.base(root)
-            slots[index] = Slot(len(carriers), view, detached=is_apart and not tensor.requires_grad)
+            slots[index] = Alias(len(carriers), view, detached=is_apart and not tensor.requires_grad)
         carriers.append(root.as_strided((size,), (1,), first))
     for index, tensor in enumerate(tensors):
         if index not in slots:
-            slots[index] = Slot(len(carriers), read_only=index in unlinked)
+            slots[index] = Alias(len(carriers), read_only=index in unlinked)
             carriers.append(tensor)
     return carriers, tuple(slots[index] for index in range(len(tensors)))
 
 
-def restore(carriers: Sequence[Tensor], slots: Sequence[Slot]) -> list[Tensor]:
+def restore(carriers: Sequence[Tensor], slots: Sequence[Alias]) -> list[Tensor]:
     tensors = []
     for slot in slots:
         tensor = carriers[slot.carrier]

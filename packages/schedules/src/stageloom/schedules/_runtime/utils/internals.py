@@ -18,10 +18,10 @@ from torch.utils.checkpoint import CheckpointFunction
 plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 #: Whether `vmap` or another `torch.func` transform is running.
-transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 #: False during `autograd.grad` and `backward(inputs=...)`, which want gradients returned and not accumulated.
-accumulating: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+is_accumulating: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 #: The classes of two autograd nodes: the one at a leaf, and the one that keeps a `run_function` to call again.
 AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined, unused-ignore]

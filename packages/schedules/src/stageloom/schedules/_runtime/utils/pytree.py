@@ -35,7 +35,7 @@ def flatten(value: object) -> tuple[bytes, list[Tensor]]:
 
 
 def unflatten(tree: bytes, tensors: Sequence[Tensor]) -> Any:
-    return tensors[0] if tree == _BARE else _Filler(tree, tensors).load()
+    return tensors[0] if tree == _BARE else _Unflattener(tree, tensors).load()
 
 
 class _Flattener(pickle.Pickler):
@@ -53,7 +53,7 @@ class _Flattener(pickle.Pickler):
         return NotImplemented
 
 
-class _Filler(pickle.Unpickler):
+class _Unflattener(pickle.Unpickler):
     def __init__(self, tree: bytes, tensors: Sequence[Tensor]) -> None:
         super().__init__(io.BytesIO(tree))
         self._tensors = tensors
@@ -65,7 +65,7 @@ class _Filler(pickle.Unpickler):
 
 
 def _tensor(index: int) -> int:
-    """Stands for a tensor in a pickle. `_Filler` swaps it for a look-up."""
+    """Stands for a tensor in a pickle. `_Unflattener` swaps it for a look-up."""
     return index
 
 

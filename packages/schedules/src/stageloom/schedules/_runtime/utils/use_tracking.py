@@ -31,11 +31,11 @@ def operands(kind: type, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
     return [each for each in items if isinstance(each, kind)]
 
 
-class Marked(Tensor):
+class TrackedTensor(Tensor):
     """It works as ever and notes that it was used, or refuses if it has no values."""
 
-    _marked_name: str
-    _marked_use: bool
+    _tracked_name: str
+    _was_used: bool
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,26 +44,26 @@ class Marked(Tensor):
             for tensor in operands(cls, args, kwargs) if needs_values(func, args) else ():
                 if tensor.is_meta:
                     raise UsageError(
-                        f"{tensor._marked_name} is on the meta device and in none of this rank's blocks, so it was "
+                        f"{tensor._tracked_name} is on the meta device and in none of this rank's blocks, so it was "
                         "given no values. Make its module an attribute of the block that uses it, or of the last "
                         "block for loss_fn, or build it on a real device."
                     )
-                tensor._marked_use = True
+                tensor._was_used = True
             return func(*args, **kwargs)
 
 
 @contextmanager
-def marking(tensors: Iterable[tuple[str, Tensor]], used: set[str]) -> Iterator[None]:
+def tracking_use(tensors: Iterable[tuple[str, Tensor]], used: set[str]) -> Iterator[None]:
     """Afterwards, `used` has the names of those that were used inside."""
-    marked = {id(t): (name, t, type(t)) for name, t in tensors if type(t) in (Tensor, nn.Parameter)}
-    for name, tensor, _ in marked.values():
-        vars(tensor).update(_marked_name=name, _marked_use=False)
-        tensor.__class__ = Marked
+    tracked = {id(t): (name, t, type(t)) for name, t in tensors if type(t) in (Tensor, nn.Parameter)}
+    for name, tensor, _ in tracked.values():
+        vars(tensor).update(_tracked_name=name, _was_used=False)
+        tensor.__class__ = TrackedTensor
     try:
         yield
     finally:
-        for name, tensor, kind in marked.values():
+        for name, tensor, kind in tracked.values():
             tensor.__class__ = kind
-            del vars(tensor)["_marked_name"]
-            if vars(tensor).pop("_marked_use"):
+            del vars(tensor)["_tracked_name"]
+            if vars(tensor).pop("_was_used"):
                 used.add(name)

@@ -1,11 +1,11 @@
-"""Changes to the user's modules that last for one step."""
+"""Temporary patches to the user's modules, which last for one step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def lent(changes: list[tuple[object, str, object]]) -> Iterator[None]:
+def patched(changes: list[tuple[object, str, object]]) -> Iterator[None]:
     """Set an attribute on each of these instances. No class is touched, so other models never see it."""
     absent = object()
     before = [(vars(owner), name, vars(owner).get(name, absent)) for owner, name, _ in changes]
