@@ -119,7 +119,7 @@ def replay(rows):
 
 
 class Courier:
-    """A stage that computes nothing, and checks that each packet is the one meant for it."""
+    """A stage that computes nothing, and checks that each message is the one meant for it."""
 
     def __init__(self, stage, lengths):
         self.stage, self.lengths = stage, lengths

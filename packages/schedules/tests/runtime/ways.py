@@ -1,4 +1,4 @@
-"""Makes a rank's tiny packets take the ways of larger ones, or of ranks on other machines."""
+"""Makes a rank's tiny messages take the ways of larger ones, or of ranks on other machines."""
 
 import os
 import sys

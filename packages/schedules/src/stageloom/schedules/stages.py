@@ -21,8 +21,8 @@ from stageloom.schedules._runtime.utils.internals import (
     is_accumulating,
     is_transforming,
     run_backward,
-    version,
 )
+from stageloom.schedules._runtime.utils.internals import version as tensor_version
 from stageloom.schedules._runtime.utils.pytree import map_tensors, tensors_in
 
 __all__ = [
@@ -48,9 +48,9 @@ __all__ = [
     "pack_gradients",
     "run_backward",
     "schedule_digest",
+    "tensor_version",
     "tensors_in",
     "unpack_gradients",
     "unshare_new_gradients",
-    "version",
     "with_message_costs",
 ]

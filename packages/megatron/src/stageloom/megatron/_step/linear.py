@@ -19,7 +19,7 @@ from megatron.core import tensor_parallel
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from stageloom.core import UsageError, weight_products
 from stageloom.core.devices import Kernels
-from stageloom.schedules.stages import direct_apply, has_hooks, is_accumulating, is_transforming, version
+from stageloom.schedules.stages import direct_apply, has_hooks, is_accumulating, is_transforming, tensor_version
 
 #: Arguments that change nothing about the product, and the values at which later releases' do not.
 IGNORED = ("gradient_accumulation_fusion", "wgrad_deferral_limit")
@@ -93,7 +93,7 @@ class Linears:
     def add(self, product: Product, into: Tensor | None = None) -> None:
         """Accumulate in `main_grad`, where Megatron's DistributedDataParallel has made one, or else in `.grad`."""
         weight, gradient, inputs, scattered_over, versions = product
-        if versions != version(gradient) + version(inputs):
+        if versions != tensor_version(gradient) + tensor_version(inputs):
             raise UsageError(
                 "a linear layer's input or output gradient was modified in place before its deferred weight gradient "
                 "ran. Make the hook or autograd.Function that does so return a new tensor, or use 1f1b or interleaved."
@@ -152,7 +152,7 @@ class _Linear(Function):
         if inputs is not None and is_accumulating():
             # Detached, or a deferred product would keep the rest of the graph alive.
             factors = rows.detach(), inputs.detach()
-            product = Product(weight, *factors, scattered_over, sum(map(version, factors)))
+            product = Product(weight, *factors, scattered_over, sum(map(tensor_version, factors)))
             (linears.receiver or linears.add)(product)
         for_bias = rows.sum(0) if ctx.needs_input_grad[1] else None
         if summing is not None:

@@ -22,8 +22,8 @@ from stageloom.schedules.stages import (
     is_accumulating,
     map_tensors,
     run_backward,
+    tensor_version,
     tensors_in,
-    version,
 )
 
 NOT_REPEATED = (
@@ -72,7 +72,7 @@ class Region:
         return map_tensors(lambda _: next(joined), output)
 
     def _present_versions(self) -> list[int]:
-        return [version(tensor) for tensor in tensors_in(self._arguments)]
+        return [tensor_version(tensor) for tensor in tensors_in(self._arguments)]
 
     def rebuild(self) -> None:
         if self._edges is not None:

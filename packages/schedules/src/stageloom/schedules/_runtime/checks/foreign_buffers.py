@@ -30,11 +30,11 @@ class BufferLocation(NamedTuple):
 
 
 class ForeignBufferCheck:
-    """A constant may be borrowed. One that changes is stale on another rank, and out of step in another stage."""
+    """Lets a stage read another's constant buffer, and refuses one that changes, as it would be stale or early."""
 
     def __init__(self, locations: Iterable[BufferLocation] = ()) -> None:
         self._locations = list(locations)
-        #: The names of those that this rank has borrowed in the latest call.
+        #: The names of other stages' buffers that this rank has read in the latest call.
         self.used: set[str] = set()
         self._caches: set[str] = set()
         # Batch norm and `.data` leave no trace in the versions, so values are compared: all at first, then these.
@@ -85,7 +85,7 @@ class ForeignBufferCheck:
             self._tracking.enter_context(tracking_use(others, self.used))
 
     def compare(self, names: set[str], comm: Communicator) -> None:
-        """`names` are those that any rank of the pipeline has borrowed."""
+        """`names` are those that any rank of the pipeline has read from another stage."""
         self._suspects = names
         if not names:
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from stageloom.schedules._runtime.checks.microbatches import PLAIN, is_dense
-from stageloom.schedules._runtime.utils import aliases
+from stageloom.schedules._runtime.utils import aliases, pytree
 
 #: Each by the keys that lead to it.
 Parts = dict[tuple[Any, ...], Any]
@@ -36,7 +35,7 @@ def _collect(value: Any, path: tuple[Any, ...], around: tuple[int, ...], found: 
     if isinstance(value, Tensor) or id(value) in around:
         return
     # No deeper into any other object, since it may be as large as a tokenizer.
-    is_open = not path or isinstance(value, Mapping | list | tuple | SimpleNamespace) or _is_record(value)
+    is_open = not path or isinstance(value, Mapping | list | tuple | SimpleNamespace) or pytree.is_record(value)
     for key, item in _members(value).items():
         if type(item) in PLAIN:
             continue
@@ -84,10 +83,6 @@ def _members(value: Any) -> Mapping[Any, Any]:
         return value
     if isinstance(value, list | tuple):
         return {} if PLAIN.issuperset(map(type, value)) else dict(enumerate(value))
-    if _is_record(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if pytree.is_record(value):
+        return pytree.fields_of(value)
     return {} if callable(value) else getattr(value, "__dict__", {})
-
-
-def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)

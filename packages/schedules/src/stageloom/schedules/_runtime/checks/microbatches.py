@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import sys
 import zlib
@@ -17,7 +16,7 @@ from stageloom.core import UsageError
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.parallel_dims import Axis
-from stageloom.schedules._runtime.utils import internals
+from stageloom.schedules._runtime.utils import internals, pytree
 
 #: Of a larger tensor, this many are compared, evenly spaced.
 _SAMPLED_ELEMENTS = 1 << 13
@@ -58,8 +57,8 @@ def _collect(value: Any, found: list[Any]) -> None:
                 _collect(item, found)
     elif isinstance(value, SimpleNamespace):
         _collect(vars(value), found)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        _collect([getattr(value, field.name, None) for field in dataclasses.fields(value)], found)
+    elif pytree.is_record(value):
+        _collect(list(pytree.fields_of(value).values()), found)
     else:
         found.append(value)
         if hasattr(value, "__dict__") and not callable(value):  # No deeper, since it may be as large as a tokenizer.
@@ -145,12 +144,13 @@ class DataCheck:
         if len(set(checksums)) == 1:
             return
         own = [[sample.on_host() for sample in samples] for samples in self._samples]
+        ranks = comm.dims.group_ranks[axis]
         first, *others = comm.gather("comparing the microbatches", own, axis)
-        for rank, theirs in zip(comm.dims.group_ranks[axis][1:], others, strict=True):
+        for rank, theirs in zip(ranks[1:], others, strict=True):
             for index, (wanted, found) in enumerate(zip(first, theirs, strict=True)):
                 if len(wanted) != len(found) or not all(map(ValueSample.is_near, wanted, found)):
                     raise UsageError(
-                        f"ranks {comm.dims.group_ranks[axis][0]} and {rank} passed different microbatches, first at index "
+                        f"ranks {ranks[0]} and {rank} passed different microbatches, first at index "
                         f"{index}, so one's inputs would meet another's targets. Give every rank of a pipeline the "
                         "same data in the same order: shuffle and augment with a generator of its own that is seeded "
                         "alike, use no DistributedSampler across them, and pass no microbatch again that a block or "

@@ -29,7 +29,7 @@ BufferReport = dict[str, tuple[ValueSample | None, bool]]
 
 
 class BufferCheck:
-    """Made before a step."""
+    """Tells whether a step has changed a shared buffer. Make it before the step."""
 
     def __init__(self, shared: Mapping[str, BufferSlot]) -> None:
         self._shared = shared

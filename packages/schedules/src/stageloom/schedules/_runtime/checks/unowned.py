@@ -75,7 +75,7 @@ def _searching(run: Callable[..., Any], known: Collection[int], found: Callable[
 
 
 class Unowned:
-    """Those that a rank has met in its steps. They have no names, so other ranks know them by their values."""
+    """The unowned tensors that a rank has met. They have no names, so other ranks know them by their values."""
 
     def __init__(self) -> None:
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""A rank's view of the others: packets along its pipeline, small gathers along any axis, and waits that faults end."""
+"""Messages along a rank's pipeline, small gathers along any axis, and waits that faults end."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ _TICK_SECONDS = 0.05
 
 
 class Communicator:
-    """For the main thread alone. `rank`, `ranks` and the ranks that methods take count along this rank's pipeline.
+    """One rank's P2P communicator, for the main thread alone.
 
-    Every rank must make its sends and `post_receive`s in one order, as if each pair of them were a meeting.
+    `rank`, `ranks` and the ranks that methods take count along this rank's pipeline. Every rank must make its sends
+    and `post_receive`s in one order, as if each pair of them were a meeting.
     """
 
     def __init__(self, store: Store, dims: ParallelDims, backend: Backend, timeout: float, *, local: bool) -> None:
@@ -73,7 +74,7 @@ class Communicator:
                 self._peers[source].incoming = self._channels[-1]
 
     def announce(self, tag: str, others: Iterable[int]) -> None:
-        """Say what this rank is starting. A peer's answer is checked before any of its packets is used."""
+        """Say what this rank is starting. A peer's answer is checked before any of its messages is used."""
         # Along the tree too, where a rank that is in a gather instead looks for it.
         parent, children = self._trees.get(PIPELINE, (self._own, ()))
         for rank in {parent, *children, *(self._pipeline_ranks[other] for other in others)} - {self._own}:
@@ -98,7 +99,7 @@ class Communicator:
             self._send_header(peer, header)
 
     def post_receive(self, source: int) -> None:
-        """For the next packet from `source`. A device's receive is posted now, and a host's when its header is here."""
+        """For the next message from `source`. A device's receive is posted now, and a host's once its header is in."""
         peer = self._peers[rank := self._pipeline_ranks[source]]
         peer.due += 1
         self._advance(peer)

@@ -71,7 +71,7 @@ class Activity:
 
 
 class _Suspect(NamedTuple):
-    """The least is the cause of a stall: of the ranks that wait for nobody, the one that has stood still longest."""
+    """A rank that may have stalled. The least is the one that waits for nobody and has stood still longest."""
 
     waiting: bool
     minus_seconds: float

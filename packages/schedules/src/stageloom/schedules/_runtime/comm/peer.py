@@ -1,4 +1,4 @@
-"""Packets to and from one other rank: a header on the connection, and the tensors on the backend's channels."""
+"""Messages to and from one other rank: a header on the connection, and the tensors on the backend's channels."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ TAG, HEADER = range(2)
 
 
 class Arrival(NamedTuple):
-    """A packet whose receives have been posted."""
+    """A message whose receives have been posted."""
 
     form: Any
     layouts: list[payload.Layout]

@@ -19,7 +19,7 @@ from stageloom.schedules._runtime.parallel_dims import PIPELINE, ParallelDims
 
 
 class Rendezvous:
-    """Uses only a store, so ranks outside the group or the mesh take no part and no message is sent."""
+    """The ranks' meeting. It uses only a store, so ranks outside the group or the mesh take no part."""
 
     def __init__(self, group: dist.ProcessGroup | None, timeout: float, mesh: DeviceMesh | None = None) -> None:
         if group is not None and mesh is not None:

@@ -29,12 +29,14 @@ _OPTIMIZER_STATES = 2  # Adam's
 #: Beside a forward this long, neither warming up nor counting memory shows in the times.
 _SLOW_SECONDS = 0.1
 
-#: Seconds for each part of a lap: `forward` and `backward`, then `split_forward`, `backward_input` and
-#: `backward_weight`, and from `recomputation_iteration`, `dropped_forward` and `recompute`.
+#: Seconds for each part of an iteration: `forward` and `backward`, then `split_forward`, `backward_input` and
+#: `backward_weight`; or `dropped_forward` and `recompute`.
 Iteration = dict[str, float]
 
 
 class BlockBenchmark:
+    """Times one block, and measures its memory."""
+
     def __init__(
         self,
         block: Block,
@@ -62,11 +64,11 @@ class BlockBenchmark:
         self._stage = BlockStage([block], self._context)
         self._held: list[Message | None] = []
         self._times: Iteration = {}
-        #: What to give the next block's trial. Its `tensors` are the block's output.
+        #: What to give the next block's benchmark. Its `tensors` are the block's output.
         self.output: Message | None = None
         #: The bytes of the gradients that a split backward leaves to its W.
         self.deferred_gradients = 0
-        #: For a slow block, the lap that `sizes` ran.
+        #: For a slow block, the iteration that `sizes` ran.
         self.sized_iteration: Iteration | None = None
         self._slow = False
 
@@ -187,7 +189,7 @@ class BlockBenchmark:
 
     @staticmethod
     def timed_cost(sizes: BlockCost, iteration: Mapping[str, float], overhead: float) -> BlockCost:
-        """`sizes` with a typical lap's times, less what every operation costs once however many blocks it has."""
+        """`sizes` with an iteration's times, less what every operation costs once however many blocks it has."""
         forward, whole, inputs = (
             max(0.0, iteration[name] - overhead) for name in ("forward", "backward", "backward_input")
         )

@@ -40,7 +40,7 @@ _TIMES = ("forward", "backward_input", "backward_weight", "split_overhead")
 class BlockProbe:
     """Runs any one of a model's blocks as a stage, for a profiler. The arguments are those of `Pipeline`.
 
-    With a mesh, blocks are split among its tensor ranks, which must all run the same trials. Close it afterwards.
+    With a mesh, blocks are split among its tensor ranks, which must all run the same benchmarks. Close it after.
     """
 
     def __init__(
@@ -81,8 +81,8 @@ class BlockProbe:
         return found
 
     def anyone(self, flag: bool) -> bool:
-        """Whether any tensor rank passes True. They must run the same number of laps, whatever their clocks say."""
-        return any(self._comm.gather("a trial", flag, TENSOR)) if self._comm else flag
+        """Whether any tensor rank passes True. They must run as many iterations, whatever their clocks say."""
+        return any(self._comm.gather("a benchmark", flag, TENSOR)) if self._comm else flag
 
     def close(self) -> None:
         if self._comm:
@@ -90,7 +90,7 @@ class BlockProbe:
 
     def guarded(self) -> AbstractContextManager[None]:
         """What one tensor rank raises inside, the others raise too. The probe and its mesh are then of no more use."""
-        return self._comm.guarded("a trial") if self._comm else nullcontext()
+        return self._comm.guarded("a benchmark") if self._comm else nullcontext()
 
     timed_cost = staticmethod(BlockBenchmark.timed_cost)
 

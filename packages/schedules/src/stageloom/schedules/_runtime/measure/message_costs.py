@@ -22,7 +22,7 @@ _ROUND_TRIPS = 12
 def with_message_costs(costs: Costs, comm: Communicator) -> Costs:
     """The first two ranks pass a typical boundary back and forth, and every rank takes their figures."""
     size = max(1, int(statistics.median_high(block.output for block in costs.blocks)))
-    costs = replace(costs, reserved=size * min(2, comm.ranks - 1))  # a packet on its way to each neighbour
+    costs = replace(costs, reserved=size * min(2, comm.ranks - 1))  # a message on its way to each neighbour
     if comm.ranks == 1:
         return costs
     [(transfer, overhead)] = _echoes([size], 1, comm)

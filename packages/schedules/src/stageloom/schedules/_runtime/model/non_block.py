@@ -14,7 +14,7 @@ from stageloom.schedules._runtime.utils.use_tracking import tracking_use
 
 
 class NonBlockModules:
-    """A frozen module is left alone, since it is the caller's on every rank, as a teacher is."""
+    """The modules around and beside the blocks. A frozen one, such as a teacher, is left alone on every rank."""
 
     def __init__(self, whole: nn.Module, blocks: Iterable[nn.Module]) -> None:
         together = nn.ModuleList(blocks)

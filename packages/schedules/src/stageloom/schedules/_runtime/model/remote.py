@@ -23,7 +23,7 @@ _living: weakref.WeakSet[RemoteWeights] = weakref.WeakSet()
 
 
 class RemoteParameter(nn.Parameter):
-    """It keeps its shape, and becomes a parameter again when it is copied to, as `load_state_dict` does."""
+    """A parameter that another rank trains. It keeps its shape, and gets memory again when it is copied to."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

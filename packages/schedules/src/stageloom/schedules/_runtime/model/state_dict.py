@@ -25,9 +25,10 @@ _Piece = tuple[str, torch.Size | None, int, Any]
 
 
 class StateDictAdapter:
-    """Make it before the blocks are placed. `names` has the model's name for each of each block's own."""
+    """Maps the blocks' state to the unsplit model's keys. Make it before the blocks are placed."""
 
     def __init__(self, whole: nn.Module, meta_modules: Sequence[nn.Module], names: Sequence[Mapping[str, str]]) -> None:
+        #: The model's name for each of each block's own.
         self._names = names
         held = {
             id(tensor): names[index][own]

@@ -12,7 +12,7 @@ from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype
 
 
 class Bucket:
-    """Every replica has all of each weight, and gets all of its gradient.
+    """A DDP bucket: every replica has all of each weight, and gets all of its gradient.
 
     What is sent depends only on which weights are trained, never on which have a gradient or on when it came.
     """
@@ -28,7 +28,7 @@ class Bucket:
         return weight.local.detach()
 
     def start_gather(self) -> None:
-        """Start to bring the working weights up to date."""
+        """Start to bring the local parameters up to date."""
 
     def finish_gather(self) -> None: ...
 
@@ -37,7 +37,7 @@ class Bucket:
         self._pending, self._sums = None, {}
 
     def start_reduce(self) -> None:
-        """Takes the gradients away from the working weights."""
+        """Takes the gradients away from the local parameters."""
         if trained := [weight for weight in self.weights if weight.local.requires_grad]:
             self._reduce(trained)
 
@@ -69,7 +69,7 @@ class Bucket:
 
 
 class RowBucket(Bucket):
-    """Every replica has all of each weight, but gets the gradient of its own rows, and updates only those."""
+    """A ZeRO-1 bucket: every replica has all of each weight, but gets the gradient of its own rows to update."""
 
     def resting(self, weight: Weight) -> Tensor:
         return own_rows(weight.local.detach(), self._axis.rank, self._axis.size)

@@ -36,7 +36,7 @@ class Pending(NamedTuple):
 
 
 class AxisGroup:
-    """Every rank along it must start the same collectives in the same order."""
+    """The process group along one axis. Its ranks must start the same collectives in the same order."""
 
     def __init__(self, comm: Communicator, axis: Axis) -> None:
         dims = comm.dims

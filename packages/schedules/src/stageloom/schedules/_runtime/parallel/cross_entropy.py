@@ -38,6 +38,8 @@ def split_cross_entropy(logits: Tensor, labels: Tensor, vocabulary: int, *, igno
 
 
 class _CrossEntropy(Function):
+    """Vocabulary-parallel cross-entropy."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, ignored: Tensor, group: TensorGroup) -> Tensor:
         columns = labels.clamp(0, logits.shape[1] - 1)

@@ -21,6 +21,8 @@ from stageloom.schedules._runtime.parallel.weights import Weight, gradient_dtype
 
 
 class FullyShardedBucket(Bucket):
+    """A ZeRO-3 bucket: between steps, a replica has only its own rows of each weight."""
+
     def __init__(self, weights: list[Weight], axis: AxisGroup, mesh: DeviceMesh) -> None:
         super().__init__(weights, axis)
         holder: Any = _Holder([weight.local for weight in weights])
@@ -92,6 +94,8 @@ def _take_place(shard: Any) -> tuple[torch.Size, tuple[int, ...], int]:
 
 
 class _Holder(nn.Module):
+    """The module that FSDP2 wraps, which only holds weights."""
+
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights)

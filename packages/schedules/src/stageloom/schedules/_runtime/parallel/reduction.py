@@ -26,7 +26,7 @@ _APART, _NOTICEABLE = 0.05, 1e-3
 
 
 class MeshGradients(StepGradients):
-    """The step's own gradients gather on the working weights. Only their sum reaches the sink."""
+    """A step's gradients in a mesh. They gather on the local parameters, and only their sum reaches the sink."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class MeshGradients(StepGradients):
         self._may_start = overlaps
 
     def set_aside(self) -> None:
-        """The earlier gradients are on the public weights, or go back to them at the end."""
+        """The earlier gradients are on the distributed parameters, or go back to them at the end."""
         for name, weight in self._parallel.weights.items():
             if hooks := HeldHooks.of(weight.original, weight.distributed):
                 self._hooks[name] = hooks

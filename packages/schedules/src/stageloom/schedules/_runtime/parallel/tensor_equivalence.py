@@ -49,7 +49,7 @@ class _UncheckedError(Exception):
 
 
 class TensorEquivalenceCheck:
-    """Only the tensor ranks take part, so other stages and replicas may be anywhere in their step."""
+    """Compares split blocks with unsplit ones. Only tensor ranks take part, so the rest may be anywhere in a step."""
 
     def __init__(self, hooks: TensorHooks, weights: Mapping[str, Weight], model: LocalModel) -> None:
         self._hooks, self._weights, self._modules, self._backend = hooks, weights, model.modules, hooks.backend

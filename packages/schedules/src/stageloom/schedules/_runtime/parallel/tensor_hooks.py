@@ -22,6 +22,8 @@ _RANK_BITS, _SEED_BITS = 8, 32
 
 
 class TensorHooks:
+    """The module hooks that carry out a tensor plan on one rank."""
+
     def __init__(self, plan: TensorPlan, axis: AxisGroup) -> None:
         self.plan, self.axis, self.backend = plan, axis, axis.backend
         # The input that was last shared, its version, and what the modules got in its place.
@@ -131,6 +133,8 @@ class TensorHooks:
 
 
 class _Share(Function):
+    """Megatron's copy to the tensor-parallel region: the identity, with an all-reduce in the backward."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: AxisGroup) -> Tensor:
         ctx.axis = axis
@@ -142,6 +146,8 @@ class _Share(Function):
 
 
 class _Sum(Function):
+    """Megatron's reduction from the tensor-parallel region: an all-reduce, with the identity in the backward."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: AxisGroup) -> Tensor:
         ctx.axis = axis

@@ -43,7 +43,7 @@ _STYLES: dict[str, tuple[type[nn.Module], TensorSplit]] = {
 
 
 class Role(NamedTuple):
-    """Of a parameter. With neither `dim` nor `partial`, every rank has all of it and all of its gradient."""
+    """How tensor ranks share a parameter. With neither `dim` nor `partial`, each has all of it and of its gradient."""
 
     dim: int | None = None
     parts: int = 1
@@ -58,7 +58,7 @@ class Role(NamedTuple):
 
 
 class TensorPlan:
-    """Checked against the whole model on every rank, before anything is built."""
+    """The modules' splits and the parameters' roles, checked against the whole model before anything is built."""
 
     def __init__(
         self,

@@ -46,6 +46,8 @@ class RunResult:
 
 @dataclass
 class PairedRuns:
+    """Runs one block on one input, both unsplit and split."""
+
     block: Block
     value: Any
     microbatch: Any
@@ -205,7 +207,7 @@ def _tap(
 
 
 class _Steady(TorchFunctionMode):
-    """Each rank draws numbers of its own between a column and its row. So nothing is dropped, and noise is constant.
+    """A mode with no dropout and constant noise, since ranks draw their own numbers between a column and its row.
 
     A block with collectives of its own has no unsplit form, and ranks that are not checking would not join them.
     """

@@ -1,4 +1,4 @@
-"""A parameter's two faces in a mesh: the plain tensor that blocks compute with, and the one that optimizers update."""
+"""A parameter in a mesh: the local tensor that blocks compute with, and the DTensor that optimizers update."""
 
 from __future__ import annotations
 
@@ -31,12 +31,14 @@ class ReplacedParameter(nn.Parameter):
 
 @dataclass(eq=False)
 class Weight:
+    """One parameter in a mesh, in each of the forms that it has."""
+
     name: str
     #: The parameter that the user gave, which has their hooks.
     original: nn.Parameter
     #: This tensor rank's share, whole across the replicas. It has the step's gradient until that is reduced.
     local: nn.Parameter
-    #: What the modules hold between steps, with the unsplit shape and the reduced gradient. It may be `local`.
+    #: The DTensor that the modules hold between steps, with the reduced gradient. If nothing is cut, it is `local`.
     distributed: nn.Parameter
     shape: torch.Size
     role: Role

@@ -1,4 +1,4 @@
-"""One rank's blocks, spread over the data and tensor ranks that run them too."""
+"""Data and tensor parallelism for one rank's blocks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from stageloom.core import UsageError
-from stageloom.schedules._plan.schedule import Stage
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.parallel.buckets import Bucket, RowBucket, fill_buckets
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
@@ -46,6 +45,8 @@ def check_mesh_options(dims: ParallelDims, meta_modules: Iterable[nn.Module], sh
 
 
 class DataTensorParallel:
+    """The data- and tensor-parallel wrapper of one rank's blocks."""
+
     def __init__(self, comm: Communicator, plan: TensorPlan | None, shard: str, bucket_bytes: int) -> None:
         self._groups = {axis: AxisGroup(comm, axis) for axis in STAGE_AXES}
         self.data, self.tensor = self._groups[DATA], self._groups[TENSOR]
@@ -68,8 +69,8 @@ class DataTensorParallel:
         self.data.take_first(parameter)
         increment_version(parameter)  # A collective leaves no trace, and master weights may have been copied.
 
-    def adopt(self, model: LocalModel, whole: nn.Module, stages: Sequence[Stage]) -> None:
-        """From here on, `model` has the working weights, and the modules have the public ones between steps."""
+    def adopt(self, model: LocalModel, whole: nn.Module, stage_of: Sequence[int]) -> None:
+        """From here on `model` has the local parameters, and between steps the modules have the distributed ones."""
         blocks = [block.module for block in model.blocks.values()]
         for buffer in nn.ModuleList(blocks).buffers():
             for group in self._groups.values():
@@ -86,7 +87,7 @@ class DataTensorParallel:
         for index, own in held.items():
             for weight in own:
                 weight.blocks.add(index)
-        self._divide(stages)
+        self._divide(stage_of)
         model.parameters = {name: weight.local for name, weight in self.weights.items()}
         for index, own in held.items():
             model.blocks[index].parameters = [weight.local for weight in own]
@@ -98,7 +99,7 @@ class DataTensorParallel:
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
-        """Around a step or an evaluation, in which a replaced parameter may be the working one."""
+        """Around a step or an evaluation, in which a replaced parameter may be the local one."""
         self._mark_originals(nn.Parameter)
         try:
             yield
@@ -118,8 +119,7 @@ class DataTensorParallel:
     def _has_dtensors(self) -> bool:
         return self.tensor.size > 1 or self._shard != "none"
 
-    def _divide(self, stages: Sequence[Stage]) -> None:
-        stage_of = [index for index, (start, stop, _) in enumerate(stages) for _ in range(start, stop)]
+    def _divide(self, stage_of: Sequence[int]) -> None:
         by_stage = defaultdict(list)
         for weight in self.weights.values():
             by_stage[stage_of[min(weight.blocks)]].append(weight)

@@ -19,13 +19,15 @@ def place_blocks(
     spec: UnsplitModelSpec, planner: Planner, comm: Communicator, seed: int, parallel: DataTensorParallel | None
 ) -> LocalModel:
     """Build this rank's blocks, connect it to its neighbours, and give tied weights their first holder's values."""
-    ranks = [stage.rank for stage in planner.stages for _ in range(stage.start, stage.stop)]
+    stage_of = [index for index, stage in enumerate(planner.stages) for _ in range(stage.start, stage.stop)]
+    ranks = [planner.stages[index].rank for index in stage_of]
     holders = spec.holders(ranks)
     comm.gather_all(f"placing the blocks on ranks {ranks}, with ties {holders}", None)
     model = spec.build(ranks, comm.rank, seed, parallel.shrink if parallel else None)
-    stages = [index for index, stage in enumerate(planner.stages) for _ in range(stage.start, stage.stop)]
-    model.shared_buffers = spec.shared_buffers(stages, model)
-    model.foreign_buffers = ForeignBufferCheck(spec.buffer_locations(stages, model) if len(planner.stages) > 1 else ())
+    model.shared_buffers = spec.shared_buffers(stage_of, model)
+    model.foreign_buffers = ForeignBufferCheck(
+        spec.buffer_locations(stage_of, model) if len(planner.stages) > 1 else ()
+    )
     connect_stages(planner.stages, holders, comm)
     for name, (first, *others) in model.ties.items():
         values = model.parameters[name].detach()
@@ -37,7 +39,7 @@ def place_blocks(
             values.copy_(comm.receive(first, ("tie", name)).tensors[0])
     comm.drain()  # The values must have left before they are sharded.
     if parallel:
-        parallel.adopt(model, spec.whole, planner.stages)
+        parallel.adopt(model, spec.whole, stage_of)
     comm.gather_all("built", None)
     return model
 

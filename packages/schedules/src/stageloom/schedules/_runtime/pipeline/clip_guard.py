@@ -26,6 +26,8 @@ _armed: weakref.WeakSet[ClipGuard] = weakref.WeakSet()
 
 
 class _Guarded:
+    """The base of a guarded gradient's class, which sees who calls."""
+
     __slots__ = ()
 
     @classmethod
@@ -68,6 +70,8 @@ def _unguard(gradient: Tensor) -> None:
 
 
 class ClipGuard:
+    """Guards one pipeline's gradients from the end of a step until the optimizer's."""
+
     def __init__(self, model: LocalModel, parameters: Mapping[str, Tensor]) -> None:
         """`parameters` are the model's, as the caller sees them."""
         names = {id(parameter): name for name, parameter in model.parameters.items()}

@@ -1,7 +1,7 @@
 """The one loop that runs every schedule.
 
 All ranks' operations and messages are put in one order, that of the simulated step, and each rank keeps to its part of
-it. A send and its receive have one place there: the moment at which the packet is made. So the earliest call that has
+it. A send and its receive have one place there: the moment at which the message is made. So the earliest call that has
 not finished can always run, even on a device that does one thing at a time.
 """
 
@@ -24,7 +24,7 @@ from stageloom.schedules._runtime.stage.runner import StageRunner
 
 
 class Route(NamedTuple):
-    """One end of a packet's way: the other rank, and the packet's kind, reading stage and microbatch."""
+    """One end of a message's way: the other rank, and the message's kind, reading stage and microbatch."""
 
     rank: int
     key: tuple[str, int, int]
@@ -57,12 +57,12 @@ class Program:
     """One rank's row of a schedule, with everything worked out that does not depend on the data."""
 
     instructions: tuple[Instruction, ...] = ()
-    #: The ranks that this one exchanges packets with.
+    #: The ranks that this one exchanges messages with.
     peers: frozenset[int] = frozenset()
 
 
 def compile_schedule(schedule: Schedule, rank: int, costs: Costs | None = None) -> Program:
-    """`costs` say when each packet will exist. They must be the same on every rank."""
+    """`costs` say when each message will exist. They must be the same on every rank."""
     rows = [iter(row) for row in simulate(schedule, costs or Costs.unit(schedule.stages[-1].stop)).timeline]
     spans = [next(rows[each]) for each in execution_order(schedule)]
     return _compile(schedule.stages, spans, rank, "activation", schedule.dropped)

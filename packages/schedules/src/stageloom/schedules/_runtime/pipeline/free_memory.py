@@ -15,7 +15,7 @@ from stageloom.schedules._runtime.parallel_dims import DATA
 
 @dataclass(frozen=True)
 class FreeMemory:
-    """The least over the ranks, and so the same on all."""
+    """What the ranks have free: the least over them, and so the same on all."""
 
     #: For tensors, with those that exist.
     capacity: int

@@ -41,7 +41,7 @@ _Make = Callable[[Costs | None, float | None], Schedule]
 
 
 class Planner:
-    """Checks its arguments when it is made, before anything is measured or sent."""
+    """Places the stages and makes the schedules. It checks its arguments before anything is measured or sent."""
 
     def __init__(
         self,

@@ -144,7 +144,7 @@ class _Vote:
     """How the ranks agree to run a step again. The failure has closed their communicator, so it uses the store."""
 
     def __init__(self, group: dist.ProcessGroup | None, comm: Communicator) -> None:
-        name, self._ranks = comm.gather_all("naming the ballot", uuid.uuid4().hex)[0], comm.ranks
+        name, self._ranks = comm.gather_all("naming the vote", uuid.uuid4().hex)[0], comm.ranks
         group = (group or dist.group.WORLD) if self._ranks > 1 else None
         self._store = None if group is None else dist.PrefixStore(f"stageloom/{name}", group.get_group_store())
         self._wait = timedelta(seconds=min(_VOTING_SECONDS, comm.timeout))

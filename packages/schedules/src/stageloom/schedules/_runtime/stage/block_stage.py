@@ -176,7 +176,7 @@ class BlockStage:
             for at, block in enumerate(blocks):
                 reported, microbatch = len(terms), written
                 if recomputed and written is None and block.reads_microbatch and watch and watch.changed():
-                    written = microbatch = watched  # In a replay, each block would get a copy of its own.
+                    written = microbatch = watched  # In a recomputation, each block would get a copy of its own.
                 if written is None and block.reads_microbatch:
                     kept = recomputed[at].microbatch if recomputed else None
                     own = kept.for_recomputation() if kept else context.microbatch(index)
@@ -261,7 +261,7 @@ class BlockStage:
         return graph
 
     def _without_buffers(self, message: Message) -> Message:
-        """The next forward may update a buffer before this packet is read, and FSDP2 may free a weight."""
+        """The next forward may update a buffer before this message is read, and FSDP2 may free a weight."""
         buffers = [b for slots in self._buffers for b in slots.values() if b is not None and not b.is_sparse]
         with internals.plain_tensors():
             storages = {id(tensor.untyped_storage()) for tensor in (*buffers, *self._fleeting)}

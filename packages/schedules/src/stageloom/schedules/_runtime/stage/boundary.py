@@ -22,7 +22,7 @@ class _Form(NamedTuple):
 
     tree: bytes
     slots: tuple[aliases.Alias, ...] | None
-    #: Which of the packet's tensors want a gradient.
+    #: Which of the message's tensors want a gradient.
     tracked: tuple[int, ...]
 
 
@@ -58,7 +58,7 @@ class StageInput:
         self._read_only: list[tuple[Tensor, int]] = []
 
     def join(self, message: Message) -> Any:
-        """The packet's value. Its tensors are not leaves, so a block may modify them in place."""
+        """The message's value. Its tensors are not leaves, so a block may modify them in place."""
         tree, slots, tracked = message.form
         tensors = list(message.tensors)
         if tracked:
@@ -89,6 +89,8 @@ def _anchor(device: torch.device) -> Tensor:
 
 
 class _Join(Function):
+    """Starts a graph at tensors that have none, and collects their gradients."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor], gradients: list[Tensor | None]) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

@@ -13,7 +13,7 @@ from stageloom.schedules._runtime.utils import internals
 
 
 class HeldHooks:
-    """Keeps them from autograd, which would show them one microbatch's, one holder's and one replica's part."""
+    """A parameter's hooks, kept from autograd, which would show them only a part of the step's gradient."""
 
     def __init__(self, *tensors: Tensor) -> None:
         """The tensors are the forms that one parameter has."""

@@ -24,7 +24,7 @@ ReplicaCounts = tuple[int, list[dict[str, float]]]
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """The same on every rank. No figure includes the loss scale."""
+    """A step's losses and metrics, the same on every rank. No figure includes the loss scale."""
 
     #: The main loss. It is 0 when the count is 0, and NaN for an evaluation with no `loss_fn`.
     loss: float
@@ -39,7 +39,7 @@ class StepResult:
 
 
 class LossEntry(NamedTuple):
-    """One report. A block that reports a name twice gets a `source` for each."""
+    """One loss or metric from one microbatch. A block that reports a name twice gets a `source` for each."""
 
     name: str
     source: tuple[int, int]
@@ -67,7 +67,7 @@ def main_term(returned: object, *, training: bool) -> AuxiliaryTerm:
 
 
 class LossAccumulator:
-    """One rank's accounts for one step.
+    """Accumulates one rank's losses over a step, and reduces those of all ranks.
 
     The first backward starts before the last loss is known. Counts from `count_fn` let each loss enter at its true
     weight. Without them a sum enters unweighted, and `reduce` returns the factor that the gradients still need.

@@ -1,4 +1,4 @@
-"""What a dropped block keeps, so that running it again gives the same result and changes nothing."""
+"""What a checkpointed block keeps, so that running it again gives the same result and changes nothing."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class KeptMicrobatch:
 
 
 def fingerprint(tensors: list[Tensor]) -> Tensor | None:
-    """The sum and the norm of some tensors: enough to notice a replay that went another way."""
+    """The sum and the norm of some tensors: enough to notice a recomputation that went another way."""
     parts = [
         torch.stack([t.sum(dtype=dtype), torch.linalg.vector_norm(t, dtype=dtype)]).float()
         for t in tensors

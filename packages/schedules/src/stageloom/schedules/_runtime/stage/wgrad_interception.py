@@ -1,7 +1,7 @@
-"""Catches the products of weight matrices.
+"""Wgrad interception: catches the products of weight matrices.
 
-While it is watched, each weight matrix is a Parameter subclass, so torch hands us the calls that use it and no
-others. A product's backward returns the input gradient at once, and offers the weight gradient to `WeightGradStore`. Any
+While it is on, each weight matrix is a Parameter subclass, so torch hands us the calls that use it and no others. A
+product's backward returns the input gradient at once, and offers the weight gradient to the `WeightGradStore`. Any
 other use of a weight stays with autograd, so it is right without being deferred.
 """
 
@@ -23,6 +23,8 @@ from stageloom.schedules._runtime.utils.internals import plain_tensors
 
 
 class _Linear(Function):
+    """A linear layer's product, whose weight gradient goes to the store."""
+
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, use: int, store: WeightGradStore
@@ -67,6 +69,8 @@ def _operand(weight: Tensor, use: int, dtype: torch.dtype) -> Tensor:
 
 
 class _Lookup(Function):
+    """An embedding's look-up, whose weight gradient goes to the store."""
+
     @staticmethod
     def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None, store: WeightGradStore) -> Tensor:
         ctx.save_for_backward(indices)
@@ -176,6 +180,8 @@ _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
 class InterceptedWeight(nn.Parameter):
+    """The class that a weight matrix has while its calls are intercepted."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -228,7 +234,7 @@ class Interceptor:
                 del weight.__dict__["_products"]
 
     def switch(self, on: bool) -> None:
-        """Catch the calls that use the weights, or leave them to torch. A replay must run as its forward did."""
+        """Catch the weights' calls, or leave them to torch. A recomputation must run as its forward did."""
         if on != self._on:
             self._on = on
             for weight in self._weights:

@@ -20,6 +20,8 @@ _SMALL_PRODUCT = 2_000_000
 
 
 class _Factors(NamedTuple):
+    """The two factors of a weight's gradient, and the sum of their versions."""
+
     weight: Tensor
     use: int
     gradient: Tensor

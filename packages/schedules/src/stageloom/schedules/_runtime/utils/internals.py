@@ -122,6 +122,8 @@ def own_initializer(module: nn.Module) -> Callable[[], object] | None:
 
 
 class ClipCall(NamedTuple):
+    """The arguments of a call of torch's `clip_grad_norm_`."""
+
     parameters: list[Tensor]
     max_norm: float
     #: Whether they were passed as `module.parameters()`.

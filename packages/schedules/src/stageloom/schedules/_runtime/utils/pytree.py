@@ -39,6 +39,8 @@ def unflatten(tree: bytes, tensors: Sequence[Tensor]) -> Any:
 
 
 class _Flattener(pickle.Pickler):
+    """Pickles a value, and lists its tensors apart."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []
@@ -54,6 +56,8 @@ class _Flattener(pickle.Pickler):
 
 
 class _Unflattener(pickle.Unpickler):
+    """Unpickles a value around the given tensors."""
+
     def __init__(self, tree: bytes, tensors: Sequence[Tensor]) -> None:
         super().__init__(io.BytesIO(tree))
         self._tensors = tensors
@@ -97,9 +101,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, MutableMapping):
         fields, assign = dict(value), type(value).__setitem__
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        assign = object.__setattr__
+    elif is_record(value):
+        fields, assign = fields_of(value), object.__setattr__
     else:
         return value
     changed = {key: new for key, old in fields.items() if (new := map_tensors(function, old)) is not old}
@@ -108,6 +111,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         for key, new in changed.items():
             assign(value, key, new)
     return value
+
+
+def is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
 
 
 def tensors_in(value: object) -> list[Tensor]:

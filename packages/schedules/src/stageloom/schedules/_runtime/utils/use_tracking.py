@@ -32,7 +32,7 @@ def operands(kind: type, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
 
 
 class TrackedTensor(Tensor):
-    """It works as ever and notes that it was used, or refuses if it has no values."""
+    """A tensor that works as ever and notes that it was used, or refuses if it has no values."""
 
     _tracked_name: str
     _was_used: bool
