@@ -15,13 +15,8 @@ from stageloom.schedules._runtime.stage.recomputation import (
     fingerprints_differ,
 )
 from stageloom.schedules._runtime.stage.runner import StageRunner
-from stageloom.schedules._runtime.utils.internals import (
-    direct_apply,
-    has_hooks,
-    is_accumulating,
-    is_transforming,
-    run_backward,
-)
+from stageloom.schedules._runtime.utils import internals
+from stageloom.schedules._runtime.utils.internals import direct_apply, has_hooks, is_accumulating, run_backward
 from stageloom.schedules._runtime.utils.internals import version as tensor_version
 from stageloom.schedules._runtime.utils.pytree import map_tensors, tensors_in
 
@@ -54,3 +49,8 @@ __all__ = [
     "unshare_new_gradients",
     "with_message_costs",
 ]
+
+
+def is_transforming() -> bool:
+    """Whether `vmap` or another `torch.func` transform is running."""
+    return internals.is_transforming()
