@@ -11,6 +11,8 @@ Record = dict[str, Any]
 
 
 class Chunk(NamedTuple):
+    """Where a stored piece lies in its tensor."""
+
     key: str
     dtype: torch.dtype
     #: Of the whole tensor.

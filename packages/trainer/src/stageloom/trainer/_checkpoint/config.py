@@ -7,6 +7,8 @@ from stageloom.trainer._config.checks import check_range
 
 @dataclass
 class CheckpointConfig:
+    """The `checkpoint` section."""
+
     every: int = 500
     keep: int = 2
     check_classes: bool = True

@@ -22,6 +22,8 @@ _HEAD = "head.json"
 
 
 class CheckpointManager:
+    """Lists, finishes and prunes a run's checkpoints."""
+
     def __init__(self, run: Path, *, keep_all: bool = False) -> None:
         self.folder = run / CHECKPOINTS
         self._keep_all = keep_all

@@ -121,6 +121,8 @@ class _Sink:
 
 
 class _Loader(dcp.DefaultLoadPlanner):
+    """Reads into chunks, in place of a state dict."""
+
     def __init__(self, into: Held) -> None:
         super().__init__()
         self._into = into
@@ -147,6 +149,8 @@ class _Loader(dcp.DefaultLoadPlanner):
 
 
 class _Reader(dcp.FileSystemReader):
+    """Takes its index from our manifest, and not from torch's pickle."""
+
     def __init__(self, folder: Path, index: dcp.Metadata) -> None:
         super().__init__(folder)
         self._index = index

@@ -35,6 +35,8 @@ Row = list[Span]
 
 
 class Examples(Protocol):
+    """The rows of each example."""
+
     def __len__(self) -> int: ...
 
     def rows(self, example: int) -> list[Row]:

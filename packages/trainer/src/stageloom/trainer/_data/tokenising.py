@@ -171,6 +171,8 @@ def _nothing_usable(name: str, statistics: DataStatistics) -> str:
 
 
 class TokenisingBar:
+    """A line of progress on the standard error."""
+
     def __init__(self, total: int) -> None:
         self._total = max(total, 1)
         self._terminal = sys.stderr.isatty()

@@ -12,6 +12,8 @@ from stageloom.core._collectives import for_collective
 
 
 class Shard(NamedTuple):
+    """A rectangular part of a tensor that this rank holds."""
+
     #: Where its first element is in the unsplit tensor.
     offsets: tuple[int, ...]
     #: A plain view of the live memory. It need not be contiguous.

@@ -14,6 +14,8 @@ SCALING = "scaling.json"
 
 
 class Fold(NamedTuple):
+    """A multiplier that goes into one parameter."""
+
     parameter: str
     factor: float
     #: Only this many of the last axis, or all of it.

@@ -23,6 +23,8 @@ Decoding = tuple[Tensor, Tensor | None, Tensor, Tensor]
 
 
 class SourceEmbedding(nn.Module):
+    """The encoder's first block."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.shared, self.dropout = model.shared, model.encoder.dropout
@@ -32,6 +34,8 @@ class SourceEmbedding(nn.Module):
 
 
 class EncoderLayer(nn.Module):
+    """One of the encoder's layers."""
+
     def __init__(self, block: Any) -> None:
         super().__init__()
         self.attention, self.feed_forward = block.layer
@@ -44,6 +48,8 @@ class EncoderLayer(nn.Module):
 
 
 class LatentBlock(nn.Module):
+    """From the encoder's output to what the decoder attends to."""
+
     def __init__(self, model: Any, hiddens: HiddensModule, projection: nn.Module) -> None:
         super().__init__()
         self.norm, self.dropout = model.encoder.final_layer_norm, model.encoder.dropout
@@ -55,6 +61,8 @@ class LatentBlock(nn.Module):
 
 
 class TargetEmbedding(nn.Module):
+    """The decoder's first block."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.shared, self.dropout = model.shared, model.decoder.dropout
@@ -67,6 +75,8 @@ class TargetEmbedding(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """One of the decoder's layers."""
+
     def __init__(self, block: Any, *, is_last: bool) -> None:
         super().__init__()
         self.attention, self.cross_attention, self.feed_forward = block.layer

@@ -45,6 +45,8 @@ class SupervisorGroup:
 
 
 class _TorchrunGroup(SupervisorGroup):
+    """One supervisor for each of torchrun's ranks."""
+
     def __init__(self) -> None:
         # torch's stubs lack `append`.
         self._store: Any = join_store(_JOIN_SECONDS)

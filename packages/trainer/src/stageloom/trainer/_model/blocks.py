@@ -16,6 +16,8 @@ Routed = tuple[Tensor, Tensor]
 
 
 class EmbeddingBlock(nn.Module):
+    """Looks up a microbatch's tokens."""
+
     def __init__(self, embed_tokens: nn.Module) -> None:
         super().__init__()
         self.embed_tokens = embed_tokens
@@ -39,6 +41,8 @@ class PositionEmbeddingBlock(nn.Module):
 
 
 class LayerBlock(nn.Module):
+    """A decoder layer, with its positions and its documents' ends."""
+
     def __init__(self, layer: nn.Module, rotary_emb: nn.Module | None, layer_type: str | None) -> None:
         """Gemma 3 has a rotary table for each `layer_type`."""
         super().__init__()

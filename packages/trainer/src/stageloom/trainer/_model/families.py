@@ -12,6 +12,8 @@ _CAUSAL = {"add_cross_attention": False, "use_bidirectional_attention": False, "
 
 @dataclass(frozen=True)
 class Family:
+    """Where an architecture keeps its parts."""
+
     title: str
     #: The names of transformers' classes.
     language_model: str

@@ -113,6 +113,8 @@ class _Slice:
 
 
 class _LabelLogProbs(torch.autograd.Function):
+    """The head's product and its cross-entropy, a slice at a time."""
+
     @staticmethod
     def forward(
         ctx: Any,

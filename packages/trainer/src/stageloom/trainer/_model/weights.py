@@ -24,6 +24,8 @@ _ROWS_COMPARED = 1024
 
 
 class TensorInfo(NamedTuple):
+    """What a safetensors header says of one tensor."""
+
     file: str
     shape: tuple[int, ...]
     #: As safetensors spells it, such as BF16.
@@ -32,6 +34,8 @@ class TensorInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFiles:
+    """A model's tensors on disk, read one at a time."""
+
     folder: Path
     entries: dict[str, TensorInfo]
     #: data.cache_dir, where the hashes of large files are kept.

@@ -18,6 +18,8 @@ Batch = Mapping[str, Any]
 
 
 class MultiTokenLoss(NamedTuple):
+    """The losses of the tokens further ahead."""
+
     #: What to add to the main loss: the weight times the average of the depths' means.
     loss: Tensor
     #: Each depth's summed cross-entropy, and its number of targets.

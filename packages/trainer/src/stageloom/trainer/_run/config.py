@@ -9,6 +9,8 @@ from stageloom.trainer._config.checks import check_range, user_path
 
 @dataclass
 class RunConfig:
+    """The `run` section."""
+
     dir: str = "runs/default"
     seed: int = 0
     trace: bool = False

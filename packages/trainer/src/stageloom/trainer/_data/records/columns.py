@@ -37,6 +37,8 @@ def unknown_columns(columns: Iterable[str]) -> str:
 
 
 class Columns:
+    """Which of a record's columns holds each field."""
+
     def __init__(self, mapping: Mapping[str, str]) -> None:
         """`mapping` is data.columns. A field that is mapped to `none` is not read."""
         self.mapping = {field: column for field, column in mapping.items() if spelled(column) != "none"}

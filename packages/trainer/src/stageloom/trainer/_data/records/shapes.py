@@ -20,6 +20,8 @@ _ANSWER = "\n\nAssistant:"
 
 @dataclass
 class Dialogue:
+    """A record with answers, as messages."""
+
     #: The messages that are read and not learnt. None if the record can only be taken as it is written.
     context: list[Message] | None
     #: What follows, or for a pair the chosen and the rejected way to go on. The assistant's messages are learnt.

@@ -48,6 +48,8 @@ class _Hold:
 
 @dataclass(frozen=True)
 class Entry:
+    """One finished folder of the cache."""
+
     folder: Path
     #: What its builder returned.
     facts: dict[str, Any]
@@ -66,6 +68,8 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 
 class Cache:
+    """Builds each entry once, however many processes ask for it."""
+
     def __init__(self, folder: Path) -> None:
         self._root = folder.absolute() / f"data-v{FORMAT_VERSION}"
 

@@ -25,6 +25,8 @@ Encoded = list[Sequence[int]]
 
 
 class RecordEncoder:
+    """Turns records into a store's tokens, and counts what it leaves out."""
+
     def __init__(self, writer: StoreWriter, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
         self.statistics = DataStatistics()
         self.columns = Columns(config.columns)

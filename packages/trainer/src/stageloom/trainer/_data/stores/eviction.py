@@ -20,6 +20,8 @@ _ARRAYS = {f"{name}.bin" for name in ("tokens", "offsets", "marks", "classes", "
 
 @dataclass(frozen=True)
 class Listed:
+    """An entry, as `stageloom cache` shows it."""
+
     folder: Path
     about: str
     bytes: int

@@ -10,6 +10,8 @@ _COLUMNS_KEPT = 12
 
 @dataclass
 class DataStatistics:
+    """What was read, truncated, dropped and skipped."""
+
     #: Records, with each text file as one.
     records: int = 0
     text_files: int = 0

@@ -26,6 +26,8 @@ BLOCK = 1 << 20
 
 
 class Marked(NamedTuple):
+    """Tokens, with a mark for each that says whether it is learnt."""
+
     tokens: list[int]
     #: A byte for each token.
     marks: bytes
@@ -52,6 +54,8 @@ def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
 
 
 class StoreWriter(ExitStack):
+    """Writes a store's files."""
+
     def __init__(self, folder: Path, vocabulary: int, extra: tuple[str, ...] = ()) -> None:
         super().__init__()
         self._dtype = "u1" if vocabulary <= 1 << 8 else "<u2" if vocabulary <= 1 << 16 else "<i4"

@@ -37,6 +37,8 @@ class RenderedChat:
 
 
 class Chat:
+    """Renders a dialogue, and finds its answers in the text."""
+
     def __init__(self, tokenizer: Tokenizer, *, parse_specials: bool, scored: bool) -> None:
         self._tokenizer = tokenizer
         self._parse_specials, self._scored = parse_specials, scored

@@ -19,6 +19,8 @@ _NAMED = ("bos_token", "eos_token", "pad_token")
 
 
 class _State(NamedTuple):
+    """What a tokenizer was like when it was read."""
+
     template: Any
     named: dict[str, str | None]
     #: What only the tokenizer's own writer can store.

@@ -20,6 +20,8 @@ _SEAMS = tuple(re.compile(f"(?s:.*){seam}") for seam in (r"\w(?= \w)", r"\S\n(?=
 
 
 class Piece(NamedTuple):
+    """A text, and the text that it follows."""
+
     #: The text that stands before it. Only its end is read.
     before: str
     text: str

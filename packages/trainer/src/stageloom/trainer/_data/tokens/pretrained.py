@@ -28,6 +28,8 @@ _OTHERWISE = "Set data.tokenizer to a tokenizer's hub name or folder, or to byte
 
 
 class PretrainedTokenizer(Tokenizer):
+    """One of transformers'."""
+
     def __init__(self, name: str, source: Any, chat_template: str | None) -> None:
         self.name, self._source, self.chat_template = name, source, chat_template
         if source.eos_token_id is None:

@@ -28,6 +28,8 @@ _PLAIN = (
 
 
 class Tokenizer(ABC):
+    """Encodes text, and renders conversations."""
+
     name: str
     #: One more than the highest token id.
     vocabulary: int

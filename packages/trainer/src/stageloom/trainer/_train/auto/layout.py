@@ -21,6 +21,8 @@ _ROOM = 0.92
 
 
 class _Priced(NamedTuple):
+    """A layout's estimated step."""
+
     parallel: ParallelConfig
     seconds: float
     peak: float

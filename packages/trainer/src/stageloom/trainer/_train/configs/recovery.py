@@ -10,6 +10,8 @@ from stageloom.trainer._config.checks import check_range, user_path
 
 @dataclass
 class RecoveryConfig:
+    """The `recovery` section."""
+
     max_restarts: int = 3
     keep_last_step: bool = True
     snapshot_every: int | None = None

@@ -13,6 +13,8 @@ from stageloom.trainer._train.recovery.memory import HostMemory
 
 @dataclass(frozen=True)
 class _Step:
+    """One step's snapshots on this host, by rank."""
+
     draft: PartialCheckpoint
     snapshots: dict[int, Snapshot]
 

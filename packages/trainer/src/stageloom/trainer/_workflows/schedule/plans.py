@@ -8,6 +8,8 @@ from stageloom.schedules import Case, Schedule, Simulation
 
 
 class ScheduledCase(NamedTuple):
+    """A schedule and its simulation."""
+
     name: str
     schedule: Schedule
     result: Simulation
@@ -15,6 +17,8 @@ class ScheduledCase(NamedTuple):
 
 @dataclass(frozen=True)
 class ScheduleOptions:
+    """The commands' options that shape a schedule."""
+
     mode: str | None
     stages_per_rank: int | None
     split: list[int] | None
