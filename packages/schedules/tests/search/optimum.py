@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from itertools import accumulate, combinations, pairwise, product
 
 from stageloom.schedules._plan.costs import Case
+from stageloom.schedules._plan.operations import Op
 from stageloom.schedules._plan.prices import Prices
-from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import simulate
 
 

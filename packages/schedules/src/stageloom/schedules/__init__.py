@@ -9,10 +9,11 @@ from stageloom.schedules._plan.errors import DoesNotFit
 from stageloom.schedules._plan.files import read_case, read_schedule, write_case, write_schedule
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import KINDS
+from stageloom.schedules._plan.operations import Op
 from stageloom.schedules._plan.placement import place
 from stageloom.schedules._plan.recompute import MODES as RECOMPUTE_MODES
 from stageloom.schedules._plan.recompute import with_recompute
-from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import Simulation, simulate
 from stageloom.schedules._plan.svg import write_svg
 from stageloom.schedules._plan.terminal import format_timeline

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stageloom.schedules._plan.budget import Budget, usable_memory
 from stageloom.schedules._plan.kinds import V_KINDS, canonical_kind
 from stageloom.schedules._plan.limits import MAX_BLOCKS
+from stageloom.schedules._plan.operations import BACKWARDS, TRAITS, OpKind
 from stageloom.schedules._plan.recompute import canonical_mode
 from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.simulator import Span
@@ -19,10 +20,13 @@ if TYPE_CHECKING:
     from stageloom.schedules._runtime.message_costs import measure_messages
 
 __all__ = [
+    "BACKWARDS",
     "MAX_BLOCKS",
+    "TRAITS",
     "V_KINDS",
     "BlockProbe",
     "Budget",
+    "OpKind",
     "Span",
     "auto",
     "canonical_kind",

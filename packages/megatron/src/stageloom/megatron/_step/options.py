@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stageloom.core import UsageError
 from stageloom.schedules import Schedule, validate
-from stageloom.schedules._internal import V_KINDS, canonical_kind, canonical_mode, parse_bytes
+from stageloom.schedules._internal import V_KINDS, OpKind, canonical_kind, canonical_mode, parse_bytes
 
 _OTHER_PLACEMENT = (
     "needs another placement: its stages go down the ranks and back up, and Megatron puts chunk c of rank r at stage "
@@ -73,7 +73,7 @@ class Options:
 def in_microbatch_order(schedule: Schedule) -> bool:
     following = [0] * len(schedule.stages)
     for stage, kind, microbatch in (op for row in schedule.order for op in row):
-        if kind == "F":
+        if kind is OpKind.FORWARD:
             if microbatch != following[stage]:
                 return False
             following[stage] += 1

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 from stageloom.schedules import Op, Schedule, Stage, generate
+from stageloom.schedules._internal import BACKWARDS, OpKind
 
 
 def warm_up(rank: int, ranks: int, chunks: int, group: int) -> int:
@@ -23,8 +24,10 @@ def megatron_order(stages: Sequence[Stage], microbatches: int, group: int) -> Sc
     table = [(chunk, microbatch) for each in groups for chunk in range(chunks) for microbatch in each]
     rows = []
     for rank in range(ranks):
-        forwards = [Op(chunk * ranks + rank, "F", microbatch) for chunk, microbatch in table]
-        backwards = [Op((chunks - 1 - chunk) * ranks + rank, "B", microbatch) for chunk, microbatch in table]
+        forwards = [Op(chunk * ranks + rank, OpKind.FORWARD, microbatch) for chunk, microbatch in table]
+        backwards = [
+            Op((chunks - 1 - chunk) * ranks + rank, OpKind.FULL_BACKWARD, microbatch) for chunk, microbatch in table
+        ]
         ahead = min(warm_up(rank, ranks, chunks, group), len(table))
         steady = [op for pair in zip(forwards[ahead:], backwards, strict=False) for op in pair]
         rows.append(forwards[:ahead] + steady + backwards[len(table) - ahead :])
@@ -42,12 +45,12 @@ def with_late_weights(order: Schedule) -> Iterator[Schedule]:
 
 def _late(row: Sequence[Op], lag: int, throughout: bool) -> list[Op]:
     """Unless `throughout`, only after the last forward, when memory is falling anyway."""
-    start = 0 if throughout else max(at for at, op in enumerate(row) if op.kind == "F")
+    start = 0 if throughout else max(at for at, op in enumerate(row) if op.kind is OpKind.FORWARD)
     late, waiting = list(row[:start]), deque[Op]()
     for op in row[start:]:
-        if op.kind == "B" and (lag or op.stage):
-            waiting.append(op._replace(kind="W"))
-            op = op._replace(kind="I")
+        if op.kind is OpKind.FULL_BACKWARD and (lag or op.stage):
+            waiting.append(op._replace(kind=OpKind.BACKWARD_WEIGHT))
+            op = op._replace(kind=OpKind.BACKWARD_INPUT)
         late.append(op)
         if len(waiting) > lag:
             late.append(waiting.popleft())
@@ -59,5 +62,7 @@ def with_recomputations(schedule: Schedule, chosen: Collection[tuple[int, int]])
     rows: list[list[Op]] = [[] for _ in schedule.order]
     for row, original in zip(rows, schedule.order, strict=True):
         for op in original:
-            row += [op._replace(kind="R")] * (op.kind in "IB" and (op.stage, op.microbatch) in chosen) + [op]
+            if op.kind in BACKWARDS and (op.stage, op.microbatch) in chosen:
+                row.append(op._replace(kind=OpKind.RECOMPUTE))
+            row.append(op)
     return Schedule(schedule.stages, rows, schedule.recompute)

@@ -12,7 +12,7 @@ from stageloom.megatron._step.costs import Measured
 from stageloom.megatron._step.options import Options, in_microbatch_order
 from stageloom.megatron._step.orders import megatron_order, with_late_weights
 from stageloom.schedules import Case, Costs, DoesNotFit, Schedule, Stage, generate, search, simulate, with_recompute
-from stageloom.schedules._internal import with_slack
+from stageloom.schedules._internal import OpKind, with_slack
 
 #: The search leaves room for late messages, which is worth more than a simulated gain of this much.
 _PREFERENCE = 1.005
@@ -80,7 +80,7 @@ class Problem:
         """
         if self.options.schedule != "auto" or self.options.recompute == "full" or self.ranks == 1:
             return set()
-        rebuilt = {(op.stage, op.microbatch) for row in schedule.order for op in row if op.kind == "R"}
+        rebuilt = {(op.stage, op.microbatch) for row in schedule.order for op in row if op.kind is OpKind.RECOMPUTE}
         rests = [costs.blocks[stage.stop - 1] for stage in self.stages[:-1]]
         return {
             (stage, microbatch)
@@ -134,7 +134,10 @@ class Problem:
         most = most or [outline.droppable for outline in self.outlines]
         stages = range(len(self.outlines))
         table = [[min(schedule.dropped(s, m), most[s]) for m in range(self.microbatches)] for s in stages]
-        rows = [[op for op in row if op.kind != "R" or table[op.stage][op.microbatch]] for row in schedule.order]
+        rows = [
+            [op for op in row if op.kind is not OpKind.RECOMPUTE or table[op.stage][op.microbatch]]
+            for row in schedule.order
+        ]
         return Schedule(self.stages, rows, table)
 
     def _within_megatrons(self, measured: Measured) -> tuple[Costs, float]:
@@ -160,4 +163,4 @@ class Problem:
 
 
 def _forwards(schedule: Schedule) -> list[list[int]]:
-    return [[op.stage for op in row if op.kind == "F"] for row in schedule.order]
+    return [[op.stage for op in row if op.kind is OpKind.FORWARD] for row in schedule.order]

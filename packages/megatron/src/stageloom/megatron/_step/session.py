@@ -26,6 +26,7 @@ from stageloom.megatron._step.probe import Figures, Probe
 from stageloom.megatron._step.stage import ChunkStage, Shared
 from stageloom.megatron._step.sync import Sync
 from stageloom.schedules import Costs, Schedule
+from stageloom.schedules._internal import BACKWARDS, OpKind
 
 # Nothing holds back a fast first stage without backwards, so the ranks meet after this many microbatches each.
 _FORWARD_ROUND = 16
@@ -84,7 +85,7 @@ class Session:
         measuring = problem.needs_costs and self._measured is None
         plan = _compiled(problem.while_measuring(), comm) if measuring else self._plan(problem)
         self.schedule, program, name, head_starts = plan
-        backwards = [op for op in self.schedule.order[comm.rank] if op.kind in "IB"]
+        backwards = [op for op in self.schedule.order[comm.rank] if op.kind in BACKWARDS]
         closing = {op.stage // comm.ranks: op.microbatch for op in backwards}
         sync = Sync(call)
         shared = Shared(call, self._backend, linears, sync, _hints(call, problem, comm.rank), closing, head_starts)
@@ -201,5 +202,5 @@ def _hints(call: Call, problem: Problem, rank: int) -> dict[tuple[int, int], boo
     if partial is None or problem.ranks == 1:
         return {}
     period = 1 + warm_up(rank, problem.ranks, len(call.chunks), problem.group)
-    forwards = [op for op in problem.megatrons().order[rank] if op.kind == "F"]
+    forwards = [op for op in problem.megatrons().order[rank] if op.kind is OpKind.FORWARD]
     return {(op.stage // problem.ranks, op.microbatch): at % period >= partial for at, op in enumerate(forwards)}

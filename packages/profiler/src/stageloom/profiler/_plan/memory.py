@@ -9,7 +9,7 @@ from stageloom.profiler._plan.update import spread_ties
 from stageloom.profiler._plan.workload import Workload
 from stageloom.profiler._profile import BlockProfile
 from stageloom.schedules import BlockCost, Costs, Schedule, Simulation, simulate
-from stageloom.schedules._internal import Span
+from stageloom.schedules._internal import TRAITS, Span
 
 _Rows = Sequence[Sequence[Span]]
 _BUCKET_BYTES = 25 * 2**20  # a Pipeline's default
@@ -71,15 +71,15 @@ def _with_late_gradients(schedule: Schedule, costs: Costs, blocks: Sequence[Bloc
     missing: dict[tuple[int, str], float] = {}
     absent = [0.0] * schedule.ranks
     for stage, (start, stop, rank) in enumerate(schedule.stages):
-        missing[stage, "W"] = sum(_deferred(block) for block in blocks[start:stop])
-        missing[stage, "I"] = sum(block.gradients - _deferred(block) for block in blocks[start:stop])
-        absent[rank] += missing[stage, "W"] + missing[stage, "I"]
+        missing[stage, "backward_weight"] = sum(_deferred(block) for block in blocks[start:stop])
+        missing[stage, "backward_input"] = sum(block.gradients - _deferred(block) for block in blocks[start:stop])
+        absent[rank] += missing[stage, "backward_weight"] + missing[stage, "backward_input"]
     found = []
     for row, other, later in zip(rows, making, absent, strict=True):
         spans = []
         for span, first in zip(row, other, strict=True):
-            made = [(span.op.stage, part) for part in span.op.kind.replace("B", "IW")]
-            fresh = all(key in missing for key in made)
+            made = [(span.op.stage, part) for part in TRAITS[span.op.kind].times]
+            fresh = bool(made) and all(key in missing for key in made)
             before, later = later, later - sum(missing.pop(key, 0) for key in made)
             spans.append(span._replace(memory=first.memory - before if fresh else span.memory - later))
         found.append(spans)

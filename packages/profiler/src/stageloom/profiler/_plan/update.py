@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stageloom.profiler._plan.workload import Workload, block_ranks
 from stageloom.profiler._profile import BlockProfile, Tie
 from stageloom.schedules import Schedule, Simulation
+from stageloom.schedules._internal import TRAITS
 
 #: Adding two gradients is three passes over memory, and the whole update about twelve.
 _SUM_OVER_UPDATE = 0.25
@@ -68,7 +69,7 @@ def _reduced(
     """A stage's gradients are reduced block by block, as its last weight gradients are made."""
     row = simulation.timeline[rank]
     free = 0.0
-    last = {span.op.stage: span for span in row if span.op.kind in "BW"}
+    last = {span.op.stage: span for span in row if "backward_weight" in TRAITS[span.op.kind].times}
     for stage, span in sorted(last.items(), key=lambda item: item[1].end):
         own = blocks[schedule.stages[stage].start : schedule.stages[stage].stop]
         seconds = reduction_seconds(work, own)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import chain
 from operator import sub
 
+from stageloom.schedules._plan.operations import BACKWARDS, F, Op, R
 from stageloom.schedules._plan.prices import Price, Prices
-from stageloom.schedules._plan.schedule import Op
 from stageloom.schedules._plan.simulator import peaks_of
 
 #: A stage and a microbatch.
@@ -23,8 +23,8 @@ class RankMemory:
 
     def __init__(self, row: Sequence[Op], room: Sequence[float], prices: Prices) -> None:
         self.row, self.room, self.prices = row, room, prices
-        self.forward = {(s, m): at for at, (s, kind, m) in enumerate(row) if kind == "F"}
-        self.backward = {(s, m): at for at, (s, kind, m) in enumerate(row) if kind in "IB"}
+        self.forward = {(s, m): at for at, (s, kind, m) in enumerate(row) if kind is F}
+        self.backward = {(s, m): at for at, (s, kind, m) in enumerate(row) if kind in BACKWARDS}
         self.dropped = dict.fromkeys(self.backward, 0)
 
     def evict(self, at_least: dict[Key, int]) -> None:
@@ -48,7 +48,7 @@ class RankMemory:
                 if self.forward[victim] < at:
                     held += self._kept(victim) - before
             held += price.change
-            if kind == "F":
+            if kind is F:
                 heapq.heappush(live, (-self.backward[own], own))
         self._restore(at_least, causes)
 
@@ -63,7 +63,7 @@ class RankMemory:
             if not self.dropped[key]:
                 continue
             stage, microbatch = key
-            rebuild, kind = self.prices[stage, "R", self.dropped[key]], self.row[backward].kind
+            rebuild, kind = self.prices[stage, R, self.dropped[key]], self.row[backward].kind
             extra = max(rebuild.peak, rebuild.change + self.prices[stage, kind, 0].peak) - self._price(backward).peak
             if extra > slack[backward]:
                 continue
@@ -72,7 +72,7 @@ class RankMemory:
                 continue
             slack[at:backward] = [room - rebuild.peak for room in slack[at:backward]]
             slack[backward] -= max(0, extra)
-            before.setdefault(at, []).append(Op(stage, "R", microbatch))
+            before.setdefault(at, []).append(Op(stage, R, microbatch))
         return [op for at, own in enumerate(self.row) for op in (*before.get(at, ()), own)]
 
     def _gap(self, key: Key, rebuild: Price, slack: list[float], gaps: list[float]) -> int:
@@ -110,16 +110,16 @@ class RankMemory:
 
     def _needs(self, key: Key, dropped: int) -> tuple[float, float, float]:
         """The most that one microbatch holds in its forward, while it waits, and in its backward."""
-        forward = self.prices[key[0], "F", dropped]
+        forward = self.prices[key[0], F, dropped]
         backward = self.prices[key[0], self.row[self.backward[key]].kind, dropped]
         return forward.peak, forward.change, forward.change + backward.peak
 
     def _helps(self, at: int) -> bool:
         """Whether an operation's peak falls if its own microbatch drops more."""
         stage, kind, microbatch = self.row[at]
-        if kind == "W":
+        if kind is not F and kind not in BACKWARDS:
             return False
-        key, part = (stage, microbatch), 0 if kind == "F" else 2
+        key, part = (stage, microbatch), 0 if kind is F else 2
         now = self._needs(key, self.dropped[key])[part]
         return any(self._needs(key, more)[part] < now for more in range(self.dropped[key] + 1, self._size(key) + 1))
 
@@ -132,7 +132,7 @@ class RankMemory:
         return self.prices[stage, kind, self.dropped[stage, microbatch]]
 
     def _kept(self, key: Key) -> float:
-        return self.prices[key[0], "F", self.dropped[key]].change
+        return self.prices[key[0], F, self.dropped[key]].change
 
     def _size(self, key: Key) -> int:
         return self.prices.stages[key[0]].stop - self.prices.stages[key[0]].start

@@ -77,9 +77,7 @@ def write_schedule(path: PathLike, schedule: Schedule) -> None:
     validate(schedule)
     suffix = Path(path).suffix.lower()
     with naming(path):
-        text = (
-            format_csv(schedule) if suffix == ".csv" else _to_text(schedule) if suffix == ".txt" else _to_json(schedule)
-        )
+        text = {".csv": format_csv, ".txt": _to_text}.get(suffix, _to_json)(schedule)
     write_text(path, text)
 
 
@@ -140,7 +138,7 @@ def _fields(entry: object, required: Sequence[str], optional: Sequence[str]) -> 
             raise UsageError(f"Unknown field {show(key)}.{hint}")
     if missing := [key for key in required if key not in entry]:
         hint = " Use null for no limit." if missing == ["memory_limit"] else ""
-        raise UsageError(f"Missing field{'s' * (len(missing) > 1)} {', '.join(missing)}.{hint}")
+        raise UsageError(f"Missing {'fields' if len(missing) > 1 else 'field'} {', '.join(missing)}.{hint}")
     return {key: _value(key, entry[key]) for key in known if key in required or entry.get(key) is not None}
 
 

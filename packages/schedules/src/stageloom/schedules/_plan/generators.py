@@ -9,8 +9,9 @@ from stageloom.core import UsageError
 from stageloom.schedules._plan import limits, patterns
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks
+from stageloom.schedules._plan.operations import BACKWARDS, B, I, Op, W
 from stageloom.schedules._plan.prices import Prices
-from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import Outcome
 from stageloom.schedules._plan.squeeze import squeeze
 from stageloom.schedules._plan.validation import check_stages
@@ -61,9 +62,9 @@ def fuse_backwards(schedule: Schedule, unhurried: Callable[[Op], bool] = lambda 
         fused: list[Op] = []
         for op in row:
             stage, kind, microbatch = op
-            follows = kind == "W" and fused[-1] == (stage, "I", microbatch)
+            follows = kind is W and fused[-1] == (stage, I, microbatch)
             if follows and (stage == 0 or stages[stage - 1].rank == rank or unhurried(op)):
-                fused[-1] = Op(stage, "B", microbatch)
+                fused[-1] = Op(stage, B, microbatch)
             else:
                 fused.append(op)
         rows.append(fused)
@@ -111,7 +112,7 @@ def _fuse_in_slack(schedule: Schedule, costs: Costs, result: Outcome | None = No
     prices = Prices(schedule.stages, costs)
     result = result or Outcome(schedule, prices)
     spans = [span for row in result.timeline for span in row]
-    wanted = {(op.stage + 1, op.microbatch): start for op, start, _, _ in spans if op.kind in "IB"}
-    finished = {op: end + costs.transfer for op, _, end, _ in spans if op.kind == "W"}
+    wanted = {(op.stage + 1, op.microbatch): start for op, start, _, _ in spans if op.kind in BACKWARDS}
+    finished = {op: end + costs.transfer for op, _, end, _ in spans if op.kind is W}
     fused = fuse_backwards(schedule, lambda op: finished[op] < wanted[op.stage, op.microbatch])
     return fused if max(Outcome(fused, prices).peak_memory) <= max(result.peak_memory) else schedule

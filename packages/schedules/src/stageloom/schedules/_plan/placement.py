@@ -13,10 +13,11 @@ from stageloom.schedules._plan.balance import Balance, balanced_edges
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks, usual_stages_per_rank
+from stageloom.schedules._plan.prices import rank_loads
 from stageloom.schedules._plan.relief import relieved
-from stageloom.schedules._plan.schedule import Stage
+from stageloom.schedules._plan.schedule import Placement, checked_split, stages_of
 from stageloom.schedules._plan.simulator import step_times
-from stageloom.schedules._plan.sizes import parse_bytes
+from stageloom.schedules._plan.sizes import parse_limit
 
 #: The most forwards in a step that is simulated to choose between splits.
 _MOST_SIMULATED = 2**13
@@ -33,7 +34,7 @@ def place(
     memory_limit: float | str | None = None,
     microbatches: int | None = None,
     recompute: bool = False,
-) -> tuple[Stage, ...]:
+) -> Placement:
     """The stages of a named schedule. `split` gives each stage's blocks; otherwise `costs` are balanced, or counts.
 
     If a step of `microbatches` would then exceed `memory_limit`, even with every block recomputed where `recompute`
@@ -55,30 +56,27 @@ def place(
     if count > blocks:
         fewer = "a schedule with fewer stages a rank, such as 1f1b or zb-h1" if blocks >= ranks else "fewer ranks"
         raise UsageError(
-            f"{kind} on {ranks} rank{'s' * (ranks > 1)} has {count} stages and needs at least {count} blocks, "
-            f"but the model has {blocks}. Cut it into more blocks, or use {fewer}."
+            f"{kind} on {ranks} {'ranks' if ranks > 1 else 'rank'} has {count} stages and needs at least "
+            f"{count} blocks, but the model has {blocks}. Cut it into more blocks, or use {fewer}."
         )
     owners = stage_ranks(kind, ranks, count)
     if split is not None:
-        return _stages(owners, _checked(split, count, blocks))
+        if sum(sizes := checked_split(split, count)) != blocks:
+            raise UsageError(f"The split adds up to {sum(sizes)} blocks, but the model has {blocks}.")
+        return stages_of(owners, sizes)
     if costs is None or kind == "auto" or 2 * ranks * count > _MOST_SIMULATED:
-        stages = _stages(owners, cut(owners, blocks, costs))
+        stages = stages_of(owners, cut(owners, blocks, costs))
     else:
-        stages = _fastest(kind, [_stages(owners, sizes) for sizes in _candidates(owners, costs)], costs)
+        stages = _fastest(kind, [stages_of(owners, sizes) for sizes in _candidates(owners, costs)], costs)
     if costs is None or kind == "auto" or memory_limit is None or memory_limit == math.inf:
         return stages
     microbatches = limits.count("microbatches", microbatches, limits.MAX_MICROBATCHES)
-    limit = parse_bytes(memory_limit) if isinstance(memory_limit, str) else limits.amount("memory_limit", memory_limit)
-    return relieved(kind, stages, costs, microbatches, limit, recompute)
+    return relieved(kind, stages, costs, microbatches, parse_limit(memory_limit), recompute)
 
 
 def cut(owners: Sequence[int], blocks: int, costs: Costs | None) -> Sequence[int]:
     """The best balanced number of blocks in each stage, for stages on the given ranks."""
     return even_split(blocks, len(owners)) if costs is None else _candidates(owners, costs)[0]
-
-
-def _stages(owners: Sequence[int], sizes: Sequence[int]) -> tuple[Stage, ...]:
-    return tuple(Stage(a, b, rank) for (a, b), rank in zip(pairwise([0, *accumulate(sizes)]), owners, strict=True))
 
 
 def _candidates(owners: Sequence[int], costs: Costs) -> Sequence[Sequence[int]]:
@@ -110,21 +108,14 @@ def _balanced(owners: tuple[int, ...], works: tuple[float, ...]) -> Sequence[Seq
     return [[b - a for a, b in pairwise(edges)] for edges in ranked]
 
 
-def _fastest(kind: str, candidates: list[tuple[Stage, ...]], costs: Costs) -> tuple[Stage, ...]:
+def _fastest(kind: str, candidates: list[Placement], costs: Costs) -> Placement:
     """Equally balanced splits can differ by several percent, through where their long stages fall. So try them."""
     if len(candidates) == 1:
         return candidates[0]
     ranks = 1 + max(stage.rank for stage in candidates[0])
-
-    def busiest(stages: tuple[Stage, ...]) -> float:
-        loads = [0.0] * ranks
-        for start, stop, rank in stages:
-            loads[rank] += sum(block.work for block in costs.blocks[start:stop])
-        return max(loads)
-
     # Steps usually have more microbatches than are simulated, and each one adds the busiest rank's time.
     short = step_times(generate(kind, candidates[0], 2 * ranks), candidates, costs)
-    times = [time + ranks * busiest(stages) for time, stages in zip(short, candidates, strict=True)]
+    times = [time + ranks * max(rank_loads(stages, costs)) for time, stages in zip(short, candidates, strict=True)]
     return next(stages for stages, t in zip(candidates, times, strict=True) if t <= min(times) * (1 + 1e-9))
 
 
@@ -133,12 +124,3 @@ def even_split(blocks: int, stages: int) -> list[int]:
     which hold the fewest microbatches at once."""
     size, spare = divmod(blocks, stages)
     return [size + (spare > 0 if s == 0 else stages - s < spare) for s in range(stages)]
-
-
-def _checked(split: Sequence[int], stages: int, blocks: int) -> list[int]:
-    sizes = [limits.count("Each entry of split", size, limits.MAX_BLOCKS) for size in split]
-    if len(sizes) != stages:
-        raise UsageError(f"The split has {len(sizes)} entries, but there are {stages} stages. Give one for each stage.")
-    if sum(sizes) != blocks:
-        raise UsageError(f"The split adds up to {sum(sizes)} blocks, but the model has {blocks}.")
-    return sizes

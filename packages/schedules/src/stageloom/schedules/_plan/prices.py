@@ -7,15 +7,8 @@ from typing import NamedTuple
 
 from stageloom.core import UsageError
 from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._plan.operations import TRAITS, F, OpKind, W
 from stageloom.schedules._plan.schedule import Stage
-
-_PARTS = {
-    "F": ("forward",),
-    "R": (),
-    "I": ("backward_input",),
-    "W": ("backward_weight",),
-    "B": ("backward_input", "backward_weight"),
-}
 
 
 class Price(NamedTuple):
@@ -26,7 +19,7 @@ class Price(NamedTuple):
     change: float
 
 
-class Prices(dict[tuple[int, str, int], Price]):
+class Prices(dict[tuple[int, OpKind, int], Price]):
     """`prices[stage, kind, dropped]`, worked out on first use.
 
     For I and B, `dropped` counts the blocks that are rebuilt inside the operation, so it is 0 after an R.
@@ -43,11 +36,10 @@ class Prices(dict[tuple[int, str, int], Price]):
         self.remote = [0 < s < len(stages) and stages[s - 1].rank != stages[s].rank for s in range(len(stages) + 1)]
         self.payload = [*(self._inputs[stage.start] for stage in stages), 0]
 
-    def __missing__(self, key: tuple[int, str, int]) -> Price:
+    def __missing__(self, key: tuple[int, OpKind, int]) -> Price:
         stage, kind, dropped = key
-        walk = {"F": self._forward, "R": self._recompute, "W": self._weight}.get(kind)
         span = range(self.stages[stage].start, self.stages[stage].stop)
-        peak, change = walk(span, dropped) if walk else self._backward(span, dropped, split=kind == "I")
+        peak, change = self._memory(span, dropped, kind)
         price = self[key] = Price(self.seconds(stage, kind, dropped), max(0, peak, change), change)
         return price
 
@@ -58,53 +50,43 @@ class Prices(dict[tuple[int, str, int], Price]):
             held[rank] += sum(block.state for block in self.costs.blocks[start:stop])
         return held
 
-    def seconds(self, stage: int, kind: str, dropped: int) -> float:
-        blocks = self.costs.blocks[self.stages[stage].start : self.stages[stage].stop]
-        seconds: float = self.costs.overhead + sum(getattr(block, part) for block in blocks for part in _PARTS[kind])
-        if kind in "RIB":
+    def seconds(self, stage: int, kind: OpKind, dropped: int) -> float:
+        blocks, traits = self.costs.blocks[self.stages[stage].start : self.stages[stage].stop], TRAITS[kind]
+        seconds: float = self.costs.overhead + sum(getattr(block, part) for block in blocks for part in traits.times)
+        if traits.recomputes:
             seconds += sum(block.forward for block in blocks[:dropped])
-        if kind == "W":
+        if kind == W:
             seconds += sum(block.split_overhead for block in blocks)
-        if kind in "FIB":
+        if traits.direction:
             seconds += self.costs.message_overhead * (self.remote[stage] + self.remote[stage + 1])
         return seconds
 
-    def _forward(self, span: range, dropped: int) -> tuple[float, float]:
+    def _memory(self, span: range, dropped: int, kind: OpKind) -> tuple[float, float]:
+        """The peak and the change. A kind that frees something goes through the blocks from last to first."""
+        traits = TRAITS[kind]
         peak: float = 0
         held: float = 0
-        for i in span:
-            block = self.costs.blocks[i]
-            peak = max(peak, held + block.activation + block.transient_forward)
-            held += self._inputs[i] if i < span.start + dropped else block.activation
-        return peak, held
-
-    def _recompute(self, span: range, dropped: int) -> tuple[float, float]:
-        peak: float = 0
-        held: float = 0
-        for i in span[:dropped]:
-            block = self.costs.blocks[i]
-            held += block.activation - self._inputs[i]
-            if block.transient_forward:
-                peak = max(peak, held + block.transient_forward)
-        return peak, held
-
-    def _backward(self, span: range, dropped: int, split: bool) -> tuple[float, float]:
-        peak: float = 0
-        held: float = 0
-        for i in reversed(span):
-            block = self.costs.blocks[i]
-            transient = block.transient_input if split else block.transient_backward
-            if i < span.start + dropped:
+        for i in reversed(span) if traits.frees else span:
+            block, is_dropped = self.costs.blocks[i], i < span.start + dropped
+            transient, kept = getattr(block, traits.transient), getattr(block, traits.keeps) if traits.keeps else 0
+            if kind == F:
+                peak = max(peak, held + kept + transient)
+                held += self._inputs[i] if is_dropped else kept
+                continue
+            if is_dropped and traits.recomputes:
                 held += block.activation - self._inputs[i]
                 transient = max(transient, block.transient_forward)
-            peak = max(peak, held + transient)
-            held += (block.weight_stash if split else 0) - block.activation
+            if traits.frees:
+                peak = max(peak, held + transient)
+                held += kept - getattr(block, traits.frees)
+            elif is_dropped and transient:
+                peak = max(peak, held + transient)
         return peak, held
 
-    def _weight(self, span: range, dropped: int) -> tuple[float, float]:
-        peak: float = 0
-        held: float = 0
-        for i in reversed(span):
-            peak = max(peak, held + self.costs.blocks[i].transient_weight)
-            held -= self.costs.blocks[i].weight_stash
-        return peak, held
+
+def rank_loads(stages: Sequence[Stage], costs: Costs) -> list[float]:
+    """Each rank's work for one microbatch."""
+    loads = [0.0] * (1 + max(stage.rank for stage in stages))
+    for start, stop, rank in stages:
+        loads[rank] += sum(block.work for block in costs.blocks[start:stop])
+    return loads

@@ -12,10 +12,11 @@ from stageloom.schedules._plan import limits
 from stageloom.schedules._plan.costs import BlockCost, Costs
 from stageloom.schedules._plan.errors import DoesNotFit
 from stageloom.schedules._plan.eviction import Key, RankMemory
+from stageloom.schedules._plan.operations import BACKWARDS, F, Op, R, W
 from stageloom.schedules._plan.prices import Prices
-from stageloom.schedules._plan.schedule import Op, Schedule
+from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.simulator import Outcome, peaks_of, price_row
-from stageloom.schedules._plan.sizes import parse_bytes
+from stageloom.schedules._plan.sizes import parse_limit
 from stageloom.schedules._plan.validation import validate
 
 MODES = ("none", "full", "advance", "bubble")
@@ -43,7 +44,7 @@ def with_recompute(
     """
     mode = canonical_mode(mode)
     validate(schedule)
-    plain = Schedule(schedule.stages, [[op for op in row if op.kind != "R"] for row in schedule.order])
+    plain = Schedule(schedule.stages, [[op for op in row if op.kind is not R] for row in schedule.order])
     if mode == "none":
         return plain
     full = replace(plain, recompute=tuple((size,) * plain.microbatches for size in plain.split))
@@ -51,7 +52,7 @@ def with_recompute(
         return full if mode == "full" else _advance(plain) if mode == "advance" else _within_one_model(plain, costs)
     if costs is None:
         raise UsageError("A memory limit needs costs, to know how large the activations are. Give both, or neither.")
-    limit = parse_bytes(memory_limit) if isinstance(memory_limit, str) else limits.amount("memory_limit", memory_limit)
+    limit = parse_limit(memory_limit)
     first_choice = full if mode == "full" else _advance(plain) if mode == "advance" else plain
     prices = Prices(plain.stages, costs)
     if (peak := max(Outcome(first_choice, prices).peak_memory)) <= limit:
@@ -65,8 +66,8 @@ def _advance_drops(plain: Schedule) -> dict[Key, int]:
     """Every block, unless the rank runs nothing but weight gradients between its forward and its backward."""
     split, dropped = plain.split, {}
     for row in plain.order:
-        for op, following in pairwise(op for op in row if op.kind != "W"):
-            if op.kind == "F" and (following.stage, following.microbatch) != (op.stage, op.microbatch):
+        for op, following in pairwise(op for op in row if op.kind is not W):
+            if op.kind is F and (following.stage, following.microbatch) != (op.stage, op.microbatch):
                 dropped[op.stage, op.microbatch] = split[op.stage]
     return dropped
 
@@ -77,8 +78,8 @@ def _advance(plain: Schedule) -> Schedule:
     rows: list[list[Op]] = [[] for _ in plain.order]
     for row, original in zip(rows, plain.order, strict=True):
         for op in original:
-            if op.kind in "IB" and waits[op.stage] and (op.stage, op.microbatch) in dropped:
-                row.append(Op(op.stage, "R", op.microbatch))
+            if op.kind in BACKWARDS and waits[op.stage] and (op.stage, op.microbatch) in dropped:
+                row.append(Op(op.stage, R, op.microbatch))
             row.append(op)
     return _assemble(plain, rows, dropped)
 
@@ -139,7 +140,7 @@ class _Fit:
             at = 0
             for op, size, peak in zip(row, sizes, own, strict=True):
                 room[at] = min(room[at], self.limit - max(held, size - peak))
-                at += op.kind != "R"
+                at += op.kind is not R
             if everywhere and room:
                 room[:] = [min(room)] * len(room)
 
@@ -161,8 +162,8 @@ def _idle_times(result: Outcome) -> list[list[float]]:
         ends = [0.0, *(span.end for span in spans)]
         waits.append([])
         for at, span in enumerate(spans):
-            if span.op.kind != "R":
+            if span.op.kind is not R:
                 wait = span.start - ends[at]
                 # An R that ended before the gradient came is already hidden, and keeps its place.
-                waits[-1].append(math.inf if wait > 0 and at and spans[at - 1].op.kind == "R" else wait)
+                waits[-1].append(math.inf if wait > 0 and at and spans[at - 1].op.kind is R else wait)
     return waits

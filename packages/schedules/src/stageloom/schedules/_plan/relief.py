@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
-from stageloom.schedules._plan.prices import Prices
-from stageloom.schedules._plan.schedule import Schedule, Stage
+from stageloom.schedules._plan.prices import Prices, rank_loads
+from stageloom.schedules._plan.schedule import Placement, Schedule, stages_of
 from stageloom.schedules._plan.simulator import Outcome
 
 #: In forwards: the longest step that is judged whole, the longest that is judged at all, and all the work.
@@ -19,9 +18,7 @@ _TRIES = 8
 _HOPELESS = 1.1
 
 
-def relieved(
-    kind: str, stages: tuple[Stage, ...], costs: Costs, microbatches: int, limit: float, recompute: bool
-) -> tuple[Stage, ...]:
+def relieved(kind: str, stages: Placement, costs: Costs, microbatches: int, limit: float, recompute: bool) -> Placement:
     """The nearest placement found on which the schedule fits, or `stages` if it fits there or nowhere."""
     ranks = 1 + max(stage.rank for stage in stages)
     if kind != "gpipe" and len(stages) * microbatches > _WHOLE:  # the others are as full as they get by then
@@ -33,7 +30,7 @@ def relieved(
     if costs.reserved + sum(block.state for block in costs.blocks) / ranks > limit:
         return stages
 
-    def peaks(placement: tuple[Stage, ...], dropping: bool) -> tuple[float, ...]:
+    def peaks(placement: Placement, dropping: bool) -> tuple[float, ...]:
         rows = generate(kind, placement, microbatches, costs=costs).order if size <= _WHOLE else order
         table = [(stop - start,) * microbatches for start, stop, _ in placement] if dropping else ()
         return Outcome(Schedule(placement, rows, table), Prices(placement, costs)).peak_memory
@@ -57,13 +54,9 @@ def relieved(
     return current
 
 
-def _moves(
-    stages: tuple[Stage, ...], peaks: tuple[float, ...], limit: float, costs: Costs
-) -> Iterator[tuple[Stage, ...]]:
+def _moves(stages: Placement, peaks: tuple[float, ...], limit: float, costs: Costs) -> Iterator[Placement]:
     """One block less for the fullest rank and one more for a rank with room, the least busy first."""
-    sizes, loads = [stop - start for start, stop, _ in stages], [0.0] * len(peaks)
-    for start, stop, rank in stages:
-        loads[rank] += sum(block.work for block in costs.blocks[start:stop])
+    sizes, loads = [stop - start for start, stop, _ in stages], rank_loads(stages, costs)
     fullest = peaks.index(max(peaks))
     donors = [s for s, stage in enumerate(stages) if stage.rank == fullest and sizes[s] > 1]
     takers = [s for s, stage in enumerate(stages) if peaks[stage.rank] < limit]
@@ -72,5 +65,5 @@ def _moves(
     emptiest = sorted(takers, key=lambda s: (peaks[stages[s].rank], -s))
     pairs = [[(donor, taker) for taker in choice[:_TRIES] for donor in donors] for choice in (takers, emptiest)]
     for donor, taker in dict.fromkeys(pair for choice in pairs for pair in choice[: _TRIES // 2]):
-        edges = accumulate((size + (s == taker) - (s == donor) for s, size in enumerate(sizes)), initial=0)
-        yield tuple(Stage(a, b, stage.rank) for (a, b), stage in zip(pairwise(edges), stages, strict=True))
+        moved = (size + (s == taker) - (s == donor) for s, size in enumerate(sizes))
+        yield stages_of((stage.rank for stage in stages), moved)

@@ -6,43 +6,18 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from stageloom.core import UsageError
 from stageloom.core._internal import check_version
 from stageloom.schedules._plan import limits
+from stageloom.schedules._plan.operations import Op
 
 #: Of a case's file and of a schedule's, as JSON or as text.
 VERSION = 1
 
-_OP = re.compile(r"(\d{1,9})([FRIWB])(\d{1,9})", re.ASCII | re.IGNORECASE)
 _LINE = re.compile(r"(?:(split|version)|(rank|recompute)\s+(\d{1,9}))\s*:(.*)", re.ASCII | re.IGNORECASE)
-
-
-class Op(NamedTuple):
-    """One operation, written like `2F5`.
-
-    F is the forward, R the recomputation, I the input gradient, W the weight gradient, and B is I and W together.
-    """
-
-    stage: int
-    kind: str
-    microbatch: int
-
-    def __str__(self) -> str:
-        return f"{self.stage}{self.kind}{self.microbatch}"
-
-    @classmethod
-    def parse(cls, text: str) -> Op:
-        """The operation that text such as "2F5" names."""
-        match = _OP.fullmatch(text.strip())
-        if not match:
-            raise UsageError(
-                f"{limits.show(text)} is not an operation. "
-                "Write a stage, one of F, R, I, W and B, and a microbatch: 2F5."
-            )
-        return cls(int(match[1]), match[2].upper(), int(match[3]))
 
 
 class Stage(NamedTuple):
@@ -51,6 +26,21 @@ class Stage(NamedTuple):
     start: int
     stop: int
     rank: int
+
+
+Placement = tuple[Stage, ...]
+
+
+def stages_of(owners: Iterable[int], sizes: Iterable[int]) -> Placement:
+    """Stages of these sizes on these ranks, leaving out the empty ones."""
+    spans = pairwise([0, *accumulate(sizes)])
+    return tuple(Stage(start, stop, rank) for (start, stop), rank in zip(spans, owners, strict=True) if stop > start)
+
+
+def checked_split(split: Sequence[int], stages: int) -> list[int]:
+    if len(split) != stages:
+        raise UsageError(f"The split has {len(split)} entries, but there are {stages} stages. Give one for each stage.")
+    return [limits.count("Each entry of split", size, limits.MAX_BLOCKS) for size in split]
 
 
 #: One rank's operations: "0F0 0B0", ["0F0", "0B0"], or `Op`s.
@@ -68,7 +58,7 @@ class Schedule:
     `Schedule.parse` reads.
     """
 
-    stages: tuple[Stage, ...]
+    stages: Placement
     order: tuple[tuple[Op, ...], ...]
     recompute: tuple[tuple[int, ...], ...] = ()
 
@@ -90,11 +80,8 @@ class Schedule:
         for stage in range(len(rank_of)):
             if stage not in rank_of:
                 raise UsageError(f"No rank runs stage {stage}. Number the stages from 0, with no gaps.")
-        sizes = [1] * len(rank_of) if split is None else split
-        if len(sizes) != len(rank_of):
-            raise UsageError(f"The split has {len(sizes)} entries, but the order has {len(rank_of)} stages.")
-        edges = [0, *accumulate(limits.count("Each entry of split", size, limits.MAX_BLOCKS) for size in sizes)]
-        return cls([(edges[s], edges[s + 1], rank_of[s]) for s in range(len(sizes))], rows, recompute)
+        sizes = [1] * len(rank_of) if split is None else checked_split(split, len(rank_of))
+        return cls(stages_of((rank_of[stage] for stage in range(len(sizes))), sizes), rows, recompute)
 
     @classmethod
     def parse(cls, text: str) -> Schedule:

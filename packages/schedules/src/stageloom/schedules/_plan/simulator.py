@@ -12,8 +12,9 @@ from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._plan.operations import BACKWARDS, TRAITS, Op, OpKind, R
 from stageloom.schedules._plan.prices import Price, Prices
-from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.validation import check_parts, execution_order, validate
 
 _PEAK, _CHANGE = attrgetter("peak"), attrgetter("change")
@@ -83,27 +84,24 @@ def simulate(schedule: Schedule, costs: Costs) -> Simulation:
 
 def step_times(schedule: Schedule, placements: Sequence[Sequence[Stage]], costs: Costs) -> list[float]:
     """Only the step time of an order that recomputes nothing, with its stages cut in each of these ways."""
-    rows, remote, transfer = (
-        [iter(row) for row in schedule.order],
-        Prices(schedule.stages, costs).remote,
-        costs.transfer,
-    )
-    steps: dict[tuple[int, str], int] = {}
+    rows = [iter(row) for row in schedule.order]
+    remote, transfer = Prices(schedule.stages, costs).remote, costs.transfer
+    steps: dict[tuple[int, OpKind], int] = {}
     sequence, found = [], []
     for rank in execution_order(schedule):
         stage, kind, microbatch = next(rows[rank])
-        hands_on, step = kind != "W", steps.setdefault((stage, kind), len(steps))
-        sequence.append((rank, step, microbatch, hands_on and remote[stage + (kind != "F")], hands_on))
+        direction, step = TRAITS[kind].direction, steps.setdefault((stage, kind), len(steps))
+        sequence.append((rank, step, microbatch, direction and remote[stage + (direction < 0)], direction))
     for stages in placements:
         prices = Prices(stages, costs)
         seconds = [prices.seconds(stage, kind, 0) for stage, kind in steps]
         free, made = [0.0] * schedule.ranks, [0.0] * schedule.microbatches
-        for rank, step, microbatch, receives, hands_on in sequence:
+        for rank, step, microbatch, receives, sends in sequence:
             start = free[rank]
             if receives and (arrival := made[microbatch] + transfer) > start:
                 start = arrival
             free[rank] = end = start + seconds[step]
-            if hands_on:
+            if sends:
                 made[microbatch] = end
         found.append(max(free))
     return found
@@ -114,10 +112,10 @@ def price_row(schedule: Schedule, row: Sequence[Op], prices: Prices) -> list[Pri
     table = schedule.recompute
     if not table:
         return [prices[stage, kind, 0] for stage, kind, _ in row]
-    rebuilt = {(stage, microbatch) for stage, kind, microbatch in row if kind == "R"}
-    if not rebuilt:
-        return [prices[s, kind, table[s][m]] for s, kind, m in row]
-    return [prices[s, kind, 0 if kind in "IB" and (s, m) in rebuilt else table[s][m]] for s, kind, m in row]
+    rebuilt = {(stage, microbatch) for stage, kind, microbatch in row if kind is R}
+    return [
+        prices[s, kind, 0 if rebuilt and kind in BACKWARDS and (s, m) in rebuilt else table[s][m]] for s, kind, m in row
+    ]
 
 
 def peaks_of(row: Sequence[Price], resident: float) -> list[float]:
@@ -144,8 +142,8 @@ def _replay(
         clock = done[-1] if done else 0.0
         for at in range(len(done), len(row)):
             stage, kind, microbatch = row[at]
-            if kind in "FIB":
-                turn, boundary = (stage, stage) if kind == "F" else (last - stage, stage + 1)
+            if direction := TRAITS[kind].direction:
+                turn, boundary = (stage, stage) if direction > 0 else (last - stage, stage + 1)
                 if passed[microbatch] != turn:
                     awaited[rank] = microbatch
                     break

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from stageloom.schedules._plan.costs import Costs
+from stageloom.schedules._plan.operations import F, I, Op, W
 from stageloom.schedules._plan.prices import Prices
-from stageloom.schedules._plan.schedule import Op, Schedule
+from stageloom.schedules._plan.schedule import Schedule
 
 #: How far down its order a waiting rank looks for something else to do.
 _LOOK_AHEAD = 64
@@ -17,7 +18,7 @@ _LOOK_AHEAD = 64
 
 def squeeze(schedule: Schedule, costs: Costs) -> Schedule:
     """Run an F or I early when the rank would otherwise wait, and a W only when it is idle or out of room."""
-    room = max(max(accumulate((op.kind == "F") - (op.kind == "W") for op in row)) for row in schedule.order)
+    room = max(max(accumulate((op.kind is F) - (op.kind is W) for op in row)) for row in schedule.order)
     ranks = [_Rank(row, room) for row in schedule.order]
     prices, stages = Prices(schedule.stages, costs), schedule.stages
     # The step that each microbatch is ready for, and from when.
@@ -31,9 +32,9 @@ def squeeze(schedule: Schedule, costs: Costs) -> Schedule:
         stage, kind, microbatch = op
         rank.free_at = now + prices[stage, kind, 0].seconds
         heapq.heappush(events, (rank.free_at, index))
-        if kind == "W" or (stage, kind) == (0, "I"):
+        if kind is W or (stage, kind) == (0, I):
             continue
-        following = ~(stage - 1) if kind == "I" else stage + 1 if stage + 1 < len(stages) else ~stage
+        following = ~(stage - 1) if kind is I else stage + 1 if stage + 1 < len(stages) else ~stage
         owner = stages[max(following, ~following)].rank
         ready[microbatch], arrival[microbatch] = following, rank.free_at + (costs.transfer if owner != index else 0)
         heapq.heappush(events, (arrival[microbatch], owner))
@@ -42,13 +43,13 @@ def squeeze(schedule: Schedule, costs: Costs) -> Schedule:
 
 def _step(op: Op) -> int:
     """A stage's F is its number, and its I the complement of that."""
-    return op.stage if op.kind == "F" else ~op.stage
+    return op.stage if op.kind is F else ~op.stage
 
 
 class _Rank:
     def __init__(self, row: Sequence[Op], room: int) -> None:
         #: Each F and I, after its step, its microbatch, and how it changes the microbatches that are live.
-        self.todo = deque((_step(op), op.microbatch, 1 if op.kind == "F" else -1, op) for op in row if op.kind != "W")
+        self.todo = deque((_step(op), op.microbatch, 1 if op.kind is F else -1, op) for op in row if op.kind is not W)
         self.weights: deque[Op] = deque()
         self.done: list[Op] = []
         self.room, self.live, self.free_at = room, 0, 0.0
@@ -64,8 +65,8 @@ class _Rank:
             _, _, change, op = self.todo[at]
             del self.todo[at]
             self.live += change
-            if op.kind == "I":
-                self.weights.append(Op(op.stage, "W", op.microbatch))
+            if op.kind is I:
+                self.weights.append(Op(op.stage, W, op.microbatch))
         self.done.append(op)
         return op
 

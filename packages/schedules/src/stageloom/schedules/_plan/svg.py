@@ -9,24 +9,16 @@ from itertools import groupby
 
 from stageloom.core import UsageError
 from stageloom.core._internal import PathLike, write_text
+from stageloom.schedules._plan.operations import TRAITS
 from stageloom.schedules._plan.simulator import Simulation, Span
 from stageloom.schedules._plan.sizes import format_bytes, format_seconds
 from stageloom.schedules._plan.terminal import sample
-from stageloom.schedules._plan.trace import NAMES
 
 _WIDTH, _LEFT, _PLOT = 1100, 76, 930
 #: More ranks than this are sampled evenly.
 _MOST_ROWS = 64
 #: Dividing by less could overflow.
 _NOTHING = 1e-100
-# A rank's stages alternate between the two shades.
-_FILLS = {
-    "F": ("#2f6fdb", "#86b1f5"),
-    "R": ("#9a5bd1", "#cba4ee"),
-    "I": ("#0e8f8a", "#6fd0c8"),
-    "W": ("#e08a12", "#f6c56f"),
-    "B": ("#55861f", "#b1d47c"),
-}
 # The picture carries its own background, so it reads on any page, and follows a dark theme where it can.
 _STYLE = (
     "@media (prefers-color-scheme:dark){.card{fill:#11161d;stroke:#30363d}.ink{fill:#e6edf3}.soft{fill:#9aa5b1}"
@@ -125,7 +117,7 @@ class _Picture:
         labels = []
         for span, x, width in self._boxes(row):
             drawn = width - (0.8 if width > 4 else 0.3 if width > 1.5 else 0)
-            fill = _FILLS[span.op.kind][shade[span.op.stage]]
+            fill = TRAITS[span.op.kind].fills[shade[span.op.stage]]
             paths.setdefault(fill, []).append(f"M{x:.1f} {self.y:g}h{drawn:.1f}v{height}h{-drawn:.1f}z")
             if height > 10 and width >= 2 + 5.6 * len(text := str(span.op.microbatch)):
                 ink = "#14202b" if shade[span.op.stage] else "#ffffff"
@@ -167,11 +159,8 @@ class _Picture:
 
     def _legend(self) -> None:
         x, y = 20.0, self.y + 2
-        entries = [
-            (f'<path fill="{dark}" d="M0 0h8v12H0z"/><path fill="{light}" d="M8 0h8v12H8z"/>', NAMES[kind])
-            for kind, (dark, light) in _FILLS.items()
-            if kind in self.kinds
-        ]
+        shades = '<path fill="{}" d="M0 0h8v12H0z"/><path fill="{}" d="M8 0h8v12H8z"/>'
+        entries = [(shades.format(*each.fills), each.label) for kind, each in TRAITS.items() if kind in self.kinds]
         if self.top:
             scale = f"memory, {self.size(self.floor)} to {self.size(self.top)}"
             entries.append((f'<path {_MEMORY} d="M0 12V7h5V1h6v4h5v7z"/>', scale))

@@ -7,11 +7,8 @@ from itertools import groupby
 from statistics import median
 
 from stageloom.schedules._plan import limits
+from stageloom.schedules._plan.operations import TRAITS, OpKind
 from stageloom.schedules._plan.simulator import Span, Timeline
-from stageloom.schedules._plan.trace import NAMES
-
-# Foreground and background in the 256-colour palette.
-_COLORS = {"F": (231, 26), "R": (16, 183), "I": (231, 30), "W": (16, 214), "B": (231, 65)}
 
 
 def format_timeline(timeline: Timeline, *, width: int = 100, color: bool = False) -> str:
@@ -26,7 +23,7 @@ def format_timeline(timeline: Timeline, *, width: int = 100, color: bool = False
     rows = (_line(sample(row, end, columns), numbered, color) for row in timeline)
     lines = [f"rank {rank}".ljust(margin) + row for rank, row in enumerate(rows)]
     used = {span.op.kind for row in timeline for span in row}
-    legend = [f"{_paint(kind, kind, color)} {name}" for kind, name in NAMES.items() if kind in used]
+    legend = [f"{_paint(kind, kind, color)} {traits.label}" for kind, traits in TRAITS.items() if kind in used]
     return "\n".join([*lines, " " * margin + "  ".join([*legend, ". idle"])])
 
 
@@ -64,6 +61,6 @@ def _line(cells: Sequence[Span | None], numbered: bool, color: bool) -> str:
     return "".join(pieces)
 
 
-def _paint(text: str, kind: str, color: bool) -> str:
-    foreground, background = _COLORS[kind]
+def _paint(text: str, kind: OpKind, color: bool) -> str:
+    foreground, background = TRAITS[kind].ansi
     return f"\x1b[38;5;{foreground};48;5;{background}m{text}\x1b[0m" if color else text

@@ -8,12 +8,13 @@ from itertools import islice
 from stageloom.core import UsageError
 from stageloom.core._internal import MAX_FILE_ITEMS, naming
 from stageloom.schedules._plan import limits
-from stageloom.schedules._plan.schedule import Op, Schedule, too_large
+from stageloom.schedules._plan.operations import LETTERS, F, Op, R
+from stageloom.schedules._plan.schedule import Schedule, too_large
 
 # The brackets and semicolon of an overlapped pair separate actions too: its two halves run one after the other.
 _WORD = re.compile(r"""[^\s,;|"'()]+""")
 _NOT_COMPUTE = re.compile(r"\d+((UN|RE)SHARD|REDUCE_GRAD|(SEND|RECV)_[FB])\d*|OVERLAP_F_B", re.IGNORECASE)
-_ACTION = re.compile(r"(?<!\w)\d+[FRIWB]\d", re.IGNORECASE)
+_ACTION = re.compile(rf"(?<!\w)\d+[{LETTERS}]\d", re.IGNORECASE)
 _LABEL = re.compile(r'^\s*"?rank[ _]?(\d{1,9})"?:?', re.IGNORECASE)
 
 
@@ -39,7 +40,7 @@ def parse_csv(text: str) -> list[list[Op]]:
 
 def format_csv(schedule: Schedule) -> str:
     """torch's `compute_only` format. It does not record which blocks form a stage."""
-    if schedule.recompute or any(op.kind == "R" for row in schedule.order for op in row):
+    if schedule.recompute or any(op.kind is R for row in schedule.order for op in row):
         raise UsageError(
             "torch's CSV cannot carry recomputation, and without it this schedule would need more memory. "
             "Plan with recompute 'none', or write JSON."
@@ -47,7 +48,7 @@ def format_csv(schedule: Schedule) -> str:
     if not all(schedule.order):
         raise UsageError("torch cannot run a schedule that leaves a rank with no stage. Write JSON instead.")
     last = len(schedule.stages) - 1
-    forwards = [op.microbatch for op in schedule.order[schedule.stages[last].rank] if op[:2] == (last, "F")]
+    forwards = [op.microbatch for op in schedule.order[schedule.stages[last].rank] if op[:2] == (last, F)]
     if forwards != sorted(forwards):
         # torch appends each loss as it is made and later looks it up by microbatch.
         raise UsageError("torch needs the last stage's forwards in microbatch order. Renumber the microbatches.")

@@ -6,9 +6,8 @@ import json
 from collections.abc import Iterator
 
 from stageloom.core._internal import PathLike, write_text
+from stageloom.schedules._plan.operations import TRAITS
 from stageloom.schedules._plan.simulator import Timeline
-
-NAMES = {"F": "forward", "R": "recompute", "I": "input gradient", "W": "weight gradient", "B": "backward"}
 
 _Event = dict[str, object]
 
@@ -39,7 +38,7 @@ def _events(process: int, title: str, timeline: Timeline) -> Iterator[_Event]:
             first, last = round((start - origin) * 1e9), round((end - origin) * 1e9)
             when = {"ts": first / 1e3, "dur": (last - first) / 1e3}
             details = {"stage": op.stage, "microbatch": op.microbatch}
-            yield {"ph": "X", **track, **when, "name": str(op), "cat": NAMES[op.kind], "args": details}
+            yield {"ph": "X", **track, **when, "name": str(op), "cat": TRAITS[op.kind].label, "args": details}
             if counted:
                 name = f"rank {rank} memory"
                 yield {"ph": "C", "pid": process, "ts": when["ts"], "name": name, "args": {"bytes": memory}}

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from stageloom.core import UsageError
 from stageloom.schedules._plan import limits
-from stageloom.schedules._plan.schedule import Op, Schedule
+from stageloom.schedules._plan.operations import TRAITS, F, Op, OpKind
+from stageloom.schedules._plan.schedule import Schedule
 
-_LIVES = frozenset({"FB", "FIW", "FRB", "FRIW"})
-_KINDS = frozenset("FRIWB")
+
+def _lives(kind: OpKind) -> list[str]:
+    """Every sequence of letters that a stage may run for one microbatch, from this kind on."""
+    return [kind + rest for following in TRAITS[kind].then for rest in _lives(following)] or [kind]
+
+
+_LIVES = frozenset(_lives(F))
+_LONGEST = max(map(len, _LIVES))
 
 
 def validate(schedule: Schedule) -> None:
@@ -53,9 +60,9 @@ def _check_operations(schedule: Schedule) -> None:
         own = {index for index, stage in enumerate(schedule.stages) if stage.rank == rank}
         for op in row:
             stage, kind, microbatch = op
-            if stage not in own or kind not in _KINDS or microbatch < 0:
+            if stage not in own or microbatch < 0:
                 raise _misplaced(schedule, rank, op)
-            if len(lives[stage][microbatch]) <= 4:  # already wrong past that, and repeats must not cost more
+            if len(lives[stage][microbatch]) <= _LONGEST:  # already wrong past that, and repeats must not cost more
                 lives[stage][microbatch] += kind
     for stage, row_of_lives in enumerate(lives):
         for microbatch, life in enumerate(row_of_lives):
@@ -67,8 +74,8 @@ def _check_operations(schedule: Schedule) -> None:
 
 
 def _misplaced(schedule: Schedule, rank: int, op: Op) -> UsageError:
-    if op.kind not in _KINDS or op.microbatch < 0:
-        return UsageError(f"Rank {rank} runs {op}. The kinds are F, R, I, W and B, and microbatches count from 0.")
+    if op.microbatch < 0:
+        return UsageError(f"Rank {rank} runs {op}, but microbatches count from 0.")
     if not 0 <= op.stage < len(schedule.stages):
         return UsageError(f"Rank {rank} runs {op}, but the stages are 0 to {len(schedule.stages) - 1}.")
     return UsageError(f"Rank {rank} runs {op}, but stage {op.stage} is on rank {schedule.stages[op.stage].rank}.")
@@ -92,9 +99,9 @@ def _check_recompute(schedule: Schedule) -> None:
 
 
 def _interleave(schedule: Schedule) -> list[int]:
-    stages, order, last = schedule.stages, schedule.order, len(schedule.stages) - 1
+    stages, order = schedule.stages, schedule.order
     # Each microbatch walks up the stages and back down, so one counter each way says what it is ready for.
-    forward, backward = [0] * schedule.microbatches, [last] * schedule.microbatches
+    ready = {1: [0] * schedule.microbatches, -1: [len(stages) - 1] * schedule.microbatches}
     cursors, sequence = [0] * len(order), []
     awake = list(range(len(order)))
     while awake:
@@ -102,18 +109,12 @@ def _interleave(schedule: Schedule) -> list[int]:
         row, at = order[rank], cursors[rank]
         while at < len(row):
             stage, kind, microbatch = row[at]
-            if kind == "F":
-                if forward[microbatch] != stage:
+            if direction := TRAITS[kind].direction:
+                if ready[direction][microbatch] != stage:
                     break
-                forward[microbatch] = stage + 1
-                if stage < last:
-                    awake.append(stages[stage + 1].rank)
-            elif kind in "IB":
-                if backward[microbatch] != stage:
-                    break
-                backward[microbatch] = stage - 1
-                if stage > 0:
-                    awake.append(stages[stage - 1].rank)
+                ready[direction][microbatch] = following = stage + direction
+                if 0 <= following < len(stages):
+                    awake.append(stages[following].rank)
             sequence.append(rank)
             at += 1
         cursors[rank] = at
@@ -129,10 +130,10 @@ def _deadlock(schedule: Schedule, stuck: dict[int, Op]) -> UsageError:
     rank = min(stuck)
     while rank not in waits:
         op = stuck[rank]
-        source = op.stage - 1 if op.kind == "F" else op.stage + 1
-        owner = schedule.stages[source].rank
-        kinds = "F" if op.kind == "F" else "IB"
-        needed = next(o for o in schedule.order[owner] if o[::2] == (source, op.microbatch) and o.kind in kinds)
+        direction = TRAITS[op.kind].direction
+        owner = schedule.stages[op.stage - direction].rank
+        same_way = (other for other in schedule.order[owner] if TRAITS[other.kind].direction == direction)
+        needed = next(other for other in same_way if other[::2] == (op.stage - direction, op.microbatch))
         waits[rank] = f"rank {rank} waits at {op} for {needed} on rank {owner}"
         rank = owner
     cycle = list(waits.values())[list(waits).index(rank) :]

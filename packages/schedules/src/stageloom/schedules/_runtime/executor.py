@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from stageloom.core import Backend
 from stageloom.core.devices import Mark
 from stageloom.schedules._plan.costs import Costs
-from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.operations import TRAITS, F, Op, OpKind, W
+from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.validation import execution_order
 from stageloom.schedules._runtime.boundary import Packet
@@ -73,7 +74,7 @@ def compile_forward(stages: Sequence[Stage], microbatches: range, rank: int) -> 
     period = max(Counter(stage.rank for stage in stages).values())
     near = [s for s in range(len(stages)) if any(stage.rank == rank for stage in stages[s : s + 2])]
     ticks = sorted((m * period + s, s, m) for s in near for m in microbatches)
-    spans = [Span(Op(s, "F", m), tick, tick + 1, 0) for tick, s, m in ticks]
+    spans = [Span(Op(s, F, m), tick, tick + 1, 0) for tick, s, m in ticks]
     return _compile(stages, spans, rank, "evaluation", lambda stage, microbatch: 0)
 
 
@@ -83,9 +84,9 @@ def _compile(
     """`spans` has every operation after those that it needs, which settles the order of those at the same time."""
 
     def ends(op: Op) -> tuple[Route | None, Route | None]:
-        if op.kind not in "FIB":
+        if not (step := TRAITS[op.kind].direction):
             return None, None
-        kind, step = (forward, 1) if op.kind == "F" else ("gradient", -1)
+        kind = forward if step > 0 else "gradient"
         source, target = (
             Route(stages[other].rank, (kind, reader, op.microbatch)) if 0 <= other < len(stages) else None
             for other, reader in ((op.stage - step, op.stage), (op.stage + step, op.stage + step))
@@ -110,7 +111,7 @@ def _compile(
             ops.append(event)
             gaps.append([])
     peers = frozenset(message.route.rank for gap in gaps for message in gap)
-    split = {(op.stage, op.microbatch) for op in ops if op.kind == "W"}
+    split = {(op.stage, op.microbatch) for op in ops if op.kind is W}
     last_of_stage, last_of_microbatch = {op.stage: op for op in ops}, {op.microbatch: op for op in ops}
     instructions, before = [], gaps[0]
     for op, gap in zip(ops, gaps[1:], strict=True):
@@ -179,12 +180,15 @@ def execute(
 
 
 def _perform(runner: StageRunner, op: Op, packet: Packet | None, dropped: int, split: bool) -> Packet | None:
-    if op.kind == "F":
-        return runner.forward(op.microbatch, packet, dropped, defer=split)
-    if op.kind == "R":
-        runner.recompute(op.microbatch)
-    elif op.kind == "W":
-        runner.weight_gradients(op.microbatch)
-    else:
-        return runner.backward(op.microbatch, packet)
+    match op.kind:
+        case OpKind.FORWARD:
+            return runner.forward(op.microbatch, packet, dropped, defer=split)
+        case OpKind.BACKWARD_INPUT | OpKind.FULL_BACKWARD:
+            return runner.backward(op.microbatch, packet)
+        case OpKind.RECOMPUTE:
+            runner.recompute(op.microbatch)
+        case OpKind.BACKWARD_WEIGHT:
+            runner.weight_gradients(op.microbatch)
+        case _:
+            assert_never(op.kind)
     return None

@@ -10,7 +10,7 @@ from heapq import heappop, heappush
 from math import inf
 from typing import NamedTuple
 
-from stageloom.schedules._plan.search._draft import Draft, F, I, R, W
+from stageloom.schedules._plan.search._draft import F_SLOT, I_SLOT, R_SLOT, SLOTS, W_SLOT, Draft
 from stageloom.schedules._plan.search._lane import Lane, lanes_of
 from stageloom.schedules._plan.search._layout import Layout
 from stageloom.schedules._plan.search._policy import Policy
@@ -165,7 +165,7 @@ class _Rank:
         self.held -= lane.input_size
         self.floor += lane.least - lane.input_size
         end = now + cost.forward + lane.fixed
-        self._record(4 * (lane.first_unit + j) + F, end, cost.forward_rise[dropped], cost.kept[dropped])
+        self._record(SLOTS * (lane.first_unit + j) + F_SLOT, end, cost.forward_rise[dropped], cost.kept[dropped])
         if after := lane.after:
             after.inputs[j] = arrival = self._send(after.rank, cost.output, end)
             if after.forwards == j and after.due[j] <= after.backwards:
@@ -195,9 +195,9 @@ class _Rank:
         end = now + cost.backward_input + cost.replay[dropped] + lane.fixed
         if fused:
             end += cost.backward_weight
-            self._record(4 * unit + I, end, cost.backward_rise[dropped], -cost.kept[dropped])
+            self._record(SLOTS * unit + I_SLOT, end, cost.backward_rise[dropped], -cost.kept[dropped])
         else:
-            self._record(4 * unit + I, end, cost.input_rise[dropped], cost.stash - cost.kept[dropped])
+            self._record(SLOTS * unit + I_SLOT, end, cost.input_rise[dropped], cost.stash - cost.kept[dropped])
             # A stage's Ws run in order, whatever tweaks did to the priorities of their Is.
             lane.weight_key = max(lane.weight_key, lane.backward_key + self.policy.weight_delay)
             heappush(self.weights, (lane.weight_key, unit, lane))
@@ -224,7 +224,7 @@ class _Rank:
             self._evict(self.held + cost.weight_rise - self.limit, -1)
         lane.owed -= 1
         end = now + cost.backward_weight + cost.split_overhead + self.layout.problem.overhead
-        self._record(4 * unit + W, end, cost.weight_rise, -cost.stash)
+        self._record(SLOTS * unit + W_SLOT, end, cost.weight_rise, -cost.stash)
         return end
 
     def _rebuild(self, now: float, soon: float) -> float:
@@ -239,7 +239,7 @@ class _Rank:
             if self.held + rise <= self.limit and self.floor + change <= self.roomy and self._is_near(lane):
                 self.rebuilt.add(unit)
                 end = now + cost.replay[dropped] + layout.problem.overhead
-                self._record(4 * unit + R, end, rise, change)
+                self._record(SLOTS * unit + R_SLOT, end, rise, change)
                 return end
         return soon
 

@@ -12,14 +12,14 @@ from stageloom.schedules._plan import limits
 from stageloom.schedules._plan.bounds import lower_bound
 from stageloom.schedules._plan.costs import Case
 from stageloom.schedules._plan.errors import DoesNotFit
-from stageloom.schedules._plan.schedule import Schedule, Stage
+from stageloom.schedules._plan.schedule import Placement, Schedule, Stage
 from stageloom.schedules._plan.search._anneal import SWEEP_COST, Result, anneal
 from stageloom.schedules._plan.search._draft import Draft
 from stageloom.schedules._plan.search._estimate import Estimator
 from stageloom.schedules._plan.search._layout import Layout, Problem
 from stageloom.schedules._plan.search._lean import Packer, Serial
 from stageloom.schedules._plan.search._named import named_placements, rivals
-from stageloom.schedules._plan.search._placements import Placement, balance, even_cuts, is_allowed, routes
+from stageloom.schedules._plan.search._placements import balance, even_cuts, is_allowed, routes
 from stageloom.schedules._plan.search._race import Entry, Race
 from stageloom.schedules._plan.simulator import simulate
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, product
 
-from stageloom.schedules._plan.schedule import Op, Schedule
+from stageloom.schedules._plan.operations import B, F, I, Op, W
+from stageloom.schedules._plan.schedule import Placement, Schedule, stages_of
 from stageloom.schedules._plan.search._layout import Layout, Problem
-from stageloom.schedules._plan.search._placements import Placement, build, is_allowed
+from stageloom.schedules._plan.search._placements import is_allowed
 
 #: How many blocks may be weighed while looking for a leaner placement.
 _WEIGHINGS = 1_000_000
@@ -44,8 +45,8 @@ class Serial:
         layout, count = self.layout, self.layout.problem.microbatches
         rows = []
         for own in layout.own:
-            backwards = [(s, kind) for s in reversed(own) for kind in ("IW" if self.choice[s][1] else "B")]
-            steps = [*((s, "F") for s in own), *backwards]
+            backwards = [(s, kind) for s in reversed(own) for kind in ((I, W) if self.choice[s][1] else (B,))]
+            steps = [*((s, F) for s in own), *backwards]
             rows.append([Op(s, kind, j) for j in range(count) for s, kind in steps])
         return Schedule(layout.stages, rows, [(dropped,) * count for dropped, _ in self.choice])
 
@@ -75,7 +76,7 @@ class Packer:
                 best, high = sizes, middle
             else:
                 low = middle
-        return build(range(self.problem.ranks), best)
+        return stages_of(range(self.problem.ranks), best)
 
     def _fill(self, room: float) -> list[int]:
         """Fill each rank in turn, leaving a block for every later one."""
@@ -100,7 +101,7 @@ class Packer:
         for owners in found:
             runs = [(rank, len(list(run))) for rank, run in groupby(owners)]
             if is_allowed(self.problem, len(runs)):
-                yield build([rank for rank, _ in runs], [size for _, size in runs])
+                yield stages_of([rank for rank, _ in runs], [size for _, size in runs])
 
     def _improve(self, owners: list[int]) -> tuple[int, ...]:
         """Move or exchange blocks of the fullest rank until that stops helping."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from math import exp, inf, log
 
-from stageloom.schedules._plan.search._draft import Draft, F, I, R, W
+from stageloom.schedules._plan.search._draft import F_SLOT, I_SLOT, R_SLOT, SLOT_BITS, SLOT_MASK, SLOTS, W_SLOT, Draft
 from stageloom.schedules._plan.search._layout import OPERATION_SURCHARGE
 from stageloom.schedules._plan.search._replay import Replay
 
@@ -16,41 +16,42 @@ _WINDOW = 3
 class Annealer(Replay):
     """Tries one move at every operation. With `drops`, it also recomputes more where that costs nothing yet."""
 
+    #: Messages that are not sent yet are left out of a move's price, as their heads are those of the last sweep.
+    earliest = 0.0
+
     def __init__(self, draft: Draft, rng: random.Random, drops: bool) -> None:
         super().__init__(draft)
         self.drops = drops
         self.random = rng.random
         self.temperature = 0.0
         self.moving = False
-        #: Messages that are not sent yet are left out of a move's price, as their heads are those of the last sweep.
-        self.earliest = 0.0
         self.surcharge = OPERATION_SURCHARGE / len(draft.rows) / draft.microbatches
 
     def _prepare(self, rank: int, row: list[int], at: int) -> bool:
         draft, op = self.draft, row[at]
-        rebuilds = op & 3 == R or (op & 3 == I and not draft.ahead[op >> 2])
-        if rebuilds and draft.dropped[op >> 2]:
+        rebuilds = op & SLOT_MASK == R_SLOT or (op & SLOT_MASK == I_SLOT and not draft.ahead[op >> SLOT_BITS])
+        if rebuilds and draft.dropped[op >> SLOT_BITS]:
             self._keep_more(rank, op)
-        if self.moving and not (op & 3 == I and self._split_or_fuse(rank, row, at)):  # noqa: SIM102
+        if self.moving and not (op & SLOT_MASK == I_SLOT and self._split_or_fuse(rank, row, at)):  # noqa: SIM102
             if not (rebuilds and self.layout.problem.recompute and self._change_rebuild(rank, row, at)):
                 self._overtake(rank, row, at)
         op = row[at]
         fits = self.held[rank] - self.payload[op] + draft.rise[op] <= self.limit or self._relieve(rank, row, at)
         op = row[at]
-        if op & 3 == R and not (fits and draft.dropped[op >> 2]):
+        if op & SLOT_MASK == R_SLOT and not (fits and draft.dropped[op >> SLOT_BITS]):
             del row[at]
-            draft.ahead[op >> 2] = False
-            draft.price(op >> 2)
+            draft.ahead[op >> SLOT_BITS] = False
+            draft.price(op >> SLOT_BITS)
             return False
         return True
 
     def _keep_more(self, rank: int, op: int) -> None:
         """Undo as much of a unit's dropping as the memory since its forward allows."""
-        unit, memory = op >> 2, self.memory[rank]
-        cost, at = self.layout.cost[unit // self.count], self.position[4 * unit]
+        unit, memory = op >> SLOT_BITS, self.memory[rank]
+        cost, at = self.layout.cost[unit // self.count], self.position[SLOTS * unit]
         dropped = fewer = self.draft.dropped[unit]
         since = max(max(memory[at + 1 :], default=0.0), self.held[rank] - self.payload[op])
-        if op & 3 == I:
+        if op & SLOT_MASK == I_SLOT:
             since = max(since, self.held[rank] - self.payload[op] + self._rises(unit)[0])
         room, forward_room = (
             self.limit - since + cost.kept[dropped],
@@ -67,31 +68,31 @@ class Annealer(Replay):
 
     def _split_or_fuse(self, rank: int, row: list[int], at: int) -> bool:
         op, fused = row[at], self.draft.fused
-        unit = op >> 2
         if (draw := self.random()) > 0.5:
             return False
+        unit, weight = op >> SLOT_BITS, op + W_SLOT - I_SLOT
         if fused[unit]:
             following = row[at + 1 : at + 2]
-            if draw < 0.25 or (following == [op + 4] and fused[unit + 1]):
+            if draw < 0.25 or (following == [op + SLOTS] and fused[unit + 1]):
                 following = []
-            return self._attempt(rank, at, at + 1 + len(following), [op, *following, op + 1], fused, unit)
-        if op + 1 in row[at + 1 : at + 1 + _WINDOW] and self._weights_due(unit):
-            stop = row.index(op + 1, at)
+            return self._attempt(rank, at, at + 1 + len(following), [op, *following, weight], fused, unit)
+        if weight in row[at + 1 : at + 1 + _WINDOW] and self._weights_due(unit):
+            stop = row.index(weight, at)
             return self._attempt(rank, at, stop + 1, row[at:stop], fused, unit)
         return False
 
     def _change_rebuild(self, rank: int, row: list[int], at: int) -> bool:
         """Take the recomputation out of its backward or put it back, or drop a block more where that is free."""
         draft, op = self.draft, row[at]
-        unit = op >> 2
+        unit = op >> SLOT_BITS
         dropped, cost = draft.dropped[unit], self.layout.cost[unit // self.count]
-        if op & 3 == I:
+        if op & SLOT_MASK == I_SLOT:
             if dropped and self.arrival[op] > self.clock[rank]:  # noqa: SIM102
-                if self._attempt(rank, at, at + 1, [op - 1, op], draft.ahead, unit):
+                if self._attempt(rank, at, at + 1, [op + R_SLOT - I_SLOT, op], draft.ahead, unit):
                     return True
-        elif op + 1 in row[at + 1 : at + 1 + _WINDOW] and self.random() < 0.5 and self.done[self.source[row[at + 1]]]:
-            stop = row.index(op + 1, at) + 1
-            if self._attempt(rank, at, stop, row[at + 1 : stop], draft.ahead, unit):
+        elif (backward := op + I_SLOT - R_SLOT) in row[at + 1 : at + 1 + _WINDOW] and self.random() < 0.5:
+            stop, ready = row.index(backward, at) + 1, self.done[self.source[row[at + 1]]]
+            if ready and self._attempt(rank, at, stop, row[at + 1 : stop], draft.ahead, unit):
                 return True
         if self.drops and dropped < cost.most and self.temperature and self.random() < 0.15:
             path = self.soft_max(self.head[rank], self.inbound[op]) + self.tail[op]
@@ -109,39 +110,43 @@ class Annealer(Replay):
 
     def _is_ready(self, op: int) -> bool:
         """Whether an operation may run now, keeping each stage's passes in microbatch order."""
-        done, kind, unit = self.done, op & 3, op >> 2
+        done, kind, unit = self.done, op & SLOT_MASK, op >> SLOT_BITS
         if not done[self.source[op]]:
             return False
-        if kind == R:
+        if kind == R_SLOT:
             return True
-        if kind == W:
+        if kind == W_SLOT:
             return self._weights_due(unit)
-        if unit % self.count and not done[op - 4]:
+        if unit % self.count and not done[op - SLOTS]:
             return False
-        if kind == F:
+        if kind == F_SLOT:
             return True
-        return (done[op - 1] or not self.draft.ahead[unit]) and (not self.draft.fused[unit] or self._weights_due(unit))
+        return (done[op + R_SLOT - I_SLOT] or not self.draft.ahead[unit]) and (
+            not self.draft.fused[unit] or self._weights_due(unit)
+        )
 
     def _weights_due(self, unit: int) -> bool:
         """Whether the microbatch before has its weight gradient."""
-        return not unit % self.count or self.done[4 * unit - 4 + (I if self.draft.fused[unit - 1] else W)]
+        return (
+            not unit % self.count or self.done[SLOTS * (unit - 1) + (I_SLOT if self.draft.fused[unit - 1] else W_SLOT)]
+        )
 
     def _relieve(self, rank: int, row: list[int], at: int) -> bool:
         """Make room for the next operation: drop something, or run a pending W first."""
         draft, op = self.draft, row[at]
-        unit = op >> 2
+        unit = op >> SLOT_BITS
         cost = self.layout.cost[unit // self.count]
-        weight = next((x for x in row[at + 1 : at + 1 + _WINDOW] if x & 3 == W and self._is_ready(x)), -1)
+        weight = next((x for x in row[at + 1 : at + 1 + _WINDOW] if x & SLOT_MASK == W_SLOT and self._is_ready(x)), -1)
         if weight < 0 or not self.moving:
             self.evict(rank, self.held[rank] - self.payload[op] + draft.rise[op] - self.limit, at, unit)
             while self.held[rank] - self.payload[op] + draft.rise[op] > self.limit:
-                if op & 3 != F or draft.dropped[unit] >= cost.most:
+                if op & SLOT_MASK != F_SLOT or draft.dropped[unit] >= cost.most:
                     break
                 draft.dropped[unit] += 1
                 draft.price(unit)
             else:
                 return True
-            weight = next((x for x in row[at + 1 : at + 25] if x & 3 == W and self._is_ready(x)), -1)
+            weight = next((x for x in row[at + 1 : at + 25] if x & SLOT_MASK == W_SLOT and self._is_ready(x)), -1)
         if weight < 0:
             return False
         row.insert(at, row.pop(row.index(weight, at)))
@@ -205,9 +210,7 @@ class Annealer(Replay):
 class Tidier(Annealer):
     """Takes only moves that cost no time, and that save an operation or hold memory for less long."""
 
-    def __init__(self, draft: Draft, rng: random.Random, drops: bool) -> None:
-        super().__init__(draft, rng, drops)
-        self.earliest = -inf
+    earliest = -inf
 
     def _accepts(self, old: float, new: float, before: list[int], after: list[int]) -> bool:
         if new > self.level * (1 + 1e-9) or len(after) > len(before):

@@ -13,10 +13,10 @@ from stageloom.schedules._plan.kinds import KINDS, stage_ranks, usual_stages_per
 from stageloom.schedules._plan.placement import place
 from stageloom.schedules._plan.recompute import with_recompute
 from stageloom.schedules._plan.relief import relieved
-from stageloom.schedules._plan.schedule import Schedule
+from stageloom.schedules._plan.schedule import Placement, Schedule
 from stageloom.schedules._plan.search._layout import Layout, Problem
 from stageloom.schedules._plan.search._lean import Serial
-from stageloom.schedules._plan.search._placements import Placement, is_allowed
+from stageloom.schedules._plan.search._placements import is_allowed
 from stageloom.schedules._plan.simulator import Simulation, simulate
 
 

@@ -9,11 +9,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
 from stageloom.schedules._plan import limits
-from stageloom.schedules._plan.schedule import Stage
+from stageloom.schedules._plan.schedule import Placement, stages_of
 from stageloom.schedules._plan.search._estimate import Estimate, Estimator
 from stageloom.schedules._plan.search._layout import Problem
-
-Placement = tuple[Stage, ...]
 
 _LAPS = (1, 2, 3, 4, 5, 6, 8)
 
@@ -37,12 +35,6 @@ def is_allowed(problem: Problem, stages: int) -> bool:
     return stages <= problem.blocks and stages * problem.microbatches <= limits.MAX_FORWARDS
 
 
-def build(route: Sequence[int], sizes: Sequence[int]) -> Placement:
-    """Stages of the given sizes, leaving out the empty ones."""
-    spans = pairwise([0, *accumulate(sizes)])
-    return tuple(Stage(start, stop, rank) for (start, stop), rank in zip(spans, route, strict=True) if stop > start)
-
-
 def even_cuts(problem: Problem, route: Sequence[int]) -> Iterator[Placement]:
     """Stages of equal time, and of equal layers with an embedding and a head on top, with each rank's share alike."""
     visits, blocks = Counter(route), problem.blocks
@@ -55,7 +47,7 @@ def even_cuts(problem: Problem, route: Sequence[int]) -> Iterator[Placement]:
             at = bisect_left(prefix, share * prefix[-1])
             at -= prefix[at] + prefix[at - 1] > 2 * share * prefix[-1]
             edges.append(min(max(at, edges[-1] + 1), blocks - (len(route) - 1 - stage)))
-        yield build(route, [stop - start for start, stop in pairwise([*edges, blocks])])
+        yield stages_of(route, [stop - start for start, stop in pairwise([*edges, blocks])])
 
 
 def neighbour(placement: Placement, pressure: Sequence[float], rng: random.Random, reroute: bool) -> Placement:
@@ -71,7 +63,7 @@ def neighbour(placement: Placement, pressure: Sequence[float], rng: random.Rando
             moved = min(sizes[donor] - (not reroute), rng.randint(1, 1 + sizes[donor] // 8))
             sizes[donor] -= moved
             sizes[taker] += moved
-    changed = build(route, sizes)
+    changed = stages_of(route, sizes)
     return changed if len({stage.rank for stage in changed}) == len(pressure) else placement
 
 

@@ -6,11 +6,12 @@ import math
 import random
 from collections.abc import Sequence
 
+from stageloom.schedules._plan.schedule import Placement
 from stageloom.schedules._plan.search._anneal import SWEEP_COST, Result, anneal, tidy
 from stageloom.schedules._plan.search._dispatch import Run, dispatch
 from stageloom.schedules._plan.search._estimate import Estimator
 from stageloom.schedules._plan.search._layout import Layout, Problem
-from stageloom.schedules._plan.search._placements import Placement, is_allowed, neighbour
+from stageloom.schedules._plan.search._placements import is_allowed, neighbour
 from stageloom.schedules._plan.search._policy import Policy, mutate, openings, tweak
 
 #: The share of a climber's tries that change the placement, and at most that tweak the policy among the rest.

@@ -11,7 +11,7 @@ from __future__ import annotations
 from heapq import heappop, heappush
 from math import exp, inf, log, log1p
 
-from stageloom.schedules._plan.search._draft import Draft, F, I, R, W
+from stageloom.schedules._plan.search._draft import F_SLOT, I_SLOT, R_SLOT, SLOT_BITS, SLOT_MASK, SLOTS, W_SLOT, Draft
 
 NEVER = -1e200
 
@@ -25,8 +25,8 @@ class Replay:
         size = len(draft.duration)
         #: The operation that must finish first (`size` for none), and the one that is handed this one's tensor.
         self.source, self.target = [size] * size, [-1] * size
-        #: The bytes that an operation is handed, and the rank that it sends to if that is another.
-        self.payload, self.receiver = [0.0] * size, [-1] * size
+        #: The bytes that an operation is handed, and the other ranks that it receives from and sends to, or -1.
+        self.payload, self.sender, self.receiver = [0.0] * size, [-1] * size, [-1] * size
         for stage in range(len(self.layout.stages)):
             self._link(stage)
         #: The head of the message that an operation receives, and the tail of the one that it sends.
@@ -37,17 +37,18 @@ class Replay:
         self.level = 0.0
 
     def _link(self, stage: int) -> None:
-        layout, stride = self.layout, 4 * self.count
-        for op in range(stage * stride, (stage + 1) * stride, 4):
-            self.source[op + R] = self.source[op + I] = op
-            self.source[op + W] = op + I
+        layout, stride = self.layout, SLOTS * self.count
+        for op in range(stage * stride, (stage + 1) * stride, SLOTS):
+            self.source[op + R_SLOT] = self.source[op + I_SLOT] = op
+            self.source[op + W_SLOT] = op + I_SLOT
             if stage:
                 before = op - stride
-                self.source[op], self.source[before + I] = before, op + I
-                self.target[before], self.target[op + I] = op, before + I
-                self.payload[op] = self.payload[before + I] = layout.cost[stage - 1].output
+                self.source[op], self.source[before + I_SLOT] = before, op + I_SLOT
+                self.target[before], self.target[op + I_SLOT] = op, before + I_SLOT
+                self.payload[op] = self.payload[before + I_SLOT] = layout.cost[stage - 1].output
                 if layout.crosses[stage]:
-                    self.receiver[before], self.receiver[op + I] = layout.rank[stage], layout.rank[stage - 1]
+                    self.receiver[before] = self.sender[before + I_SLOT] = layout.rank[stage]
+                    self.receiver[op + I_SLOT] = self.sender[op] = layout.rank[stage - 1]
 
     def soft_max(self, a: float, b: float) -> float:
         gap = (a - b) / self.softness
@@ -93,7 +94,7 @@ class Replay:
 
     def _find_tails(self) -> None:
         rows, duration, tail, outbound = self.draft.rows, self.draft.duration, self.tail, self.outbound
-        source, receiver, soft_max = self.source, self.receiver, self.soft_max
+        source, senders, receiver, soft_max = self.source, self.sender, self.receiver, self.soft_max
         known = [False] * len(tail)
         cursor, latest, blocked = [len(row) - 1 for row in rows], [0.0] * len(rows), [-1] * len(rows)
         runnable = list(range(len(rows)))
@@ -108,9 +109,10 @@ class Replay:
                         break
                     length = soft_max(length, outbound[op])
                 tail[op] = length = length + duration[op]
-                if not op & 1 and (sent := source[op]) < len(tail) and receiver[sent] == rank:
+                if (sender := senders[op]) >= 0:
+                    sent = source[op]
                     outbound[sent], known[sent] = length + self.transfer, True
-                    if blocked[sender := self.layout.rank[(sent >> 2) // self.count]] == sent:
+                    if blocked[sender] == sent:
                         runnable.append(sender)
                 at -= 1
             cursor[rank], latest[rank] = at, length
@@ -149,11 +151,11 @@ class Replay:
         self.head[rank] = head = head + draft.duration[op]
         self.ends[rank].append(end)
         self.done[op] = True
-        if op & 3 == F:
+        if op & SLOT_MASK == F_SLOT:
             self.position[op] = self.cursor[rank]
-            self.live[rank][op >> 2] = None
-        elif op & 3 != W:
-            self.live[rank].pop(op >> 2, None)
+            self.live[rank][op >> SLOT_BITS] = None
+        elif op & SLOT_MASK != W_SLOT:
+            self.live[rank].pop(op >> SLOT_BITS, None)
         self.cursor[rank] += 1
         if (target := self.target[op]) >= 0:
             if (receiver := self.receiver[op]) < 0:
@@ -178,25 +180,24 @@ class Replay:
                 self.evict(rank, memory[at] - self.limit, at)
             at -= 1
 
-    def evict(self, rank: int, excess: float, before: int, spared: int = -1) -> bool:
+    def evict(self, rank: int, excess: float, before: int, spared: int = -1) -> None:
         """Free `excess` bytes from the forwards before a position, taking those that are needed last."""
         draft, costs, count = self.draft, self.layout.cost, self.count
         while excess > 0:
             victim, least = -1, inf
             for unit in self.live[rank]:
-                if draft.dropped[unit] < costs[unit // count].most and self.tail[4 * unit + I] < least:  # noqa: SIM102
-                    if unit != spared and self.position[4 * unit] < before:
-                        victim, least = unit, self.tail[4 * unit + I]
+                if draft.dropped[unit] < costs[unit // count].most and self.tail[SLOTS * unit + I_SLOT] < least:  # noqa: SIM102
+                    if unit != spared and self.position[SLOTS * unit] < before:
+                        victim, least = unit, self.tail[SLOTS * unit + I_SLOT]
             self.layout.problem.spent += len(self.live[rank]) / 10
             if victim < 0:
-                return False
+                return
             excess += self.set_dropped(rank, victim, draft.dropped[victim] + 1)
-        return True
 
     def set_dropped(self, rank: int, unit: int, dropped: int) -> float:
         """Change what a forward that has run keeps. Returns the change in bytes."""
-        draft, forward, memory = self.draft, 4 * unit, self.memory[rank]
-        rebuilder, at = forward + (R if draft.ahead[unit] else I), self.position[forward]
+        draft, forward, memory = self.draft, SLOTS * unit, self.memory[rank]
+        rebuilder, at = forward + (R_SLOT if draft.ahead[unit] else I_SLOT), self.position[forward]
         kept, rise, duration = draft.change[forward], draft.rise[forward], draft.duration[rebuilder]
         draft.dropped[unit] = dropped
         draft.price(unit)
