@@ -12,8 +12,8 @@ from stageloom.core import UsageError, get_backend
 from stageloom.core.testing import run_ranks
 from stageloom.profiler import Layout, Repeats, find_plans, price, profile_blocks, read_profile
 from stageloom.profiler._measure import links
+from stageloom.profiler._measure.collectives import Collectives
 from stageloom.profiler._measure.sampling import sample
-from stageloom.profiler._measure.team import Team
 from stageloom.schedules import KINDS, Pipeline
 
 WIDTH = 64
@@ -124,17 +124,17 @@ def test_time_goes_to_the_pass_that_took_it():
     assert set(slow.spread) == {"forward", "backward", "backward_input", "backward_weight", "recompute"}
 
 
-@pytest.mark.parametrize(("noise", "laps"), [(0, 5), (0.5, 10)])
-def test_repeating_stops_when_the_mean_is_steady_or_the_time_is_up(noise, laps, monkeypatch):
+@pytest.mark.parametrize(("noise", "iterations"), [(0, 5), (0.5, 10)])
+def test_repeating_stops_when_the_mean_is_steady_or_the_time_is_up(noise, iterations, monkeypatch):
     clock = []
     monkeypatch.setattr(time, "perf_counter", lambda: sum(clock))
 
-    def lap():
+    def iteration():
         clock.append(1 + noise * (-1) ** len(clock))
         return {"forward": clock[-1]}
 
     monkeypatch.setattr("stageloom.profiler._measure.sampling._ROUNDS", 20)
-    assert len(sample(Team(None), lap, Repeats(seconds=10))) == laps
+    assert len(sample(Collectives(None), iteration, Repeats(seconds=10))) == iterations
 
 
 def test_a_machine_that_slows_down_during_the_sweep_favours_no_size(monkeypatch):
@@ -163,7 +163,7 @@ def test_a_machine_that_slows_down_during_the_sweep_favours_no_size(monkeypatch)
 def test_a_time_is_that_of_the_slowest_rank():
     class Ranks:
         def each(self, work):
-            return [own := work(), [{"forward": 3 * lap["forward"]} for lap in own]]
+            return [own := work(), [{"forward": 3 * iteration["forward"]} for iteration in own]]
 
     assert sample(Ranks(), lambda: {"forward": 1}, Repeats(count=2)) == [{"forward": 3}] * 2
 

@@ -10,63 +10,63 @@ from stageloom.schedules import Case, simulate
 from stageloom.schedules._plan.prices import Prices
 from stageloom.schedules._plan.search._anneal import anneal, tidy
 from stageloom.schedules._plan.search._dispatch import dispatch
-from stageloom.schedules._plan.search._layout import Layout, Problem
-from stageloom.schedules._plan.search._lean import Serial
+from stageloom.schedules._plan.search._minimum_memory import SerialSchedule
 from stageloom.schedules._plan.search._placements import even_cuts, neighbour, routes
-from stageloom.schedules._plan.search._policy import Policy, mutate, tweak
+from stageloom.schedules._plan.search._problem import PlacedCosts, Problem
+from stageloom.schedules._plan.search._rule import DispatchRule, mutate, tweak
 
 
-def random_layout(case: Case, rng: random.Random) -> Layout:
+def random_placement(case: Case, rng: random.Random) -> PlacedCosts:
     """A placement, under a limit between the least that it can run in and twice that."""
     problem = Problem(replace(case, memory_limit=1), recompute=rng.random() < 0.7)
     stages = next(even_cuts(problem, rng.choice(routes(problem))))
     for _ in range(5):
         stages = neighbour(stages, [1.0] * case.ranks, rng, reroute=True)
-    limit = Serial(Layout(problem, stages)).peak * (1 + rng.random())
-    return Layout(Problem(replace(case, memory_limit=limit), recompute=problem.recompute), stages)
+    limit = SerialSchedule(PlacedCosts(problem, stages)).peak * (1 + rng.random())
+    return PlacedCosts(Problem(replace(case, memory_limit=limit), recompute=problem.recompute), stages)
 
 
-def random_policy(layout: Layout, rng: random.Random) -> Policy:
-    policy = Policy(rng.uniform(0, 6))
+def random_rule(placed: PlacedCosts, rng: random.Random) -> DispatchRule:
+    rule = DispatchRule(rng.uniform(0, 6))
     for _ in range(8):
-        policy = tweak(mutate(policy, rng), len(layout.stages), layout.problem.microbatches, rng)
-    return policy
+        rule = tweak(mutate(rule, rng), len(placed.stages), placed.problem.microbatches, rng)
+    return rule
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_stage_costs_match_the_simulators_prices(seed):
     rng = random.Random(seed)
-    layout = random_layout(random_case(rng), rng)
-    prices = Prices(layout.stages, layout.problem.costs)
-    for stage, cost in enumerate(layout.cost):
+    placed = random_placement(random_case(rng), rng)
+    prices = Prices(placed.stages, placed.problem.costs)
+    for stage, cost in enumerate(placed.cost):
         assert cost.weight_rise == prices[stage, "W", 0].peak
-        rises = {"F": cost.forward_rise, "R": cost.rebuild_rise, "I": cost.input_rise, "B": cost.backward_rise}
-        for dropped in range(cost.size + 1):
-            assert cost.kept[dropped] == prices[stage, "F", dropped].change
+        rises = {"F": cost.forward_rise, "R": cost.recompute_rise, "I": cost.input_rise, "B": cost.backward_rise}
+        for checkpointed in range(cost.size + 1):
+            assert cost.kept[checkpointed] == prices[stage, "F", checkpointed].change
             for kind, rise in rises.items():
-                assert rise[dropped] == prices[stage, kind, dropped].peak, kind
+                assert rise[checkpointed] == prices[stage, kind, checkpointed].peak, kind
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_one_microbatch_at_a_time_needs_no_more_than_is_claimed(seed):
     rng = random.Random(seed)
-    layout = random_layout(random_case(rng), rng)
-    serial = Serial(layout)
-    assert max(simulate(serial.schedule(), layout.problem.costs).peak_memory) <= serial.peak
+    placed = random_placement(random_case(rng), rng)
+    serial = SerialSchedule(placed)
+    assert max(simulate(serial.schedule(), placed.problem.costs).peak_memory) <= serial.peak
 
 
-def test_any_policy_gives_a_valid_order_and_annealing_keeps_it_within_the_limit():
+def test_any_rule_gives_a_valid_order_and_annealing_keeps_it_within_the_limit():
     fitted = improved = 0
     for seed in range(200):
         rng = random.Random(seed)
-        layout = random_layout(random_case(rng), rng)
-        case, run = layout.problem.case, dispatch(layout, random_policy(layout, rng))
+        placed = random_placement(random_case(rng), rng)
+        case, run = placed.problem.case, dispatch(placed, random_rule(placed, rng))
         # The list scheduler may wait for an operation and then run another, which the simulator starts at once.
-        time = checked_time(replace(case, memory_limit=None), run.draft().to_schedule())
-        assert layout.lower_bound * (1 - 1e-9) <= time <= run.time * (1 + 1e-9)
-        if annealed := anneal(run.draft(), 10, rng, heat=rng.choice((1, 10))):
+        time = checked_time(replace(case, memory_limit=None), run.flat().to_schedule())
+        assert placed.lower_bound * (1 - 1e-9) <= time <= run.time * (1 + 1e-9)
+        if annealed := anneal(run.flat(), 10, rng, heat=rng.choice((1, 10))):
             for result in (annealed, tidy(annealed, 3, rng)):
-                assert checked_time(case, result.draft.to_schedule()) == pytest.approx(result.time)
+                assert checked_time(case, result.flat.to_schedule()) == pytest.approx(result.time)
             fitted += 1
             improved += annealed.time < 0.999 * time
     assert fitted > 160

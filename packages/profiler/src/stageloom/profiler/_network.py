@@ -18,6 +18,8 @@ _MAX_POINTS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class LinkPoint(Checked):
+    """A link's times at one message size."""
+
     size: Bytes
     #: A message's delay, during which neither rank is busy.
     transfer: Seconds
@@ -105,7 +107,7 @@ def cluster_of(network: Network, devices: int) -> tuple[Cluster, list[str]]:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Devices are numbered as Megatron numbers them: tensor ranks first, then data ranks, then pipeline ranks."""
+    """Devices and their links, numbered as in Megatron: tensor ranks first, then data ranks, then pipeline ranks."""
 
     devices_per_node: int
     within: Link

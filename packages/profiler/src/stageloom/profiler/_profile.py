@@ -41,7 +41,7 @@ class BlockProfile(Checked):
     backward_input: Seconds
     backward_weight: Seconds
     split_overhead: Seconds = 0
-    #: All that dropping the block adds to a microbatch.
+    #: All that checkpointing the block adds to a microbatch.
     recompute: Seconds
     #: Its share of a step's update: allocating gradients, their norm, clipping and the optimizer.
     optimizer: Seconds = 0
@@ -100,6 +100,8 @@ class Tie(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Profile(Checked):
+    """A model's block costs at each setting, and the network's."""
+
     #: `measured`, `estimated`, or `tinker` for one that was read from Tinker's CSV.
     source: str
     name: str = ""
@@ -167,4 +169,5 @@ class Profile(Checked):
         if wanted in lengths or (wanted is None and len(lengths) == 1):
             return wanted or lengths[0]
         listed = ", ".join(map(str, lengths))
-        raise UsageError(f"The profile has sequence length{'s' * (len(lengths) > 1)} {listed}. Choose among those.")
+        noun = "lengths" if len(lengths) > 1 else "length"
+        raise UsageError(f"The profile has sequence {noun} {listed}. Choose among those.")

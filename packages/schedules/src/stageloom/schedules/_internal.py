@@ -7,8 +7,8 @@ from stageloom.schedules._plan.budget import Budget, usable_memory
 from stageloom.schedules._plan.kinds import V_KINDS, canonical_kind
 from stageloom.schedules._plan.limits import MAX_BLOCKS
 from stageloom.schedules._plan.operations import BACKWARDS, TRAITS, OpKind
+from stageloom.schedules._plan.rebalancing import rebalance
 from stageloom.schedules._plan.recompute import canonical_mode
-from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.simulator import Span
 from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
 
@@ -37,7 +37,7 @@ __all__ = [
     "parse_bytes",
     "peak_of_1f1b",
     "priced",
-    "relieved",
+    "rebalance",
     "tracked",
     "usable_memory",
     "with_slack",

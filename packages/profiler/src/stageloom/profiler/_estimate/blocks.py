@@ -15,7 +15,7 @@ _COPY_BACK, _UNSCALE = 6, 8
 _SIDES = ("inputs", "outputs")
 
 
-class Tally:
+class BlockCounter:
     """Adds up one block's kernels and tensors. `passes` are reads and writes of a whole tensor."""
 
     def __init__(self, shape: Shape, setting: Setting, roofline: Roofline, link: Link, dtype: str) -> None:
@@ -99,79 +99,81 @@ class Tally:
         )
 
 
-def embedding(tally: Tally) -> BlockProfile:
-    whole = tally.tokens * tally.shape.hidden
-    tally.parameters += tally.shape.vocabulary * tally.shape.hidden / tally.ways
-    tally.add(forward=tally.roofline.passes(2, whole), backward_input=0, weight_stash=tally.hidden * tally.width)
-    tally.add(backward_weight=tally.roofline.stream(whole * (tally.width + 8)), activation=8 * tally.tokens)
-    tally.leave_region()
-    return tally.profile()
+def embedding(counter: BlockCounter) -> BlockProfile:
+    whole = counter.tokens * counter.shape.hidden
+    counter.parameters += counter.shape.vocabulary * counter.shape.hidden / counter.ways
+    counter.add(
+        forward=counter.roofline.passes(2, whole), backward_input=0, weight_stash=counter.hidden * counter.width
+    )
+    counter.add(backward_weight=counter.roofline.stream(whole * (counter.width + 8)), activation=8 * counter.tokens)
+    counter.leave_region()
+    return counter.profile()
 
 
-def layer(tally: Tally, kind: Layer, attention: str) -> BlockProfile:
-    shape = tally.shape
-    tally.norm()
-    tally.enter_region(*[tally.linear(projection) for projection in shape.projections][-1])
+def layer(counter: BlockCounter, kind: Layer, attention: str) -> BlockProfile:
+    shape = counter.shape
+    counter.norm()
+    counter.enter_region(*[counter.linear(projection) for projection in shape.projections][-1])
     if shape.rotary:
-        tally.elementwise(tally.tokens * (shape.heads + shape.key_heads) * shape.key_size / tally.ways, 2, 2)
-    _attention(tally, kind.window, attention)
-    tally.linear(Projection(shape.heads * shape.value_size, shape.hidden, "inputs"))
-    tally.leave_region()
-    tally.residual()
-    tally.norm()
+        counter.elementwise(counter.tokens * (shape.heads + shape.key_heads) * shape.key_size / counter.ways, 2, 2)
+    _attention(counter, kind.window, attention)
+    counter.linear(Projection(shape.heads * shape.value_size, shape.hidden, "inputs"))
+    counter.leave_region()
+    counter.residual()
+    counter.norm()
     if kind.experts:
-        rows = tally.tokens * shape.chosen_experts
-        tally.linear(Projection(shape.hidden, shape.experts, None))
-        tally.elementwise(rows * shape.hidden, 4, 4, kept=1)  # sorting the tokens by expert, and back
-        tally.enter_region(*_mlp(tally, shape.expert_intermediate, shape.experts, rows))
+        rows = counter.tokens * shape.chosen_experts
+        counter.linear(Projection(shape.hidden, shape.experts, None))
+        counter.elementwise(rows * shape.hidden, 4, 4, kept=1)  # sorting the tokens by expert, and back
+        counter.enter_region(*_mlp(counter, shape.expert_intermediate, shape.experts, rows))
         if shape.shared_intermediate:
-            _mlp(tally, shape.shared_intermediate, 1, tally.tokens)
+            _mlp(counter, shape.shared_intermediate, 1, counter.tokens)
     else:
-        tally.enter_region(*_mlp(tally, shape.intermediate, 1, tally.tokens))
-    tally.leave_region()
-    tally.residual()
-    return tally.profile()
+        counter.enter_region(*_mlp(counter, shape.intermediate, 1, counter.tokens))
+    counter.leave_region()
+    counter.residual()
+    return counter.profile()
 
 
-def head(tally: Tally) -> BlockProfile:
-    tally.norm()
-    tally.enter_region(*tally.linear(Projection(tally.shape.hidden, tally.shape.vocabulary, "outputs")))
-    logits, wide = tally.tokens * tally.shape.vocabulary / tally.ways, 4 / tally.width
-    tally.elementwise(logits, 1 + 4 * wide, 1 + 3 * wide, kept=wide)  # the loss, in fp32
-    return tally.profile(hands_on=False)
+def head(counter: BlockCounter) -> BlockProfile:
+    counter.norm()
+    counter.enter_region(*counter.linear(Projection(counter.shape.hidden, counter.shape.vocabulary, "outputs")))
+    logits, wide = counter.tokens * counter.shape.vocabulary / counter.ways, 4 / counter.width
+    counter.elementwise(logits, 1 + 4 * wide, 1 + 3 * wide, kept=wide)  # the loss, in fp32
+    return counter.profile(hands_on=False)
 
 
-def _mlp(tally: Tally, size: int, experts: int, rows: float) -> tuple[float, float]:
-    hidden, inputs = tally.shape.hidden, 1 + tally.shape.gated
-    first = tally.linear(Projection(hidden, inputs * size, "outputs"), experts=experts, rows=rows)
-    tally.elementwise(rows * size / tally.ways, inputs + 1, 2 * inputs + 1, kept=inputs)
-    tally.linear(Projection(size, hidden, "inputs"), experts=experts, rows=rows)
+def _mlp(counter: BlockCounter, size: int, experts: int, rows: float) -> tuple[float, float]:
+    hidden, inputs = counter.shape.hidden, 1 + counter.shape.gated
+    first = counter.linear(Projection(hidden, inputs * size, "outputs"), experts=experts, rows=rows)
+    counter.elementwise(rows * size / counter.ways, inputs + 1, 2 * inputs + 1, kept=inputs)
+    counter.linear(Projection(size, hidden, "inputs"), experts=experts, rows=rows)
     return first
 
 
-def _attention(tally: Tally, window: int | None, mode: str) -> None:
-    shape, length, roofline = tally.shape, tally.setting.sequence_length, tally.roofline
-    heads = tally.setting.micro_batch * shape.heads / tally.ways
+def _attention(counter: BlockCounter, window: int | None, mode: str) -> None:
+    shape, length, roofline = counter.shape, counter.setting.sequence_length, counter.roofline
+    heads = counter.setting.micro_batch * shape.heads / counter.ways
     width = shape.heads * shape.key_size + shape.key_heads * (shape.key_size + shape.value_size)
-    inputs, outputs = tally.tokens * width / tally.ways, heads * length * shape.value_size
-    tally.add(activation=inputs * tally.width)
+    inputs, outputs = counter.tokens * width / counter.ways, heads * length * shape.value_size
+    counter.add(activation=inputs * counter.width)
     if mode == "flash":
         reach = min(window or length, length)
         operations = 2 * heads * (length - reach / 2) * reach * (shape.key_size + shape.value_size)
         # The backward has five products to the forward's two, since it computes the scores again.
-        tally.add(forward=roofline.attention(operations, inputs + outputs), activation=4 * heads * length)
-        tally.add(backward_input=roofline.attention(2.5 * operations, 2 * (inputs + outputs)))
+        counter.add(forward=roofline.attention(operations, inputs + outputs), activation=4 * heads * length)
+        counter.add(backward_input=roofline.attention(2.5 * operations, 2 * (inputs + outputs)))
         return
-    scores, mask = heads * length**2, shape.attention_dropout / tally.width
+    scores, mask = heads * length**2, shape.attention_dropout / counter.width
     dropout = (2 + mask) * bool(mask)
     products = sum(roofline.product(length, size, length, heads) for size in (shape.key_size, shape.value_size))
     forward = products + roofline.passes(2 + dropout, scores)
-    kept = scores * tally.width * (1 + (1 + mask) * bool(mask))
-    tally.add(forward=forward, backward_input=2 * products + roofline.passes(3 + dropout, scores))
-    tally.elementwise(inputs + outputs, 2 * outputs / (inputs + outputs), 2)  # heads are moved in and out of place
-    tally.transient += scores * tally.width
+    kept = scores * counter.width * (1 + (1 + mask) * bool(mask))
+    counter.add(forward=forward, backward_input=2 * products + roofline.passes(3 + dropout, scores))
+    counter.elementwise(inputs + outputs, 2 * outputs / (inputs + outputs), 2)  # heads are moved in and out of place
+    counter.transient += scores * counter.width
     if mode == "selective":
-        tally.add(backward_input=forward)
-        tally.transient += kept
+        counter.add(backward_input=forward)
+        counter.transient += kept
     else:
-        tally.add(activation=kept)
+        counter.add(activation=kept)

@@ -15,6 +15,8 @@ _VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Device(Checked):
+    """An accelerator's data sheet."""
+
     name: str = "a device"
     #: What a process can allocate, which is less than the maker's figure.
     memory: Bytes

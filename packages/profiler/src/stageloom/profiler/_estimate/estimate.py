@@ -90,12 +90,12 @@ def estimate(
 def _measurement(shape: Shape, setting: Setting, roofline: Roofline, dtype: str, attention: str) -> Measurement:
     link = cluster_of(roofline.network, 1)[0].within
 
-    def tally() -> blocks.Tally:
-        return blocks.Tally(shape, setting, roofline, link, dtype)
+    def counter() -> blocks.BlockCounter:
+        return blocks.BlockCounter(shape, setting, roofline, link, dtype)
 
-    layers = {layer.kind: blocks.layer(tally(), layer, attention) for layer in dict.fromkeys(shape.layers)}
+    layers = {layer.kind: blocks.layer(counter(), layer, attention) for layer in dict.fromkeys(shape.layers)}
     return Measurement(
         setting=setting,
         tokens=setting.micro_batch * setting.sequence_length,
-        kinds={"embedding": blocks.embedding(tally()), **layers, "head": blocks.head(tally())},
+        kinds={"embedding": blocks.embedding(counter()), **layers, "head": blocks.head(counter())},
     )

@@ -28,6 +28,8 @@ FITTED = Efficiency(compute=1.0, bandwidth=0.85)
 
 @dataclass(frozen=True)
 class Roofline:
+    """A kernel's time on a device, from its arithmetic and its memory traffic."""
+
     device: Device
     efficiency: Efficiency
     #: The bytes of a weight or an activation.

@@ -65,15 +65,19 @@ CHECKED_TYPES = frozenset(
 
 
 class Layer(NamedTuple):
+    """What sets one decoder layer apart from the others."""
+
     experts: bool
     window: int | None
 
     @property
     def kind(self) -> str:
-        return "sliding " * bool(self.window) + "expert " * self.experts + "layer"
+        return ("sliding " if self.window else "") + ("expert layer" if self.experts else "layer")
 
 
 class Projection(NamedTuple):
+    """A linear layer's sizes."""
+
     inputs: int
     outputs: int
     #: Which side tensor parallelism divides: "outputs", "inputs" or neither.
@@ -82,6 +86,8 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
+    """A decoder's sizes."""
+
     name: str
     layers: tuple[Layer, ...]
     hidden: int
@@ -110,6 +116,8 @@ class Shape:
 
 
 class _Config:
+    """Reads a transformers config's values under any of their names."""
+
     def __init__(self, config: Any) -> None:
         values = config.to_dict() if hasattr(config, "to_dict") else config
         if not isinstance(values, Mapping):

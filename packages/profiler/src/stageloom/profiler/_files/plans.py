@@ -23,6 +23,8 @@ _PREDICTED = ("step_seconds", "tokens_per_second", "bubble_rate", "peak_bytes")
 
 @dataclass(frozen=True, kw_only=True)
 class _Stored(Checked):
+    """What a plan's file holds."""
+
     layout: Layout
     global_batch: Count
     sequence_length: Count

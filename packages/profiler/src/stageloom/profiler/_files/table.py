@@ -21,7 +21,7 @@ def read_table(text: str, columns: Sequence[str]) -> list[tuple[int, dict[str, s
     table = Table(lines, "The table", lambda cells: len(wanted.keys() & map(spelling, cells)))
     names = {wanted.get(spelling(name)): name for name in table.header}
     if missing := [column for column in columns if column not in names]:
-        raise UsageError(f"The header lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
+        raise UsageError(f"The header lacks the {'columns' if len(missing) > 1 else 'column'} {', '.join(missing)}.")
     found = []
     for line, row in table:
         if isinstance(row, str):

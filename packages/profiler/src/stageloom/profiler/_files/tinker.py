@@ -33,6 +33,8 @@ _Rows = dict[str, dict[str, float]]
 
 @dataclass(frozen=True, kw_only=True)
 class _ModelInfo(Checked):
+    """The fields that are read from Tinker's description of a model."""
+
     seq_length: Count
     num_layers: Count
     fp16: bool = False
@@ -180,7 +182,8 @@ def write_tinker(path: Path, profile: Profile) -> None:
 
 def _rows(profile: Profile) -> Iterator[list[str]]:
     """A size that ran out of memory has no rows. The head has the final norm's costs, so that row is all but empty."""
-    model = f"{'estimated-' * (profile.source == 'estimated')}{profile.name or 'all'}_{profile.size or 'all'}"
+    prefix = "estimated-" if profile.source == "estimated" else ""
+    model = f"{prefix}{profile.name or 'all'}_{profile.size or 'all'}"
     for measurement in profile.measurements:
         at = measurement.setting
         label = f"{model}_tp{at.tensor}_sp{at.sequence_parallel:d}"

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from stageloom.profiler._measure import kinds
+from stageloom.profiler._measure.collectives import Collectives
 from stageloom.profiler._measure.optimizer import OptimizerFactory, Update, gradient_bytes, tensor_bytes
 from stageloom.profiler._measure.probes import Probes
 from stageloom.profiler._measure.repeats import Repeats
-from stageloom.profiler._measure.sampling import Lap, sample, spread, typical
-from stageloom.profiler._measure.team import Team
+from stageloom.profiler._measure.sampling import Iteration, sample, spread, typical
 from stageloom.profiler._profile import BlockProfile
 from stageloom.schedules import BlockCost
 from stageloom.schedules._internal import BlockProbe, tracked
@@ -32,7 +32,7 @@ _TURNS = 12
 _UPDATE_FIELDS = ("optimizer", "optimizer_state", "transient_optimizer")
 
 
-class Subject(NamedTuple):
+class MeasuredBlock(NamedTuple):
     """A block that has been measured, with what it takes to time it again."""
 
     kind: str
@@ -44,15 +44,17 @@ class Subject(NamedTuple):
 
 
 @dataclass
-class Bench:
+class BlockTimer:
+    """Times and sizes each kind of block, on all the ranks at once."""
+
     probes: Probes
-    team: Team
+    comm: Collectives
     kernels: Mapping[str, str]
     repeats: Repeats
     optimizer: OptimizerFactory
     #: What to call each block's kind.
     labels: Sequence[str]
-    say: Callable[[str], object]
+    log: Callable[[str], object]
     overhead: float = 0.0
     #: What calling the optimizer costs, however few its parameters.
     update_overhead: float = 0.0
@@ -64,13 +66,13 @@ class Bench:
         return self.probes.whole
 
     def calibrate(self) -> None:
-        self.overhead = typical([{"": each} for each in self.team.each(lambda: self.probe.overhead(self.kernels))])[""]
+        self.overhead = typical([{"": each} for each in self.comm.each(lambda: self.probe.overhead(self.kernels))])[""]
         tiny = [torch.empty(1, device="meta", requires_grad=True)]
         self.update_overhead = self._update(tiny, Repeats(count=10))["optimizer"]
 
     def measure(
         self, microbatch: Any, tensor: int, earlier: Mapping[str, BlockProfile], *, again: bool
-    ) -> tuple[dict[str, BlockProfile], Subject]:
+    ) -> tuple[dict[str, BlockProfile], MeasuredBlock]:
         """Each kind, and the one that takes most of a step. `again` says that `in_turns` will follow.
 
         `earlier` is another size's result, whose optimizer figures hold at every size with these tensor ranks.
@@ -81,7 +83,7 @@ class Bench:
         outputs: dict[str, Any] = {}
         names: dict[Hashable, str] = {}
         assigned, given, counts = [], None, Counter(signatures)
-        subjects: dict[str, Subject] = {}
+        subjects: dict[str, MeasuredBlock] = {}
         for index, signature in enumerate(signatures):
             # Behind frozen blocks alone, a frozen block keeps nothing and has no backward.
             key = signature, given and (len(tracked(given)), tuple((t.shape, t.dtype) for t in given.tensors))
@@ -89,76 +91,84 @@ class Bench:
                 names[key] = kinds.unused_name(self.labels[index], list(names.values()))
             assigned.append(kind := self.assigned[index] if self.assigned else names[key])
             if kind not in found:
-                self.say(kind)
+                self.log(kind)
                 share = counts[signature] / max(counts.values())
                 share = _LEAST_SHARE if again and share == 1 else max(_LEAST_SHARE, share)
                 repeats = replace(self.repeats, seconds=share * self.repeats.seconds)
                 block, outputs[kind] = self._block(probe, index, microbatch, given, repeats)
                 found[kind] = self._with_update(probe.parameters(index), block, earlier.get(kind), repeats)
-                subjects[kind] = Subject(kind, index, tensor, microbatch, given, found[kind])
+                subjects[kind] = MeasuredBlock(kind, index, tensor, microbatch, given, found[kind])
             given = outputs[kind]
         self.assigned = assigned
         return found, subjects[max(subjects, key=lambda kind: assigned.count(kind) * found[kind].forward)]
 
-    def in_turns(self, subjects: Sequence[Subject]) -> list[BlockProfile]:
+    def in_turns(self, subjects: Sequence[MeasuredBlock]) -> list[BlockProfile]:
         """Time these again, back and forth, so that a drift in the machine's speed favours none of them."""
-        laps: list[list[Lap]] = [[] for _ in subjects]
+        iterations: list[list[Iteration]] = [[] for _ in subjects]
         turn = Repeats(tolerance=0, seconds=self.repeats.seconds / _TURNS)
         end = time.perf_counter() + self.repeats.seconds * len(subjects)
-        order = list(zip(subjects, laps, strict=True))
+        order = list(zip(subjects, iterations, strict=True))
         for number in range(_TURNS):
-            if number >= 2 and any(self.team.gather(time.perf_counter() > end)):
+            if number >= 2 and any(self.comm.gather(time.perf_counter() > end)):
                 break
             order.reverse()
             for subject, own in order:
                 probe = self.probes.at(subject.tensor)
-                with self._trial(probe, subject.at, subject.microbatch, subject.given) as trial:
-                    own += sample(self.team, _guarded(probe, partial(_lap, trial)), turn, anyone=probe.anyone)
-                del trial  # It holds the block.
-        return [replace(subject.block, **self._times(own)) for subject, own in zip(subjects, laps, strict=True)]
+                with self._benchmark(probe, subject.at, subject.microbatch, subject.given) as benchmark:
+                    own += sample(self.comm, _guarded(probe, partial(_time_once, benchmark)), turn, anyone=probe.anyone)
+                del benchmark  # It holds the block.
+        return [replace(subject.block, **self._times(own)) for subject, own in zip(subjects, iterations, strict=True)]
 
     @contextmanager
-    def _trial(self, probe: BlockProbe, index: int, microbatch: Any, given: Any) -> Iterator[Any]:
+    def _benchmark(self, probe: BlockProbe, index: int, microbatch: Any, given: Any) -> Iterator[Any]:
         with ExitStack() as stack:
-            trials = []
+            benchmarks = []
             opening = partial(probe.trial, index, microbatch, given, self.kernels)
-            self.team.each(_guarded(probe, lambda: trials.append(stack.enter_context(opening()))))
-            yield trials.pop()
+            self.comm.each(_guarded(probe, lambda: benchmarks.append(stack.enter_context(opening()))))
+            yield benchmarks.pop()
 
     def _block(
         self, probe: BlockProbe, index: int, microbatch: Any, given: Any, repeats: Repeats
     ) -> tuple[BlockProfile, Any]:
-        with self._trial(probe, index, microbatch, given) as trial:
-            sizes = asdict(self.team.each(_guarded(probe, trial.sizes))[0])
+        with self._benchmark(probe, index, microbatch, given) as benchmark:
+            sizes = asdict(self.comm.each(_guarded(probe, benchmark.sizes))[0])
 
-            def first() -> Lap:
+            def first() -> Iteration:
                 """A slow block's passes are too dear to waste."""
-                return dict(trial.sized_lap | trial.replay()) if trial.sized_lap and not repeats.warmup else _lap(trial)
+                return (
+                    dict(benchmark.sized_lap | benchmark.replay())
+                    if benchmark.sized_lap and not repeats.warmup
+                    else _time_once(benchmark)
+                )
 
-            laps = sample(
-                self.team, _guarded(probe, partial(_lap, trial)), repeats, _guarded(probe, first), probe.anyone
+            iterations = sample(
+                self.comm,
+                _guarded(probe, partial(_time_once, benchmark)),
+                repeats,
+                _guarded(probe, first),
+                probe.anyone,
             )
         del sizes["name"], sizes["state"]
         parameters = probe.parameters(index)
         pairs = zip(parameters, self.probe.parameters(index), strict=True) if probe is not self.probe else ()
         block = BlockProfile(
-            **sizes | self._times(laps),
+            **sizes | self._times(iterations),
             weights=tensor_bytes([*parameters, *probe.outlines[index].buffers()]),
             gradients=gradient_bytes(parameters),
-            deferred_gradients=trial.deferred_gradients,
+            deferred_gradients=benchmark.deferred_gradients,
             replicated_gradients=gradient_bytes(own for own, whole in pairs if own.shape == whole.shape),
         )
-        return block, trial.output
+        return block, benchmark.output
 
-    def _times(self, laps: Sequence[Lap]) -> dict[str, Any]:
-        times = typical(laps)
+    def _times(self, iterations: Sequence[Iteration]) -> dict[str, Any]:
+        times = typical(iterations)
         cost = self.probe.timed_cost(BlockCost(forward=0, backward_input=0, backward_weight=0), times, self.overhead)
         return {
             **{name: getattr(cost, name) for name in _TIMES},
-            # A dropped block also has a graph, and so a backward call, of its own.
+            # A checkpointed block also has a graph, and so a backward call, of its own.
             "recompute": max(0.0, times["dropped_forward"] + times["recompute"] - times["forward"] + self.overhead),
-            "spread": {name: spread(laps, name) for name in _SPREADS},
-            "repeats": len(laps),
+            "spread": {name: spread(iterations, name) for name in _SPREADS},
+            "repeats": len(iterations),
         }
 
     def _with_update(
@@ -175,10 +185,10 @@ class Bench:
 
     def _update(self, parameters: Sequence[Tensor], repeats: Repeats) -> dict[str, float]:
         updates = []
-        self.team.each(lambda: updates.append(Update(parameters, self.optimizer)))
+        self.comm.each(lambda: updates.append(Update(parameters, self.optimizer)))
         [update] = updates
-        seconds = typical(sample(self.team, update.lap, repeats))["optimizer"]
-        sizes = max(self.team.gather((update.state, update.transient)))
+        seconds = typical(sample(self.comm, update.time_once, repeats))["optimizer"]
+        sizes = max(self.comm.gather((update.state, update.transient)))
         return dict(zip(_UPDATE_FIELDS, (seconds, *sizes), strict=True))
 
 
@@ -190,5 +200,5 @@ def _guarded(probe: BlockProbe, work: Callable[[], T]) -> Callable[[], T]:
     return run
 
 
-def _lap(trial: Any) -> Lap:
-    return dict(trial.lap() | trial.replay())
+def _time_once(benchmark: Any) -> Iteration:
+    return dict(benchmark.lap() | benchmark.replay())

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stageloom.core import get_backend
-from stageloom.profiler._measure.team import Team
+from stageloom.profiler._measure.collectives import Collectives
 from stageloom.profiler._network import Link, LinkPoint, Network
 from stageloom.schedules import Pipeline
 from stageloom.schedules._internal import measure_messages
@@ -28,24 +28,24 @@ def host_name() -> str:
     return socket.gethostname()
 
 
-def measure_network(team: Team, sizes: Sequence[int]) -> Network:
+def measure_network(comm: Collectives, sizes: Sequence[int]) -> Network:
     """Rank 0's link to a rank on its own machine and to one on another, where there are such ranks."""
-    hosts = team.gather(host_name())
+    hosts = comm.gather(host_name())
     near = [rank for rank, host in enumerate(hosts) if host == hosts[0]]
     far = [rank for rank, host in enumerate(hosts) if host != hosts[0]]
     return Network(
         # On one machine, the ranks may be fewer than a node's devices.
         devices_per_node=len(near) if far else None,
-        within_node=_link(team, near, sizes) if len(near) > 1 else None,
-        between_nodes=_link(team, [0, far[0]], sizes) if far else None,
+        within_node=_link(comm, near, sizes) if len(near) > 1 else None,
+        between_nodes=_link(comm, [0, far[0]], sizes) if far else None,
     )
 
 
-def _link(team: Team, ranks: list[int], sizes: Sequence[int]) -> Link:
+def _link(comm: Collectives, ranks: list[int], sizes: Sequence[int]) -> Link:
     # A device's communicator keeps its buffers until its group is destroyed, and a run has no use for the world's.
-    passing = team.size == dist.get_world_size() and dist.get_backend(team.group) != dist.Backend.GLOO
-    with team.among([ranks]) if passing or len(ranks) < team.size else nullcontext(team.group) as group:
-        found = team.each(lambda: _times(group, len(ranks), sizes) if team.rank in ranks else ([], []))
+    passing = comm.size == dist.get_world_size() and dist.get_backend(comm.group) != dist.Backend.GLOO
+    with comm.among([ranks]) if passing or len(ranks) < comm.size else nullcontext(comm.group) as group:
+        found = comm.each(lambda: _times(group, len(ranks), sizes) if comm.rank in ranks else ([], []))
     messages, reductions = found[0]
     return Link(
         tuple(
@@ -77,6 +77,8 @@ def _times(
 
 
 class _Scale(nn.Module):
+    """A block that does almost nothing, to time an empty step."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(1))
@@ -85,12 +87,12 @@ class _Scale(nn.Module):
         return self.gain * value
 
 
-def empty_step_seconds(team: Team) -> float:
+def empty_step_seconds(comm: Collectives) -> float:
     """One microbatch through a trivial block on each rank, with the gradient's norm."""
-    ranks = min(team.size, LONGEST_PIPELINE)
-    with team.among([range(ranks)]) if ranks < team.size else nullcontext(team.group) as group:
-        own = _empty_step(group, ranks) if team.rank < ranks else 0.0
-    return statistics.median(team.gather(own)[:ranks])
+    ranks = min(comm.size, LONGEST_PIPELINE)
+    with comm.among([range(ranks)]) if ranks < comm.size else nullcontext(comm.group) as group:
+        own = _empty_step(group, ranks) if comm.rank < ranks else 0.0
+    return statistics.median(comm.gather(own)[:ranks])
 
 
 def _empty_step(group: dist.ProcessGroup | None, ranks: int) -> float:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import get_backend
-from stageloom.profiler._measure.sampling import Lap
+from stageloom.profiler._measure.sampling import Iteration
 
 
 class Optimizer(Protocol):
+    """What profiling needs of an optimizer."""
+
     def step(self) -> Any: ...
 
     def zero_grad(self) -> None: ...
@@ -64,14 +66,14 @@ class Update:
         with backend.track_memory() as meter:
             floor = meter.live
             self._optimizer = factory(self._parameters)
-            self.lap()
+            self.time_once()
             #: The bytes that the optimizer keeps, and those that it needs beyond the gradients while it runs.
             self.state = max(0, meter.live - floor)
             meter.reset_peak()
-            self.lap()
+            self.time_once()
             self.transient = max(0, meter.peak - meter.live - gradient_bytes(self._parameters))
 
-    def lap(self) -> Lap:
+    def time_once(self) -> Iteration:
         start = self._backend.mark()
         gradients = [torch.full_like(p, 0.01, dtype=p.grad_dtype, requires_grad=False) for p in self._parameters]
         for parameter, gradient in zip(self._parameters, gradients, strict=True):

@@ -8,23 +8,23 @@ from contextlib import ExitStack
 from torch.distributed.device_mesh import DeviceMesh
 
 from stageloom.core import get_backend
-from stageloom.profiler._measure.team import Team
+from stageloom.profiler._measure.collectives import Collectives
 from stageloom.schedules._internal import BlockProbe
 
 
 class Probes:
-    """Consecutive ranks share a block. Every rank asks for the same sizes in the same order."""
+    """A probe for each tensor size, shared by consecutive ranks. Every rank asks for the sizes in the same order."""
 
-    def __init__(self, team: Team, make: Callable[[DeviceMesh | None], BlockProbe]) -> None:
+    def __init__(self, comm: Collectives, make: Callable[[DeviceMesh | None], BlockProbe]) -> None:
         self.whole = make(None)
-        self._team, self._make = team, make
+        self._comm, self._make = comm, make
         self._split: dict[int, BlockProbe] = {}
         self._cleanup = ExitStack()
 
     def at(self, ways: int) -> BlockProbe:
         if ways > 1 and ways not in self._split:
-            parts = [range(start, start + ways) for start in range(0, self._team.size, ways)]
-            group = self._cleanup.enter_context(self._team.among(parts))
+            parts = [range(start, start + ways) for start in range(0, self._comm.size, ways)]
+            group = self._cleanup.enter_context(self._comm.among(parts))
             kind = get_backend().device.type
             mesh = None if group is None else DeviceMesh.from_group(group, kind, mesh_dim_names=("tensor",))
             self._split[ways] = self._make(mesh)

@@ -10,9 +10,9 @@ from stageloom.profiler._values import Checked, Count, Seconds
 class Repeats(Checked):
     """How long each kind of block is timed at each size."""
 
-    #: Untimed laps, beyond the passes that build the block and count its memory.
+    #: Untimed iterations, beyond the passes that build the block and count its memory.
     warmup: int = 0
-    #: A fixed number of timed laps. None stops when the mean is steady, or `seconds` have passed.
+    #: A fixed number of timed iterations. None stops when the mean is steady, or `seconds` have passed.
     count: Count | None = None
     #: The standard error, over the mean, that counts as steady.
     tolerance: float = 0.005

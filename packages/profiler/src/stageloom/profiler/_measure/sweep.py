@@ -23,11 +23,11 @@ from stageloom.core import UsageError, get_backend
 from stageloom.core._internal import PathLike
 from stageloom.profiler._files.profiles import read_profile, write_profile
 from stageloom.profiler._measure import links
-from stageloom.profiler._measure.blocks import Bench, Subject
+from stageloom.profiler._measure.blocks import BlockTimer, MeasuredBlock
+from stageloom.profiler._measure.collectives import Collectives, OutOfMemory
 from stageloom.profiler._measure.optimizer import AdamW, OptimizerFactory, gradient_bytes, tensor_bytes
 from stageloom.profiler._measure.probes import Probes
 from stageloom.profiler._measure.repeats import Repeats
-from stageloom.profiler._measure.team import OutOfMemory, Team
 from stageloom.profiler._network import cluster_of
 from stageloom.profiler._profile import Measurement, Profile, Run, Setting, Tie
 from stageloom.schedules import TensorSplit
@@ -80,62 +80,64 @@ def profile_blocks(
     settings = [Setting(sequence_length=n, micro_batch=rows, tensor=t) for t in ways for n in lengths for rows in sizes]
     if not settings:
         raise UsageError("There is nothing to measure: give at least one microbatch size and sequence length.")
-    team = Team(group)
+    comm = Collectives(group)
     if ways[-1] > 1 and tensor_plan is None:
         raise UsageError("To measure tensor-parallel blocks, pass the tensor_plan that a Pipeline would get.")
-    for each in (each for each in ways if team.size % each):
-        raise UsageError(f"Blocks split {each} ways are measured on a multiple of {each} ranks, not on {team.size}.")
+    for each in (each for each in ways if comm.size % each):
+        raise UsageError(f"Blocks split {each} ways are measured on a multiple of {each} ranks, not on {comm.size}.")
     make = partial(
         BlockProbe, blocks if isinstance(blocks, nn.Module) else list(blocks), loss_fn, model=model, tied=list(tied)
     )
-    probes = Probes(team, lambda mesh: make(initialize=initialize, mesh=mesh, tensor_plan=tensor_plan))
+    probes = Probes(comm, lambda mesh: make(initialize=initialize, mesh=mesh, tensor_plan=tensor_plan))
     probe = probes.whole
     if labels is not None and len(labels) != len(probe.outlines):
         raise UsageError(f"There are {len(labels)} labels for {len(probe.outlines)} blocks. Give one for each.")
-    facts = {**_facts(probe, team), **(about or {})}
-    saved = team.first(lambda: _saved(path, facts, [*_SAME, *(about or ())], kernels))
+    facts = {**_facts(probe, comm), **(about or {})}
+    saved = comm.first(lambda: _saved(path, facts, [*_SAME, *(about or ())], kernels))
     pinned = saved.kernels if saved else kernels
-    choices = team.each(lambda: probe.tune_kernels() if pinned is None else dict(pinned))[0]
-    say = progress or (lambda _: None)
+    choices = comm.each(lambda: probe.tune_kernels() if pinned is None else dict(pinned))[0]
+    log = progress or (lambda _: None)
     names = labels or [type(outline).__name__ for outline in probe.outlines]
-    bench = Bench(probes, team, choices, repeats or Repeats(), optimizer, names, say)
+    timer = BlockTimer(probes, comm, choices, repeats or Repeats(), optimizer, names, log)
     start = saved or Profile(source="measured", blocks=(Run("block", len(names)),), measurements=(), kernels=choices)
     start = replace(start, name=name, size=size, about=facts, tensor_sizes=tuple(sorted({*tensor_sizes, *ways})))
     with closing(probes):
-        start = replace(start, device_memory=_capacity(team, probe))
-        return _Sweep(bench, sample, tokens, path, say).run(start, settings, measure_links)
+        start = replace(start, device_memory=_capacity(comm, probe))
+        return _Sweep(timer, sample, tokens, path, log).run(start, settings, measure_links)
 
 
 class _Sweep:
+    """Measures each setting in turn, and saves the profile as it grows."""
+
     def __init__(
         self,
-        bench: Bench,
+        timer: BlockTimer,
         sample: Callable[[int, int], Any],
         tokens: Callable[[Any], int] | None,
         path: PathLike | None,
-        say: Callable[[str], object],
+        log: Callable[[str], object],
     ) -> None:
-        self.bench, self.team = bench, bench.team
-        self.sample, self.tokens, self.path, self.say = sample, tokens, path, say
-        self.subjects: dict[Setting, Subject] = {}
+        self.timer, self.comm = timer, timer.comm
+        self.sample, self.tokens, self.path, self.log = sample, tokens, path, log
+        self.subjects: dict[Setting, MeasuredBlock] = {}
 
     def run(self, profile: Profile, settings: Sequence[Setting], measure_links: bool) -> Profile:
-        self.bench.calibrate()
+        self.timer.calibrate()
         if profile.measurements:
-            self.bench.assigned = profile.kinds
+            self.timer.assigned = profile.kinds
         missing = set(settings) - {each.setting for each in profile.measurements}
-        again = len(missing) > 1 and self.bench.repeats.count is None
+        again = len(missing) > 1 and self.timer.repeats.count is None
         for number, setting in enumerate(settings, 1):
             if setting not in missing or any(_covers(setting, failed) for failed in profile.out_of_memory):
                 continue
-            self.bench.say = partial(self._say_kind, f"{number}/{len(settings)} {setting}")
+            self.timer.log = partial(self._log_kind, f"{number}/{len(settings)} {setting}")
             try:
                 if _cannot_fit(profile, setting):
                     raise OutOfMemory
                 profile = self._with_setting(profile, setting, again)
             except OutOfMemory:
-                self.bench.probes.close()
-                self.say(f"{setting} ran out of memory, so nothing larger is tried")
+                self.timer.probes.close()
+                self.log(f"{setting} ran out of memory, so nothing larger is tried")
                 profile = replace(profile, out_of_memory=(*profile.out_of_memory, setting))
             if setting in profile.out_of_memory:
                 gc.collect()
@@ -147,52 +149,52 @@ class _Sweep:
             with suppress(OutOfMemory):
                 profile = self._with_fair_times(profile)
         # The device's runtime and the links have taken their part by now.
-        profile = replace(profile, device_memory=_capacity(self.team, self.bench.probe))
+        profile = replace(profile, device_memory=_capacity(self.comm, self.timer.probe))
         self._save(profile)
         return profile
 
     def _with_fair_times(self, profile: Profile) -> Profile:
         """A plan chooses between sizes on differences smaller than a machine's drift during the sweep."""
-        self.say("all sizes in turn")
-        blocks = self.bench.in_turns(list(self.subjects.values()))
+        self.log("all sizes in turn")
+        blocks = self.timer.in_turns(list(self.subjects.values()))
         fresh = {at: {each.kind: block} for (at, each), block in zip(self.subjects.items(), blocks, strict=True)}
         measurements = (replace(each, kinds=each.kinds | fresh.get(each.setting, {})) for each in profile.measurements)
         return replace(profile, measurements=tuple(measurements))
 
-    def _say_kind(self, position: str, kind: str) -> None:
-        self.say(f"{position}: {kind}")
+    def _log_kind(self, position: str, kind: str) -> None:
+        self.log(f"{position}: {kind}")
 
     def _save(self, profile: Profile) -> None:
         if (path := self.path) is not None:
-            self.team.first(lambda: write_profile(path, profile))
+            self.comm.first(lambda: write_profile(path, profile))
 
     def _with_setting(self, profile: Profile, setting: Setting, again: bool) -> Profile:
         made = []
-        self.team.each(lambda: made.append(self.sample(setting.micro_batch, setting.sequence_length)))
+        self.comm.each(lambda: made.append(self.sample(setting.micro_batch, setting.sequence_length)))
         [microbatch] = made
         earlier = next((each.kinds for each in profile.measurements if each.setting.tensor == setting.tensor), {})
-        kinds, self.subjects[setting] = self.bench.measure(microbatch, setting.tensor, earlier, again=again)
+        kinds, self.subjects[setting] = self.timer.measure(microbatch, setting.tensor, earlier, again=again)
         tokens = self.tokens(microbatch) if self.tokens else setting.micro_batch * setting.sequence_length
         found = Measurement(setting=setting, tokens=tokens, input_bytes=_input_bytes(microbatch), kinds=kinds)
         return replace(
             profile,
-            blocks=tuple(Run(kind, len(list(run))) for kind, run in groupby(self.bench.assigned)),
-            ties=_ties(self.bench),
-            overhead=self.bench.overhead,
+            blocks=tuple(Run(kind, len(list(run))) for kind, run in groupby(self.timer.assigned)),
+            ties=_ties(self.timer),
+            overhead=self.timer.overhead,
             measurements=tuple(sorted((*profile.measurements, found), key=lambda each: each.setting)),
         )
 
     def _with_links(self, profile: Profile) -> Profile:
         """Up to the largest thing that a plan would send, within reason."""
-        self.say("links")
+        self.log("links")
         blocks = [block for each in profile.measurements for block in each.kinds.values()]
         largest = max(_SMALLEST_TOP, *(max(block.output, block.gradients / 8) for block in blocks))
-        network = links.measure_network(self.team, [size for size in _LINK_SIZES if size < 4 * largest])
-        hop = cluster_of(network, self.team.size)[0].slowest_link(self.team.size)
-        ranks = min(self.team.size, links.LONGEST_PIPELINE)
+        network = links.measure_network(self.comm, [size for size in _LINK_SIZES if size < 4 * largest])
+        hop = cluster_of(network, self.comm.size)[0].slowest_link(self.comm.size)
+        ranks = min(self.comm.size, links.LONGEST_PIPELINE)
         simulated = 2 * ranks * profile.overhead + 2 * (ranks - 1) * (hop.latency + hop.overhead(0))
-        fixed = max(0.0, links.empty_step_seconds(self.team) - simulated)
-        return replace(profile, network=network, step_overhead=fixed + self.bench.update_overhead)
+        fixed = max(0.0, links.empty_step_seconds(self.comm) - simulated)
+        return replace(profile, network=network, step_overhead=fixed + self.timer.update_overhead)
 
 
 def _covers(setting: Setting, failed: Setting) -> bool:
@@ -210,7 +212,7 @@ def _cannot_fit(profile: Profile, setting: Setting) -> bool:
     )
 
 
-def _capacity(team: Team, probe: BlockProbe) -> int:
+def _capacity(comm: Collectives, probe: BlockProbe) -> int:
     """The least that any rank has for the blocks, once all have given back what they held."""
     backend = get_backend()
 
@@ -221,11 +223,11 @@ def _capacity(team: Team, probe: BlockProbe) -> int:
         with backend.track_memory() as meter:
             return max(0, backend.memory_capacity() - max(0, meter.live - own))
 
-    team.each(backend.release_memory)
-    return min(team.each(room))
+    comm.each(backend.release_memory)
+    return min(comm.each(room))
 
 
-def _facts(probe: BlockProbe, team: Team) -> dict[str, str]:
+def _facts(probe: BlockProbe, comm: Collectives) -> dict[str, str]:
     tensors = [
         [(n, t.shape, t.dtype, t.requires_grad) for n, t in block.named_parameters()] for block in probe.outlines
     ]
@@ -234,8 +236,8 @@ def _facts(probe: BlockProbe, team: Team) -> dict[str, str]:
     return {
         "model": hashlib.sha256(repr((tensors, classes, [held for _, held in probe.ties])).encode()).hexdigest()[:16],
         "backend": backend.name,
-        "hardware": team.gather(backend.describe())[0],
-        "ranks": str(team.size),
+        "hardware": comm.gather(backend.describe())[0],
+        "ranks": str(comm.size),
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "stageloom": version("stageloom-profiler"),
@@ -257,10 +259,10 @@ def _saved(
     return saved
 
 
-def _ties(bench: Bench) -> tuple[Tie, ...]:
+def _ties(timer: BlockTimer) -> tuple[Tie, ...]:
     shared = defaultdict(list)
-    for parameter, holders in bench.probe.ties:
-        shared[tuple(dict.fromkeys(bench.assigned[index] for index in holders))].append(parameter)
+    for parameter, holders in timer.probe.ties:
+        shared[tuple(dict.fromkeys(timer.assigned[index] for index in holders))].append(parameter)
     return tuple(
         Tie(kinds=kinds, weights=tensor_bytes(parameters), gradients=gradient_bytes(parameters))
         for kinds, parameters in shared.items()

@@ -20,6 +20,8 @@ from stageloom.schedules._internal import format_bytes
 
 @dataclass(frozen=True)
 class Rejection:
+    """A layout that was not chosen, and why."""
+
     layout: Layout
     #: `batch`, `memory`, `size`, `slower` or `unpriced`.
     cause: str
@@ -27,6 +29,8 @@ class Rejection:
 
 
 class Candidate(NamedTuple):
+    """A layout worth pricing, with a step time that it cannot beat."""
+
     work: Workload
     bound: float
     #: Weights, gradients and optimizer state, on an average device.
@@ -35,6 +39,8 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Space:
+    """The layouts that a search may try."""
+
     profile: Profile
     devices: int
     global_batch: int

@@ -17,6 +17,8 @@ RECOMPUTE = (*RECOMPUTE_MODES, "layers")
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(Checked):
+    """The parallel sizes, the microbatch size and the schedule of a step."""
+
     pipeline: Count = 1
     data: Count = 1
     tensor: Count = 1

@@ -15,7 +15,7 @@ from stageloom.schedules import BlockCost, place
 
 
 def megatron_plan(plan: Plan) -> Plan:
-    """The same sizes under Megatron's schedules: the fastest that fits, or failing that, the leanest.
+    """The same sizes under Megatron's schedules: the fastest that fits, or failing that, the least in memory.
 
     Megatron has no short microbatch, so the global batch is rounded up to whole ones.
     """
@@ -31,8 +31,8 @@ def megatron_plan(plan: Plan) -> Plan:
         layout = replace(layout, sequence_parallel=True)
     # Megatron interleaves only whole rounds of microbatches.
     may_interleave = layout.pipeline > 1 and not plan.schedule.microbatches % layout.pipeline
-    laps = sorted({2, max(2, len(plan.stages) // layout.pipeline)}) if may_interleave else []
-    for count, mode in product([1, *laps], ("none", "layers")):
+    chunks = sorted({2, max(2, len(plan.stages) // layout.pipeline)}) if may_interleave else []
+    for count, mode in product([1, *chunks], ("none", "layers")):
         if mode == "layers" and options and _beats_recomputing(options[-1]):
             continue
         kind = "interleaved" if count > 1 else "1f1b"
@@ -120,14 +120,14 @@ def _whole_batch(plan: Plan) -> int:
 
 def _runs_as_it_is(plan: Plan) -> bool:
     layout, ranks = plan.layout, [stage.rank for stage in plan.stages]
-    laps = len(ranks) // layout.pipeline
+    chunks = len(ranks) // layout.pipeline
     return (
         layout.schedule in ("1f1b", "interleaved")
         and layout.recompute in ("none", "layers")
         and layout.shard != "weights"
         and plan.global_batch == _whole_batch(plan)
-        and ranks == [*range(layout.pipeline)] * laps
-        and (laps == 1 or not plan.schedule.microbatches % layout.pipeline)
+        and ranks == [*range(layout.pipeline)] * chunks
+        and (chunks == 1 or not plan.schedule.microbatches % layout.pipeline)
         and _multi_token_layers_are_together(plan)
         and (bool(layout.sequence_parallel) or not _needs_sequence_parallel(plan))
     )

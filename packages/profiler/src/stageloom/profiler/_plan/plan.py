@@ -9,14 +9,14 @@ from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.memory import simulate_step
 from stageloom.profiler._plan.settings import spans_nodes
 from stageloom.profiler._plan.update import update_times
-from stageloom.profiler._plan.workload import Workload, dropped_shares
+from stageloom.profiler._plan.workload import Workload, checkpointed_shares
 from stageloom.profiler._profile import Profile
 from stageloom.schedules import Schedule, Simulation
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageCost:
-    """Times and activations are for one microbatch."""
+    """One stage of a plan. Times and activations are for one microbatch."""
 
     rank: int
     blocks: range
@@ -32,6 +32,8 @@ class StageCost:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A layout with its schedule, and its predicted time and memory."""
+
     layout: Layout
     global_batch: int
     sequence_length: int
@@ -67,7 +69,7 @@ def predict(work: Workload, schedule: Schedule, global_batch: int, memory_limit:
         "overhead": work.profile.step_overhead,
     }
     seconds, setting = sum(parts.values()), work.measurement.setting
-    shares = dropped_shares(schedule)
+    shares = checkpointed_shares(schedule)
     forwards = [work.measurement.kinds[kind].forward for kind in work.kinds]
     return Plan(
         layout=replace(work.layout, split=schedule.split, stages_per_rank=None),

@@ -23,7 +23,7 @@ from stageloom.schedules import (
     validate,
     with_recompute,
 )
-from stageloom.schedules._internal import auto, parse_bytes, peak_of_1f1b, priced, relieved
+from stageloom.schedules._internal import auto, parse_bytes, peak_of_1f1b, priced, rebalance
 
 #: The update's memory is not the simulator's to see, so a schedule that it tips over the limit is made again.
 _TIGHTENINGS = 2
@@ -50,10 +50,10 @@ def price(
         try:
             return searched(work, global_batch, limit)
         except DoesNotFit:
-            leanest = replace(_leanest(work, global_batch), memory_limit=limit)
-            if leanest.fits:
-                return leanest
-            raise DoesNotFit(limit or 0, max(leanest.peak_bytes)) from None
+            smallest = replace(_minimum_memory(work, global_batch), memory_limit=limit)
+            if smallest.fits:
+                return smallest
+            raise DoesNotFit(limit or 0, max(smallest.peak_bytes)) from None
     validate(schedule)
     for what, has, needs in (
         ("ranks", schedule.ranks, layout.pipeline),
@@ -99,7 +99,7 @@ def fitted(work: Workload, asked: Plan) -> Plan:
     for _ in range(_TIGHTENINGS):
         if plan.fits:
             break
-        stages = relieved(kind, plan.schedule.stages, work.costs(), work.microbatches, room, recompute)
+        stages = rebalance(kind, plan.schedule.stages, work.costs(), work.microbatches, room, recompute)
         if stages == plan.schedule.stages:
             break
         plan = _recomputing(work, as_asked(work, asked.global_batch, limit, stages))
@@ -167,7 +167,7 @@ class _Untimed(Workload):
         return replace(costs, blocks=tuple(blocks), transfer=0, overhead=0, message_overhead=0)
 
 
-def _leanest(work: Workload, global_batch: int) -> Plan:
+def _minimum_memory(work: Workload, global_batch: int) -> Plan:
     """It depends on neither the limit nor the timings, so the next run can meet the limit that a refusal names."""
     untimed = _Untimed(**{field.name: getattr(work, field.name) for field in fields(work)})
 

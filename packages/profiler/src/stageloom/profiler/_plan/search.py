@@ -46,6 +46,8 @@ class Trial(Checked):
 
 @dataclass(frozen=True)
 class Ranking:
+    """The result of a search over layouts."""
+
     #: The best for each layout, fastest first. All fit.
     plans: tuple[Plan, ...]
     #: Those that came nearest to being chosen are first.
@@ -102,7 +104,7 @@ def find_plans(
 
 
 class _Screened(NamedTuple):
-    """`best` is None where no named schedule fits but a search might. `seconds` is then a guess."""
+    """A layout after the named schedules. If none fits but a search might, `best` is None and `seconds` a guess."""
 
     seconds: float
     work: Workload
@@ -111,13 +113,15 @@ class _Screened(NamedTuple):
 
 
 class _Search:
+    """One search over layouts, with what it has tried and rejected."""
+
     def __init__(
         self, space: Space, kinds: list[str], recompute: str | None, top: int, progress: Callable[[str], object] | None
     ) -> None:
         self.space, self.recompute, self.top = space, recompute, top
         self.searches = "auto" in kinds
         self.kinds = list(dict.fromkeys(name for kind in kinds for name in (_USUAL if kind == "auto" else [kind])))
-        self.say = progress or (lambda _: None)
+        self.log = progress or (lambda _: None)
         self.candidates, self.hopeless = space.sort()
         self.rejected: list[Rejection] = []
         self.trials: list[Trial] = []
@@ -133,7 +137,7 @@ class _Search:
             if entry.seconds >= slowest and (not searches or entry.seconds > _REACH * slowest):
                 self._reject(entry, f"about {entry.seconds:.4g} s a step")
                 continue
-            self.say(f"pricing {entry.work.layout}")
+            self.log(f"pricing {entry.work.layout}")
             may_search = self.searches and (searches > 0 or (entry.best is None and not plans))
             searches -= searches > 0
             if plan := self._finish(entry, may_search):
@@ -168,7 +172,7 @@ class _Search:
                 detail = f"at least {candidate.bound:.4g} s a step; narrow the search to price it"
                 self.rejected.append(Rejection(candidate.work.layout, "unpriced", detail))
             else:
-                self.say(f"trying {candidate.work.layout}")
+                self.log(f"trying {candidate.work.layout}")
                 if entry := self._screen_one(candidate, _REACH * times[self.top - 1] if enough else math.inf):
                     found.append(entry)
         return sorted(found, key=lambda entry: entry.seconds)
@@ -189,8 +193,8 @@ class _Search:
         layout = replace(work.layout, recompute=self.recompute)
         # One rank has no bubble to fill.
         for kind in [min(self.kinds, key=_BEST_ALONE.index)] if layout.pipeline == 1 else self.kinds:
-            for laps in (2, 4) if kind == "interleaved" else (None,):
-                yield replace(layout, schedule=kind, stages_per_rank=laps)
+            for chunks in (2, 4) if kind == "interleaved" else (None,):
+                yield replace(layout, schedule=kind, stages_per_rank=chunks)
 
     def _trials(self, work: Workload, cutoff: float) -> list[Trial]:
         """Meeting the limit is slow to plan and only adds time, so it is done for those that could still win."""

@@ -21,6 +21,8 @@ _SHARED_FIELDS = {field.name for field in fields(BlockCost)} & {field.name for f
 
 @dataclass(frozen=True)
 class Workload:
+    """One replica's step under a layout."""
+
     profile: Profile
     layout: Layout
     measurement: Measurement
@@ -103,7 +105,7 @@ class Workload:
         """The simulator prices a recomputation as a forward. The forward is scaled so that the sum is as profiled."""
         costs = self.costs(schedule.stages)
         blocks = list(costs.blocks)
-        for index, share in enumerate(dropped_shares(schedule)):
+        for index, share in enumerate(checkpointed_shares(schedule)):
             block = self.measurement.kinds[self.kinds[index]]
             if share and block.recompute != block.forward:
                 blocks[index] = replace(blocks[index], forward=(block.forward + share * block.recompute) / (1 + share))
@@ -114,7 +116,7 @@ def block_ranks(stages: Sequence[Stage]) -> list[int]:
     return [rank for start, stop, rank in stages for _ in range(start, stop)]
 
 
-def dropped_shares(schedule: Schedule) -> list[float]:
+def checkpointed_shares(schedule: Schedule) -> list[float]:
     """For each block, the share of the microbatches that recompute it."""
     rows = [sorted(row) for row in schedule.recompute] or [[]] * len(schedule.stages)
     return [

@@ -49,7 +49,7 @@ def _equal_shares(prefix: list[float], stages: int) -> list[int]:
     return [*edges, blocks]
 
 
-class Balance:
+class LoadBalancer:
     """Evens out the ranks' totals, which set the pace when a rank has several stages."""
 
     def __init__(self, prefix: list[float], owners: Sequence[int], edges: list[int]) -> None:

@@ -48,7 +48,7 @@ class _SharedWork:
     """All the work, plus the fill, plus the recomputation that the memory limit forces, spread evenly.
 
     A block's activations live at least as long as the round trip through the later blocks. Those byte-seconds must fit
-    in the free memory times the step time, and dropping a block saves some of them at the price of its forward.
+    in the free memory times the step time, and checkpointing a block saves some of them at the price of its forward.
     """
 
     def __init__(self, case: Case) -> None:
@@ -88,7 +88,7 @@ class _SharedWork:
         return max(low, (self.area - self.saved[-1]) / free if free else 0)
 
     def _recomputation(self, excess: float) -> float:
-        """The least time that saves `excess` byte-seconds, if parts of blocks could be dropped."""
+        """The least time that saves `excess` byte-seconds, if parts of blocks could be checkpointed."""
         if excess <= 0:
             return 0
         whole = bisect_left(self.saved, excess) - 1

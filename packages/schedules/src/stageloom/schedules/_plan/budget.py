@@ -25,8 +25,8 @@ _TIGHTER = 0.8
 def usable_memory(capacity: float) -> int:
     """What a plan may fill with tensors, of a device that has `capacity` bytes free. The rest is the reserve."""
     rest = int(capacity * (1 - _FRAGMENTATION) - min(_RUNTIME_BYTES, capacity * _RUNTIME_SHARE))
-    dropped = max(0, rest.bit_length() - _SIGNIFICANT_BITS)
-    return rest >> dropped << dropped
+    shift = max(0, rest.bit_length() - _SIGNIFICANT_BITS)
+    return rest >> shift << shift
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Budget:
             with suppress(DoesNotFit):
                 return plan(has)
         if least <= self.ceiling:
-            # The very leanest schedule runs one microbatch at a time.
+            # The minimum-memory schedule runs one microbatch at a time.
             found = plan(least + max(0, int(has - least) // 4))
             if fmean(peaks(found)) <= self.capacity:
                 return found

@@ -7,13 +7,13 @@ from functools import lru_cache
 
 from stageloom.core import UsageError
 from stageloom.schedules._plan import limits, patterns
+from stageloom.schedules._plan.bubble_filling import fill_bubbles
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks
 from stageloom.schedules._plan.operations import BACKWARDS, B, I, Op, W
 from stageloom.schedules._plan.prices import Prices
 from stageloom.schedules._plan.schedule import Schedule, Stage
-from stageloom.schedules._plan.simulator import Outcome
-from stageloom.schedules._plan.squeeze import squeeze
+from stageloom.schedules._plan.simulator import SimulatedStep
 from stageloom.schedules._plan.validation import check_stages
 
 #: Past this many forwards a step, tuning to the costs takes seconds and gains little: the steady state rules.
@@ -41,14 +41,14 @@ def generate(kind: str, stages: Sequence[Stage], microbatches: int, *, costs: Co
     forwards = len(stages) * microbatches
     costs = costs if forwards <= _MOST_TUNED else None
 
-    def untuned(*, squeezed: bool) -> Schedule:
+    def untuned(*, filled: bool) -> Schedule:
         order = _order if forwards <= _MOST_KEPT else _order.__wrapped__
-        return Schedule(stages, order(kind, tuple(owners), microbatches, squeezed))
+        return Schedule(stages, order(kind, tuple(owners), microbatches, filled))
 
     if kind in ("v-half", "v-min") or (kind == "zb-v" and (costs or microbatches < 2 * ranks - 1)):
-        squeezed = untuned(squeezed=True)
-        return _tightest(untuned(squeezed=False), squeezed, costs) if costs else fuse_backwards(squeezed)
-    schedule = fuse_backwards(untuned(squeezed=False))
+        filled = untuned(filled=True)
+        return _tightest(untuned(filled=False), filled, costs) if costs else fuse_backwards(filled)
+    schedule = fuse_backwards(untuned(filled=False))
     if costs is None or kind in ("gpipe", "1f1b", "interleaved"):
         return schedule
     return _fuse_in_slack(schedule, costs)
@@ -72,12 +72,12 @@ def fuse_backwards(schedule: Schedule, unhurried: Callable[[Op], bool] = lambda 
 
 
 @lru_cache(maxsize=32)
-def _order(kind: str, owners: tuple[int, ...], microbatches: int, squeezed: bool) -> tuple[tuple[Op, ...], ...]:
-    """The published pattern, or its squeezed form for equal stages."""
+def _order(kind: str, owners: tuple[int, ...], microbatches: int, filled: bool) -> tuple[tuple[Op, ...], ...]:
+    """The published pattern, or that with its bubbles filled for equal stages."""
     ranks, count = 1 + max(owners), len(owners)
     rows = [_pattern(kind, rank, ranks, microbatches, count) for rank in range(ranks)]
     chunks = Schedule([(s, s + 1, rank) for s, rank in enumerate(owners)], rows)
-    return (squeeze(chunks, Costs.unit(count)) if squeezed else chunks).order
+    return (fill_bubbles(chunks, Costs.unit(count)) if filled else chunks).order
 
 
 def _pattern(kind: str, rank: int, ranks: int, microbatches: int, stages: int) -> list[Op]:
@@ -93,26 +93,26 @@ def _pattern(kind: str, rank: int, ranks: int, microbatches: int, stages: int) -
     return shapes.get(kind, patterns.dualpipe_v)(rank, ranks, microbatches)
 
 
-def _tightest(schedule: Schedule, squeezed: Schedule, costs: Costs) -> Schedule:
-    """The fastest of the pattern and its squeezed forms that needs no more memory than the pattern."""
+def _tightest(schedule: Schedule, filled: Schedule, costs: Costs) -> Schedule:
+    """The fastest of the pattern and its bubble-filled forms that needs no more memory than the pattern."""
     best, prices = fuse_backwards(schedule), Prices(schedule.stages, costs)
-    result = Outcome(best, prices)
+    result = SimulatedStep(best, prices)
     room = max(result.peak_memory)
-    for candidate in map(fuse_backwards, (squeezed, squeeze(schedule, costs))):
-        other = Outcome(candidate, prices)
+    for candidate in map(fuse_backwards, (filled, fill_bubbles(schedule, costs))):
+        other = SimulatedStep(candidate, prices)
         if other.step_time < result.step_time and max(other.peak_memory) <= room:
             best, result = candidate, other
     return _fuse_in_slack(best, costs, result)
 
 
-def _fuse_in_slack(schedule: Schedule, costs: Costs, result: Outcome | None = None) -> Schedule:
+def _fuse_in_slack(schedule: Schedule, costs: Costs, result: SimulatedStep | None = None) -> Schedule:
     """Save an operation wherever the gradient would still arrive before it is wanted."""
     if not costs.overhead and not any(block.split_overhead for block in costs.blocks):
         return schedule
     prices = Prices(schedule.stages, costs)
-    result = result or Outcome(schedule, prices)
+    result = result or SimulatedStep(schedule, prices)
     spans = [span for row in result.timeline for span in row]
     wanted = {(op.stage + 1, op.microbatch): start for op, start, _, _ in spans if op.kind in BACKWARDS}
     finished = {op: end + costs.transfer for op, _, end, _ in spans if op.kind is W}
     fused = fuse_backwards(schedule, lambda op: finished[op] < wanted[op.stage, op.microbatch])
-    return fused if max(Outcome(fused, prices).peak_memory) <= max(result.peak_memory) else schedule
+    return fused if max(SimulatedStep(fused, prices).peak_memory) <= max(result.peak_memory) else schedule

@@ -9,12 +9,12 @@ from itertools import accumulate, pairwise
 
 from stageloom.core import UsageError
 from stageloom.schedules._plan import limits
-from stageloom.schedules._plan.balance import Balance, balanced_edges
+from stageloom.schedules._plan.balance import LoadBalancer, balanced_edges
 from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import canonical_kind, stage_ranks, usual_stages_per_rank
 from stageloom.schedules._plan.prices import rank_loads
-from stageloom.schedules._plan.relief import relieved
+from stageloom.schedules._plan.rebalancing import rebalance
 from stageloom.schedules._plan.schedule import Placement, checked_split, stages_of
 from stageloom.schedules._plan.simulator import step_times
 from stageloom.schedules._plan.sizes import parse_limit
@@ -71,7 +71,7 @@ def place(
     if costs is None or kind == "auto" or memory_limit is None or memory_limit == math.inf:
         return stages
     microbatches = limits.count("microbatches", microbatches, limits.MAX_MICROBATCHES)
-    return relieved(kind, stages, costs, microbatches, parse_limit(memory_limit), recompute)
+    return rebalance(kind, stages, costs, microbatches, parse_limit(memory_limit), recompute)
 
 
 def cut(owners: Sequence[int], blocks: int, costs: Costs | None) -> Sequence[int]:
@@ -99,7 +99,7 @@ def _balanced(owners: tuple[int, ...], works: tuple[float, ...]) -> Sequence[Seq
         starts.append([0, *(1 + s * size + max(0, s + spare - count) for s in range(1, count)), blocks])
     scores: dict[tuple[int, ...], float] = {}
     for start in starts:
-        balance = Balance(prefix, owners, start)
+        balance = LoadBalancer(prefix, owners, start)
         scores.setdefault(tuple(balance.edges), balance.score())
         balance.settle()
         scores.setdefault(tuple(balance.edges), balance.score())

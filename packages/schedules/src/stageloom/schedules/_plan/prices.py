@@ -12,7 +12,7 @@ from stageloom.schedules._plan.schedule import Stage
 
 
 class Price(NamedTuple):
-    """`peak` and `change` are bytes, relative to what the rank held when the operation began."""
+    """One operation's cost. `peak` and `change` are bytes, relative to what the rank held when it began."""
 
     seconds: float
     peak: float
@@ -20,9 +20,9 @@ class Price(NamedTuple):
 
 
 class Prices(dict[tuple[int, OpKind, int], Price]):
-    """`prices[stage, kind, dropped]`, worked out on first use.
+    """`prices[stage, kind, checkpointed]`, worked out on first use.
 
-    For I and B, `dropped` counts the blocks that are rebuilt inside the operation, so it is 0 after an R.
+    For I and B, `checkpointed` counts the blocks that are recomputed inside the operation, so it is 0 after an R.
     """
 
     def __init__(self, stages: Sequence[Stage], costs: Costs) -> None:
@@ -37,10 +37,10 @@ class Prices(dict[tuple[int, OpKind, int], Price]):
         self.payload = [*(self._inputs[stage.start] for stage in stages), 0]
 
     def __missing__(self, key: tuple[int, OpKind, int]) -> Price:
-        stage, kind, dropped = key
+        stage, kind, checkpointed = key
         span = range(self.stages[stage].start, self.stages[stage].stop)
-        peak, change = self._memory(span, dropped, kind)
-        price = self[key] = Price(self.seconds(stage, kind, dropped), max(0, peak, change), change)
+        peak, change = self._memory(span, checkpointed, kind)
+        price = self[key] = Price(self.seconds(stage, kind, checkpointed), max(0, peak, change), change)
         return price
 
     def resident(self, ranks: int) -> list[float]:
@@ -50,36 +50,36 @@ class Prices(dict[tuple[int, OpKind, int], Price]):
             held[rank] += sum(block.state for block in self.costs.blocks[start:stop])
         return held
 
-    def seconds(self, stage: int, kind: OpKind, dropped: int) -> float:
+    def seconds(self, stage: int, kind: OpKind, checkpointed: int) -> float:
         blocks, traits = self.costs.blocks[self.stages[stage].start : self.stages[stage].stop], TRAITS[kind]
         seconds: float = self.costs.overhead + sum(getattr(block, part) for block in blocks for part in traits.times)
         if traits.recomputes:
-            seconds += sum(block.forward for block in blocks[:dropped])
+            seconds += sum(block.forward for block in blocks[:checkpointed])
         if kind == W:
             seconds += sum(block.split_overhead for block in blocks)
         if traits.direction:
             seconds += self.costs.message_overhead * (self.remote[stage] + self.remote[stage + 1])
         return seconds
 
-    def _memory(self, span: range, dropped: int, kind: OpKind) -> tuple[float, float]:
+    def _memory(self, span: range, checkpointed: int, kind: OpKind) -> tuple[float, float]:
         """The peak and the change. A kind that frees something goes through the blocks from last to first."""
         traits = TRAITS[kind]
         peak: float = 0
         held: float = 0
         for i in reversed(span) if traits.frees else span:
-            block, is_dropped = self.costs.blocks[i], i < span.start + dropped
+            block, is_checkpointed = self.costs.blocks[i], i < span.start + checkpointed
             transient, kept = getattr(block, traits.transient), getattr(block, traits.keeps) if traits.keeps else 0
             if kind == F:
                 peak = max(peak, held + kept + transient)
-                held += self._inputs[i] if is_dropped else kept
+                held += self._inputs[i] if is_checkpointed else kept
                 continue
-            if is_dropped and traits.recomputes:
+            if is_checkpointed and traits.recomputes:
                 held += block.activation - self._inputs[i]
                 transient = max(transient, block.transient_forward)
             if traits.frees:
                 peak = max(peak, held + transient)
                 held += kept - getattr(block, traits.frees)
-            elif is_dropped and transient:
+            elif is_checkpointed and transient:
                 peak = max(peak, held + transient)
         return peak, held
 

@@ -15,7 +15,7 @@ from stageloom.schedules._plan.eviction import Key, RankMemory
 from stageloom.schedules._plan.operations import BACKWARDS, F, Op, R, W
 from stageloom.schedules._plan.prices import Prices
 from stageloom.schedules._plan.schedule import Schedule
-from stageloom.schedules._plan.simulator import Outcome, peaks_of, price_row
+from stageloom.schedules._plan.simulator import SimulatedStep, peaks_of, price_row
 from stageloom.schedules._plan.sizes import parse_limit
 from stageloom.schedules._plan.validation import validate
 
@@ -36,11 +36,11 @@ def with_recompute(
     """The same order, with its recomputation replaced.
 
     - `none` keeps every activation, whatever the limit.
-    - `full` drops every block and rebuilds it inside the backward.
-    - `advance` rebuilds in an R while the rank waits for the gradient, and keeps what is used at once.
-    - `bubble` drops only what exceeds `memory_limit`, or without one, as many chunks as the model has stages.
+    - `full` checkpoints every block and recomputes it inside the backward.
+    - `advance` recomputes in an R while the rank waits for the gradient, and keeps what is used at once.
+    - `bubble` checkpoints only what exceeds `memory_limit`, or without one, as many chunks as the model has stages.
 
-    Raises DoesNotFit if dropping everything still exceeds `memory_limit`.
+    Raises DoesNotFit if checkpointing everything still exceeds `memory_limit`.
     """
     mode = canonical_mode(mode)
     validate(schedule)
@@ -55,33 +55,33 @@ def with_recompute(
     limit = parse_limit(memory_limit)
     first_choice = full if mode == "full" else _advance(plain) if mode == "advance" else plain
     prices = Prices(plain.stages, costs)
-    if (peak := max(Outcome(first_choice, prices).peak_memory)) <= limit:
+    if (peak := max(SimulatedStep(first_choice, prices).peak_memory)) <= limit:
         return first_choice
-    if (least := max(Outcome(full, prices).peak_memory)) > limit:
+    if (least := max(SimulatedStep(full, prices).peak_memory)) > limit:
         raise DoesNotFit(limit, min(least, peak), "This schedule does not fit, even with every block recomputed,")
-    return _Fit(plain, prices, limit, _advance_drops(plain) if mode == "advance" else None).run() or full
+    return _MemoryFitter(plain, prices, limit, _advance_checkpoints(plain) if mode == "advance" else None).run() or full
 
 
-def _advance_drops(plain: Schedule) -> dict[Key, int]:
+def _advance_checkpoints(plain: Schedule) -> dict[Key, int]:
     """Every block, unless the rank runs nothing but weight gradients between its forward and its backward."""
-    split, dropped = plain.split, {}
+    split, checkpointed = plain.split, {}
     for row in plain.order:
         for op, following in pairwise(op for op in row if op.kind is not W):
             if op.kind is F and (following.stage, following.microbatch) != (op.stage, op.microbatch):
-                dropped[op.stage, op.microbatch] = split[op.stage]
-    return dropped
+                checkpointed[op.stage, op.microbatch] = split[op.stage]
+    return checkpointed
 
 
 def _advance(plain: Schedule) -> Schedule:
-    dropped, stages = _advance_drops(plain), plain.stages
+    checkpointed, stages = _advance_checkpoints(plain), plain.stages
     waits = [stage.rank != following.rank for stage, following in pairwise(stages)] + [False]
     rows: list[list[Op]] = [[] for _ in plain.order]
     for row, original in zip(rows, plain.order, strict=True):
         for op in original:
-            if op.kind in BACKWARDS and waits[op.stage] and (op.stage, op.microbatch) in dropped:
+            if op.kind in BACKWARDS and waits[op.stage] and (op.stage, op.microbatch) in checkpointed:
                 row.append(Op(op.stage, R, op.microbatch))
             row.append(op)
-    return _assemble(plain, rows, dropped)
+    return _assemble(plain, rows, checkpointed)
 
 
 def _within_one_model(plain: Schedule, costs: Costs | None) -> Schedule:
@@ -98,22 +98,21 @@ def _within_one_model(plain: Schedule, costs: Costs | None) -> Schedule:
         for own in blocks
     )
     coarse = Schedule([(s, s + 1, stage.rank) for s, stage in enumerate(plain.stages)], plain.order)
-    fitted = _Fit(
-        coarse, Prices(coarse.stages, replace(prices.costs, blocks=chunks, reserved=0)), len(chunks), None
-    ).run()
+    prices = Prices(coarse.stages, replace(prices.costs, blocks=chunks, reserved=0))
+    fitted = _MemoryFitter(coarse, prices, len(chunks), None).run()
     if fitted is None:
-        raise RuntimeError("Dropping chunks failed to meet a bound that one chunk at a time always meets.")
+        raise RuntimeError("Checkpointing chunks failed to meet a bound that one chunk at a time always meets.")
     table = [[len(own) * count for count in row] for own, row in zip(blocks, fitted.recompute, strict=False)]
     return Schedule(plain.stages, fitted.order, table)
 
 
-def _assemble(plain: Schedule, rows: Sequence[Sequence[Op]], dropped: dict[Key, int]) -> Schedule:
-    table = [[dropped.get((s, m), 0) for m in range(plain.microbatches)] for s in range(len(plain.stages))]
+def _assemble(plain: Schedule, rows: Sequence[Sequence[Op]], checkpointed: dict[Key, int]) -> Schedule:
+    table = [[checkpointed.get((s, m), 0) for m in range(plain.microbatches)] for s in range(len(plain.stages))]
     return Schedule(plain.stages, rows, table)
 
 
-class _Fit:
-    """Drops as little as fits the limit, or `at_least` that much, and rebuilds ahead where there is room."""
+class _MemoryFitter:
+    """Checkpoints as little as fits the limit, or `at_least` that much, and recomputes ahead where there is room."""
 
     def __init__(self, plain: Schedule, prices: Prices, limit: float, at_least: dict[Key, int] | None) -> None:
         self.plain, self.prices, self.limit, self.at_least = plain, prices, limit, at_least or {}
@@ -125,15 +124,15 @@ class _Fit:
             ranks = [RankMemory(row, room, self.prices) for row, room in zip(self.plain.order, self.room, strict=True)]
             for rank in ranks:
                 rank.evict(self.at_least)
-            dropped = {key: count for rank in ranks for key, count in rank.dropped.items()}
-            schedule = _assemble(self.plain, [rank.with_rebuilds() for rank in ranks], dropped)
-            result = Outcome(schedule, self.prices)
+            checkpointed = {key: count for rank in ranks for key, count in rank.checkpointed.items()}
+            schedule = _assemble(self.plain, [rank.with_recomputations() for rank in ranks], checkpointed)
+            result = SimulatedStep(schedule, self.prices)
             if max(result.peak_memory) <= self.limit:
                 return self._hoisted(schedule, result, ranks)
             self._allow_for_waiting(schedule, result, everywhere=attempt >= _TRIES // 2)
         return None
 
-    def _allow_for_waiting(self, schedule: Schedule, result: Outcome, everywhere: bool) -> None:
+    def _allow_for_waiting(self, schedule: Schedule, result: SimulatedStep, everywhere: bool) -> None:
         """Take the tensors that waited on each rank out of its room: where they did, or at last throughout."""
         for row, sizes, held, room in zip(schedule.order, result.memory, self.resident, self.room, strict=True):
             own = peaks_of(price_row(schedule, row, self.prices), 0)
@@ -144,18 +143,18 @@ class _Fit:
             if everywhere and room:
                 room[:] = [min(room)] * len(room)
 
-    def _hoisted(self, schedule: Schedule, result: Outcome, ranks: list[RankMemory]) -> Schedule:
+    def _hoisted(self, schedule: Schedule, result: SimulatedStep, ranks: list[RankMemory]) -> Schedule:
         """Move Rs back into earlier waits, if that is faster and still fits."""
         if not schedule.recompute:
             return schedule
         self._allow_for_waiting(schedule, result, everywhere=False)
-        rows = [rank.with_rebuilds(idle) for rank, idle in zip(ranks, _idle_times(result), strict=True)]
+        rows = [rank.with_recomputations(idle) for rank, idle in zip(ranks, _idle_times(result), strict=True)]
         hoisted = Schedule(schedule.stages, rows, schedule.recompute)
-        other = Outcome(hoisted, self.prices)
+        other = SimulatedStep(hoisted, self.prices)
         return hoisted if other.step_time < result.step_time and max(other.peak_memory) <= self.limit else schedule
 
 
-def _idle_times(result: Outcome) -> list[list[float]]:
+def _idle_times(result: SimulatedStep) -> list[list[float]]:
     """How long each rank waits before each operation other than R."""
     waits: list[list[float]] = []
     for spans in result.timeline:

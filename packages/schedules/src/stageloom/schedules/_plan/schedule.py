@@ -51,8 +51,8 @@ Row = str | Iterable[str | tuple[int, str, int]]
 class Schedule:
     """Where each block runs, and what each rank does in which order.
 
-    `recompute[stage][microbatch]` is how many of the stage's leading blocks keep only their input. An R rebuilds them
-    all; without one they are rebuilt one at a time inside the I or B. Empty means that nothing is dropped.
+    `recompute[stage][microbatch]` is how many of the stage's leading blocks keep only their input. An R recomputes them
+    all; without one they are recomputed one at a time inside the I or B. Empty means that nothing is checkpointed.
 
     Lists and text are stored as tuples, so that equal schedules compare and hash alike. `str` gives a text form that
     `Schedule.parse` reads.
@@ -142,8 +142,6 @@ def _counts(row: object) -> tuple[int, ...]:
 
 
 def _stage(value: object) -> Stage:
-    if type(value) is Stage and all(type(part) is int and 0 <= part <= limits.MAX_BLOCKS for part in value):
-        return value
     parts = _items("A stage", value)
     if len(parts) != 3:
         raise UsageError(f"A stage must be (start, stop, rank), not {limits.show(value)}.")

@@ -48,13 +48,13 @@ class Simulation:
     timeline: tuple[tuple[Span, ...], ...] = field(repr=False)
 
 
-class Outcome:
+class SimulatedStep:
     """The step of a schedule whose parts are known to be right, for passes that try many."""
 
     def __init__(self, schedule: Schedule, prices: Prices) -> None:
         self._order = schedule.order
         priced = [price_row(schedule, row, prices) for row in schedule.order]
-        self.starts, self.ends, waiting = _replay(schedule, priced, prices)
+        self.starts, self.ends, waiting = _run(schedule, priced, prices)
         held = zip(priced, prices.resident(schedule.ranks), waiting, strict=True)
         self.memory = [list(map(add, peaks_of(row, resident), accumulate(waits))) for row, resident, waits in held]
         self.step_time = max(end[-1] for end in self.ends if end)
@@ -70,15 +70,15 @@ class Outcome:
 def simulate(schedule: Schedule, costs: Costs) -> Simulation:
     """Validate a schedule and price it."""
     check_parts(schedule)
-    outcome = Outcome(schedule, Prices(schedule.stages, costs))
-    rows = list(zip(outcome.starts, outcome.ends, strict=True))
+    simulated = SimulatedStep(schedule, Prices(schedule.stages, costs))
+    rows = list(zip(simulated.starts, simulated.ends, strict=True))
     busy = sum(sum(map(sub, end, start)) for start, end in rows) / schedule.ranks
     return Simulation(
-        step_time=outcome.step_time,
-        peak_memory=outcome.peak_memory,
-        bubble_rate=_idle_share(busy, outcome.step_time),
+        step_time=simulated.step_time,
+        peak_memory=simulated.peak_memory,
+        bubble_rate=_idle_share(busy, simulated.step_time),
         span_bubble_rate=_idle_share(busy, max(end[-1] - start[0] for start, end in rows if end)),
-        timeline=outcome.timeline,
+        timeline=simulated.timeline,
     )
 
 
@@ -112,10 +112,8 @@ def price_row(schedule: Schedule, row: Sequence[Op], prices: Prices) -> list[Pri
     table = schedule.recompute
     if not table:
         return [prices[stage, kind, 0] for stage, kind, _ in row]
-    rebuilt = {(stage, microbatch) for stage, kind, microbatch in row if kind is R}
-    return [
-        prices[s, kind, 0 if rebuilt and kind in BACKWARDS and (s, m) in rebuilt else table[s][m]] for s, kind, m in row
-    ]
+    done = {(stage, microbatch) for stage, kind, microbatch in row if kind is R}
+    return [prices[s, kind, 0 if done and kind in BACKWARDS and (s, m) in done else table[s][m]] for s, kind, m in row]
 
 
 def peaks_of(row: Sequence[Price], resident: float) -> list[float]:
@@ -123,7 +121,7 @@ def peaks_of(row: Sequence[Price], resident: float) -> list[float]:
     return list(map(add, accumulate(map(_CHANGE, row), initial=resident), map(_PEAK, row)))
 
 
-def _replay(
+def _run(
     schedule: Schedule, priced: list[list[Price]], prices: Prices
 ) -> tuple[list[list[float]], list[list[float]], list[list[float]]]:
     """Each operation's start and end, and the change in the bytes that wait on its rank."""

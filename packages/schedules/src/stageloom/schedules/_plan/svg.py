@@ -42,6 +42,8 @@ def write_svg(
 
 
 class _Picture:
+    """One SVG, drawn from the top down."""
+
     def __init__(self, simulations: Mapping[str, Simulation], limit: float | None, units: bool) -> None:
         self.simulations = simulations
         plain: Callable[[float], str] = "{:.5g}".format

@@ -25,7 +25,29 @@ def validate(schedule: Schedule) -> None:
 def execution_order(schedule: Schedule) -> list[int]:
     """Validate, and return one rank per operation: running each rank's next operation in turn never has to wait."""
     check_parts(schedule)
-    return _interleave(schedule)
+    stages, order = schedule.stages, schedule.order
+    # Each microbatch walks up the stages and back down, so one counter each way says what it is ready for.
+    ready = {1: [0] * schedule.microbatches, -1: [len(stages) - 1] * schedule.microbatches}
+    cursors, sequence = [0] * len(order), []
+    awake = list(range(len(order)))
+    while awake:
+        rank = awake.pop()
+        row, at = order[rank], cursors[rank]
+        while at < len(row):
+            stage, kind, microbatch = row[at]
+            if direction := TRAITS[kind].direction:
+                if ready[direction][microbatch] != stage:
+                    break
+                ready[direction][microbatch] = following = stage + direction
+                if 0 <= following < len(stages):
+                    awake.append(stages[following].rank)
+            sequence.append(rank)
+            at += 1
+        cursors[rank] = at
+    stuck = {rank: row[at] for rank, (row, at) in enumerate(zip(order, cursors, strict=True)) if at < len(row)}
+    if stuck:
+        raise _deadlock(schedule, stuck)
+    return sequence
 
 
 def check_parts(schedule: Schedule) -> None:
@@ -96,32 +118,6 @@ def _check_recompute(schedule: Schedule) -> None:
                 f"Stage {stage} recomputes {limits.show(most)} blocks for microbatch {row.index(most)}, "
                 f"but it has only {size}."
             )
-
-
-def _interleave(schedule: Schedule) -> list[int]:
-    stages, order = schedule.stages, schedule.order
-    # Each microbatch walks up the stages and back down, so one counter each way says what it is ready for.
-    ready = {1: [0] * schedule.microbatches, -1: [len(stages) - 1] * schedule.microbatches}
-    cursors, sequence = [0] * len(order), []
-    awake = list(range(len(order)))
-    while awake:
-        rank = awake.pop()
-        row, at = order[rank], cursors[rank]
-        while at < len(row):
-            stage, kind, microbatch = row[at]
-            if direction := TRAITS[kind].direction:
-                if ready[direction][microbatch] != stage:
-                    break
-                ready[direction][microbatch] = following = stage + direction
-                if 0 <= following < len(stages):
-                    awake.append(stages[following].rank)
-            sequence.append(rank)
-            at += 1
-        cursors[rank] = at
-    stuck = {rank: row[at] for rank, (row, at) in enumerate(zip(order, cursors, strict=True)) if at < len(row)}
-    if stuck:
-        raise _deadlock(schedule, stuck)
-    return sequence
 
 
 def _deadlock(schedule: Schedule, stuck: dict[int, Op]) -> UsageError:

@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
     """An operation, with the messages that go before and after it."""
 
     op: Op
-    dropped: int
+    checkpointed: int
     #: Whether the microbatch's backward is an I and a W.
     split: bool
     source: Route | None
@@ -79,7 +79,7 @@ def compile_forward(stages: Sequence[Stage], microbatches: range, rank: int) -> 
 
 
 def _compile(
-    stages: Sequence[Stage], spans: Sequence[Span], rank: int, forward: str, dropped: Callable[[int, int], int]
+    stages: Sequence[Stage], spans: Sequence[Span], rank: int, forward: str, checkpointed: Callable[[int, int], int]
 ) -> Program:
     """`spans` has every operation after those that it needs, which settles the order of those at the same time."""
 
@@ -118,7 +118,7 @@ def _compile(
         s, _, m = op
         sent = max((at + 1 for at, message in enumerate(gap) if message.sending), default=0)
         last = last_of_stage[s] is op, last_of_microbatch[m] is op
-        instructions.append(Instruction(op, dropped(s, m), (s, m) in split, *ends(op), before, gap[:sent], *last))
+        instructions.append(Instruction(op, checkpointed(s, m), (s, m) in split, *ends(op), before, gap[:sent], *last))
         before = gap[sent:]
     return Program(tuple(instructions), peers)
 
@@ -156,7 +156,7 @@ def execute(
                 comm.post_receive(rank)
 
     comm.announce(tag, program.peers)
-    for op, dropped, split, source, target, before, after, ends_stage, ends_microbatch in program.instructions:
+    for op, checkpointed, split, source, target, before, after, ends_stage, ends_microbatch in program.instructions:
         comm.activity.doing = op
         comm.poll()
         packet = None
@@ -164,7 +164,7 @@ def execute(
         if source:
             packet = made.pop(source.key) if source.rank == comm.rank else comm.receive(*source)
         start = stopwatch.mark() if stopwatch else None
-        packet = _perform(runners[op.stage], op, packet, dropped, split)
+        packet = _perform(runners[op.stage], op, packet, checkpointed, split)
         if target and packet is not None:
             made[target.key] = packet
         exchange(after)
@@ -179,10 +179,10 @@ def execute(
         runner.finish()
 
 
-def _perform(runner: StageRunner, op: Op, packet: Packet | None, dropped: int, split: bool) -> Packet | None:
+def _perform(runner: StageRunner, op: Op, packet: Packet | None, checkpointed: int, split: bool) -> Packet | None:
     match op.kind:
         case OpKind.FORWARD:
-            return runner.forward(op.microbatch, packet, dropped, defer=split)
+            return runner.forward(op.microbatch, packet, checkpointed, defer=split)
         case OpKind.BACKWARD_INPUT | OpKind.FULL_BACKWARD:
             return runner.backward(op.microbatch, packet)
         case OpKind.RECOMPUTE:

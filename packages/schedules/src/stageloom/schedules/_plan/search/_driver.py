@@ -13,14 +13,14 @@ from stageloom.schedules._plan.bounds import lower_bound
 from stageloom.schedules._plan.costs import Case
 from stageloom.schedules._plan.errors import DoesNotFit
 from stageloom.schedules._plan.schedule import Placement, Schedule, Stage
-from stageloom.schedules._plan.search._anneal import SWEEP_COST, Result, anneal
-from stageloom.schedules._plan.search._draft import Draft
+from stageloom.schedules._plan.search._anneal import SWEEP_COST, Solution, anneal
 from stageloom.schedules._plan.search._estimate import Estimator
-from stageloom.schedules._plan.search._layout import Layout, Problem
-from stageloom.schedules._plan.search._lean import Packer, Serial
-from stageloom.schedules._plan.search._named import named_placements, rivals
+from stageloom.schedules._plan.search._flat import FlatSchedule
+from stageloom.schedules._plan.search._halving import Entrant, SuccessiveHalving
+from stageloom.schedules._plan.search._minimum_memory import BinPacker, SerialSchedule
+from stageloom.schedules._plan.search._named import faster_named, named_placements
 from stageloom.schedules._plan.search._placements import balance, even_cuts, is_allowed, routes
-from stageloom.schedules._plan.search._race import Entry, Race
+from stageloom.schedules._plan.search._problem import PlacedCosts, Problem
 from stageloom.schedules._plan.simulator import simulate
 
 #: The most work for an ordinary problem, in operations scheduled.
@@ -33,7 +33,7 @@ def search(
 ) -> Schedule:
     """The fastest schedule found that fits the case's memory limit. The same arguments give the same schedule.
 
-    `stages` fixes the placement, `recompute=False` forbids dropping activations, and `effort` scales the work spent.
+    `stages` fixes the placement, `recompute=False` forbids checkpointing, and `effort` scales the work spent.
     Raises DoesNotFit, with the smallest limit that would do, if nothing fits.
     """
     if limits.amount("effort", effort) > _MAX_EFFORT:
@@ -45,25 +45,25 @@ def search(
 
 def solve(problem: Problem, stages: Sequence[Stage] | None, effort: float) -> Schedule:
     fixed = None if stages is None else _checked(problem.case, stages)
-    serial = Serial(Layout(problem, fixed)) if fixed else _leanest(problem)
+    serial = SerialSchedule(PlacedCosts(problem, fixed)) if fixed else _minimum_memory(problem)
     rng, work = random.Random(0), effort * _budget(problem)
     price, best = math.inf, None
     if serial.peak <= problem.limit:
-        price, best = _first_that_fits(problem, _explore(problem, serial.layout.stages, not fixed, rng, work).results)
-    rival = None
-    for result, schedule in rivals(problem, fixed, price):
-        price, best, rival = problem.price(result), schedule, schedule
-    if rival:
-        draft = Draft.from_schedule(Layout(problem, rival.stages), rival)
-        polished = anneal(draft, min(100, int(0.1 * work / SWEEP_COST / draft.size)), rng)
+        price, best = _first_that_fits(problem, _explore(problem, serial.placed.stages, not fixed, rng, work).results)
+    named = None
+    for result, schedule in faster_named(problem, fixed, price):
+        price, best, named = problem.price(result), schedule, schedule
+    if named:
+        flat = FlatSchedule.from_schedule(PlacedCosts(problem, named.stages), named)
+        polished = anneal(flat, min(100, int(0.1 * work / SWEEP_COST / flat.size)), rng)
         lower, better = _first_that_fits(problem, [polished] if polished else [])
         best = better if lower < price * (1 - 1e-9) else best
     best = best or _last_resort(serial)
     return best if fixed else _renumbered(best)
 
 
-def _last_resort(serial: Serial) -> Schedule:
-    problem, peak = serial.layout.problem, serial.peak
+def _last_resort(serial: SerialSchedule) -> Schedule:
+    problem, peak = serial.placed.problem, serial.peak
     if peak <= problem.limit:
         schedule = serial.schedule()
         if (peak := max(simulate(schedule, problem.costs).peak_memory)) <= problem.limit:
@@ -103,35 +103,35 @@ def _long_enough(problem: Problem) -> int:
     return max(32, 8 * problem.ranks)
 
 
-def _leanest(problem: Problem) -> Serial:
+def _minimum_memory(problem: Problem) -> SerialSchedule:
     """A placement that fits one microbatch at a time, or failing that, the one that comes nearest."""
-    packer = Packer(problem)
-    serial = Serial(Layout(problem, packer.consecutive()))
+    packer = BinPacker(problem)
+    serial = SerialSchedule(PlacedCosts(problem, packer.consecutive()))
     if serial.peak <= problem.limit:
         return serial
-    starts = dict.fromkeys([serial.layout.stages, *(placement for _, placement in named_placements(problem, None))])
-    placements = [*starts, *packer.scattered(starts)]
-    return min((Serial(Layout(problem, placement)) for placement in placements), key=lambda serial: serial.peak)
+    starts = dict.fromkeys([serial.placed.stages, *(placement for _, placement in named_placements(problem, None))])
+    serials = [SerialSchedule(PlacedCosts(problem, stages)) for stages in [*starts, *packer.scattered(starts)]]
+    return min(serials, key=lambda serial: serial.peak)
 
 
-def _explore(problem: Problem, spare: Placement, may_move: bool, rng: random.Random, work: float) -> Race:
-    """Race the likely placements. `spare` is one that is known to fit."""
+def _explore(problem: Problem, spare: Placement, may_move: bool, rng: random.Random, work: float) -> SuccessiveHalving:
+    """Successive halving over the likely placements. `spare` is one that is known to fit."""
     end, estimator = problem.spent + work, Estimator(problem)
-    bound = _lower_bound(problem) if may_move else Layout(problem, spare).lower_bound
-    entries: list[Entry]
+    bound = _lower_bound(problem) if may_move else PlacedCosts(problem, spare).lower_bound
+    entries: list[Entrant]
     if problem.microbatches > 2 * (enough := _long_enough(problem)):
         shorter = replace(problem.case, microbatches=enough)
         short = Problem(shorter, recompute=problem.recompute, baseline=problem.baseline)
         runs = [climber.leader for climber in _explore(short, spare, may_move, rng, work / 2).climbers]
         problem.spent += short.spent
-        entries = [(run.layout.stages, run.policy._replace(tweaks=())) for run in runs]
+        entries = [(run.placed.stages, run.rule._replace(tweaks=())) for run in runs]
         entries = [entry for entry in entries if is_allowed(problem, len(entry[0]))] or [(spare, None)]
     else:
         placements = _shortlist(estimator, spare, rng, work / 10) if may_move else [spare] * 4
         entries = [(placement, None) for placement in placements]
-    race = Race(estimator, rng, bound, may_move)
-    race.run(entries, end - problem.spent)
-    return race
+    halving = SuccessiveHalving(estimator, rng, bound, may_move)
+    halving.run(entries, end - problem.spent)
+    return halving
 
 
 def _shortlist(estimator: Estimator, spare: Placement, rng: random.Random, work: float) -> list[Placement]:
@@ -143,7 +143,7 @@ def _shortlist(estimator: Estimator, spare: Placement, rng: random.Random, work:
     balanced = [balance(estimator, cut, tries, rng) for _, cut in starts]
     ranked = sorted((estimate.time, len(placement), placement) for estimate, placement in balanced)
     placements = dict.fromkeys([*(placement for *_, placement in ranked), spare])
-    return [placement for placement in placements if Serial(Layout(problem, placement)).peak <= problem.limit]
+    return [stages for stages in placements if SerialSchedule(PlacedCosts(problem, stages)).peak <= problem.limit]
 
 
 def _lower_bound(problem: Problem) -> float:
@@ -156,10 +156,10 @@ def _lower_bound(problem: Problem) -> float:
     return max(count * (sum(works) / problem.ranks + fixed), chain + hops, lower_bound(problem.case))
 
 
-def _first_that_fits(problem: Problem, results: list[Result]) -> tuple[float, Schedule | None]:
+def _first_that_fits(problem: Problem, results: list[Solution]) -> tuple[float, Schedule | None]:
     """The simulator has the last word."""
     for result in results:
-        schedule = result.draft.to_schedule()
+        schedule = result.flat.to_schedule()
         simulation = simulate(schedule, problem.costs)
         if max(simulation.peak_memory) <= problem.limit:
             return problem.price(simulation), schedule

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from stageloom.schedules._plan.schedule import Stage
-from stageloom.schedules._plan.search._layout import Problem
+from stageloom.schedules._plan.search._problem import Problem
 
 #: The share of the backwards that are taken to be split into an I and a W.
 _SPLIT = 0.6
@@ -18,6 +18,8 @@ _UNEVEN = 0.03
 
 
 class Estimate(NamedTuple):
+    """A placement's step time in the fluid model."""
+
     time: float
     #: The microbatches in flight that this assumes.
     depth: float
@@ -42,7 +44,7 @@ def _sums(values: Iterable[float]) -> list[float]:
 
 
 class Estimator:
-    """By Little's law, a stage holds microbatches in proportion to its round trip. What does not fit is recomputed."""
+    """The fluid model: a stage holds microbatches in proportion to its round trip, and recomputes what does not fit."""
 
     def __init__(self, problem: Problem) -> None:
         blocks = problem.costs.blocks

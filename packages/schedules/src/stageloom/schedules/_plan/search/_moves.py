@@ -1,73 +1,80 @@
-"""Local changes to a draft's order, splits and recomputation, made and priced during a replay."""
+"""Local changes to a schedule's order, splits and recomputation, made and priced during a sweep."""
 
 from __future__ import annotations
 
 import random
 from math import exp, inf, log
 
-from stageloom.schedules._plan.search._draft import F_SLOT, I_SLOT, R_SLOT, SLOT_BITS, SLOT_MASK, SLOTS, W_SLOT, Draft
-from stageloom.schedules._plan.search._layout import OPERATION_SURCHARGE
-from stageloom.schedules._plan.search._replay import Replay
+from stageloom.schedules._plan.search._flat import (
+    F_SLOT,
+    I_SLOT,
+    R_SLOT,
+    SLOT_BITS,
+    SLOT_MASK,
+    SLOTS,
+    W_SLOT,
+    FlatSchedule,
+)
+from stageloom.schedules._plan.search._problem import OPERATION_SURCHARGE
+from stageloom.schedules._plan.search._soft_simulator import SoftSimulator
 
 #: How far down a rank's order a move looks.
 _WINDOW = 3
 
 
-class Annealer(Replay):
-    """Tries one move at every operation. With `drops`, it also recomputes more where that costs nothing yet."""
+class Annealer(SoftSimulator):
+    """Tries one move at every operation. With `may_checkpoint`, it also recomputes more where that is still free."""
 
     #: Messages that are not sent yet are left out of a move's price, as their heads are those of the last sweep.
     earliest = 0.0
 
-    def __init__(self, draft: Draft, rng: random.Random, drops: bool) -> None:
-        super().__init__(draft)
-        self.drops = drops
+    def __init__(self, flat: FlatSchedule, rng: random.Random, may_checkpoint: bool) -> None:
+        super().__init__(flat)
+        self.may_checkpoint = may_checkpoint
         self.random = rng.random
         self.temperature = 0.0
         self.moving = False
-        self.surcharge = OPERATION_SURCHARGE / len(draft.rows) / draft.microbatches
+        self.surcharge = OPERATION_SURCHARGE / len(flat.rows) / flat.microbatches
 
     def _prepare(self, rank: int, row: list[int], at: int) -> bool:
-        draft, op = self.draft, row[at]
-        rebuilds = op & SLOT_MASK == R_SLOT or (op & SLOT_MASK == I_SLOT and not draft.ahead[op >> SLOT_BITS])
-        if rebuilds and draft.dropped[op >> SLOT_BITS]:
+        flat, op = self.flat, row[at]
+        recomputes = op & SLOT_MASK == R_SLOT or (op & SLOT_MASK == I_SLOT and not flat.ahead[op >> SLOT_BITS])
+        if recomputes and flat.checkpointed[op >> SLOT_BITS]:
             self._keep_more(rank, op)
         if self.moving and not (op & SLOT_MASK == I_SLOT and self._split_or_fuse(rank, row, at)):  # noqa: SIM102
-            if not (rebuilds and self.layout.problem.recompute and self._change_rebuild(rank, row, at)):
+            if not (recomputes and self.placed.problem.recompute and self._change_recomputation(rank, row, at)):
                 self._overtake(rank, row, at)
         op = row[at]
-        fits = self.held[rank] - self.payload[op] + draft.rise[op] <= self.limit or self._relieve(rank, row, at)
+        fits = self.held[rank] - self.payload[op] + flat.rise[op] <= self.limit or self._make_room(rank, row, at)
         op = row[at]
-        if op & SLOT_MASK == R_SLOT and not (fits and draft.dropped[op >> SLOT_BITS]):
+        if op & SLOT_MASK == R_SLOT and not (fits and flat.checkpointed[op >> SLOT_BITS]):
             del row[at]
-            draft.ahead[op >> SLOT_BITS] = False
-            draft.price(op >> SLOT_BITS)
+            flat.ahead[op >> SLOT_BITS] = False
+            flat.price(op >> SLOT_BITS)
             return False
         return True
 
     def _keep_more(self, rank: int, op: int) -> None:
-        """Undo as much of a unit's dropping as the memory since its forward allows."""
+        """Undo as much of a unit's checkpointing as the memory since its forward allows."""
         unit, memory = op >> SLOT_BITS, self.memory[rank]
-        cost, at = self.layout.cost[unit // self.count], self.position[SLOTS * unit]
-        dropped = fewer = self.draft.dropped[unit]
+        cost, at = self.placed.cost[unit // self.count], self.position[SLOTS * unit]
+        checkpointed = fewer = self.flat.checkpointed[unit]
         since = max(max(memory[at + 1 :], default=0.0), self.held[rank] - self.payload[op])
         if op & SLOT_MASK == I_SLOT:
             since = max(since, self.held[rank] - self.payload[op] + self._rises(unit)[0])
-        room, forward_room = (
-            self.limit - since + cost.kept[dropped],
-            self.limit - memory[at] + cost.forward_rise[dropped],
-        )
+        room = self.limit - since + cost.kept[checkpointed]
+        forward_room = self.limit - memory[at] + cost.forward_rise[checkpointed]
         while fewer and cost.kept[fewer - 1] <= room and cost.forward_rise[fewer - 1] <= forward_room:
             fewer -= 1
-        if fewer < dropped:
-            self.set_dropped(rank, unit, fewer)
+        if fewer < checkpointed:
+            self.set_checkpointed(rank, unit, fewer)
 
     def _rises(self, unit: int) -> list[float]:
-        cost = self.layout.cost[unit // self.count]
-        return cost.backward_rise if self.draft.fused[unit] else cost.input_rise
+        cost = self.placed.cost[unit // self.count]
+        return cost.backward_rise if self.flat.fused[unit] else cost.input_rise
 
     def _split_or_fuse(self, rank: int, row: list[int], at: int) -> bool:
-        op, fused = row[at], self.draft.fused
+        op, fused = row[at], self.flat.fused
         if (draw := self.random()) > 0.5:
             return False
         unit, weight = op >> SLOT_BITS, op + W_SLOT - I_SLOT
@@ -81,23 +88,23 @@ class Annealer(Replay):
             return self._attempt(rank, at, stop + 1, row[at:stop], fused, unit)
         return False
 
-    def _change_rebuild(self, rank: int, row: list[int], at: int) -> bool:
-        """Take the recomputation out of its backward or put it back, or drop a block more where that is free."""
-        draft, op = self.draft, row[at]
+    def _change_recomputation(self, rank: int, row: list[int], at: int) -> bool:
+        """Take the recomputation out of its backward or put it back, or checkpoint a block more if that is free."""
+        flat, op = self.flat, row[at]
         unit = op >> SLOT_BITS
-        dropped, cost = draft.dropped[unit], self.layout.cost[unit // self.count]
+        checkpointed, cost = flat.checkpointed[unit], self.placed.cost[unit // self.count]
         if op & SLOT_MASK == I_SLOT:
-            if dropped and self.arrival[op] > self.clock[rank]:  # noqa: SIM102
-                if self._attempt(rank, at, at + 1, [op + R_SLOT - I_SLOT, op], draft.ahead, unit):
+            if checkpointed and self.arrival[op] > self.clock[rank]:  # noqa: SIM102
+                if self._attempt(rank, at, at + 1, [op + R_SLOT - I_SLOT, op], flat.ahead, unit):
                     return True
         elif (backward := op + I_SLOT - R_SLOT) in row[at + 1 : at + 1 + _WINDOW] and self.random() < 0.5:
             stop, ready = row.index(backward, at) + 1, self.done[self.source[row[at + 1]]]
-            if ready and self._attempt(rank, at, stop, row[at + 1 : stop], draft.ahead, unit):
+            if ready and self._attempt(rank, at, stop, row[at + 1 : stop], flat.ahead, unit):
                 return True
-        if self.drops and dropped < cost.most and self.temperature and self.random() < 0.15:
+        if self.may_checkpoint and checkpointed < cost.most and self.temperature and self.random() < 0.15:
             path = self.soft_max(self.head[rank], self.inbound[op]) + self.tail[op]
-            if self._accepts(path, path + cost.replay[dropped + 1] - cost.replay[dropped], [op], [op]):
-                self.set_dropped(rank, unit, dropped + 1)
+            if self._accepts(path, path + cost.recompute[checkpointed + 1] - cost.recompute[checkpointed], [op], [op]):
+                self.set_checkpointed(rank, unit, checkpointed + 1)
                 return True
         return False
 
@@ -121,29 +128,27 @@ class Annealer(Replay):
             return False
         if kind == F_SLOT:
             return True
-        return (done[op + R_SLOT - I_SLOT] or not self.draft.ahead[unit]) and (
-            not self.draft.fused[unit] or self._weights_due(unit)
-        )
+        recomputed = done[op + R_SLOT - I_SLOT] or not self.flat.ahead[unit]
+        return recomputed and (not self.flat.fused[unit] or self._weights_due(unit))
 
     def _weights_due(self, unit: int) -> bool:
         """Whether the microbatch before has its weight gradient."""
-        return (
-            not unit % self.count or self.done[SLOTS * (unit - 1) + (I_SLOT if self.draft.fused[unit - 1] else W_SLOT)]
-        )
+        slot = I_SLOT if self.flat.fused[unit - 1] else W_SLOT
+        return not unit % self.count or self.done[SLOTS * (unit - 1) + slot]
 
-    def _relieve(self, rank: int, row: list[int], at: int) -> bool:
-        """Make room for the next operation: drop something, or run a pending W first."""
-        draft, op = self.draft, row[at]
+    def _make_room(self, rank: int, row: list[int], at: int) -> bool:
+        """Make room for the next operation: checkpoint something, or run a pending W first."""
+        flat, op = self.flat, row[at]
         unit = op >> SLOT_BITS
-        cost = self.layout.cost[unit // self.count]
+        cost = self.placed.cost[unit // self.count]
         weight = next((x for x in row[at + 1 : at + 1 + _WINDOW] if x & SLOT_MASK == W_SLOT and self._is_ready(x)), -1)
         if weight < 0 or not self.moving:
-            self.evict(rank, self.held[rank] - self.payload[op] + draft.rise[op] - self.limit, at, unit)
-            while self.held[rank] - self.payload[op] + draft.rise[op] > self.limit:
-                if op & SLOT_MASK != F_SLOT or draft.dropped[unit] >= cost.most:
+            self.evict(rank, self.held[rank] - self.payload[op] + flat.rise[op] - self.limit, at, unit)
+            while self.held[rank] - self.payload[op] + flat.rise[op] > self.limit:
+                if op & SLOT_MASK != F_SLOT or flat.checkpointed[unit] >= cost.most:
                     break
-                draft.dropped[unit] += 1
-                draft.price(unit)
+                flat.checkpointed[unit] += 1
+                flat.price(unit)
             else:
                 return True
             weight = next((x for x in row[at + 1 : at + 25] if x & SLOT_MASK == W_SLOT and self._is_ready(x)), -1)
@@ -157,22 +162,22 @@ class Annealer(Replay):
         self, rank: int, at: int, stop: int, ops: list[int], flags: list[bool] | None = None, unit: int = 0
     ) -> bool:
         """Try `ops` in place of a rank's operations from `at` to `stop`, with one of a unit's flags turned over."""
-        draft, tail, arrival, soft_max = self.draft, self.tail, self.arrival, self.soft_max
-        row = draft.rows[rank]
+        flat, tail, arrival, soft_max = self.flat, self.tail, self.arrival, self.soft_max
+        row = flat.rows[rank]
         old = self.head[rank] + tail[row[at]]
         for op in row[at:stop]:
             if arrival[op] >= self.earliest:
                 old = soft_max(old, self.inbound[op] + tail[op])
         if flags:
             flags[unit] ^= True
-            draft.price(unit)
+            flat.price(unit)
         accepted = self._fits(rank, ops)
         if accepted:
             length, new, tails = tail[row[stop]] if stop < len(row) else 0.0, -inf, []
             for op in reversed(ops):
                 if self.receiver[op] >= 0:
                     length = soft_max(length, self.outbound[op])
-                tails.append(length := length + draft.duration[op])
+                tails.append(length := length + flat.duration[op])
                 if arrival[op] >= self.earliest:
                     new = soft_max(new, self.inbound[op] + length)
             accepted = self._accepts(old, soft_max(new, self.head[rank] + length), row[at:stop], ops)
@@ -182,17 +187,17 @@ class Annealer(Replay):
                 tail[op] = tails.pop()
         elif flags:
             flags[unit] ^= True
-            draft.price(unit)
+            flat.price(unit)
         return accepted
 
     def _fits(self, rank: int, ops: list[int]) -> bool:
-        draft, held = self.draft, self.held[rank]
+        flat, held = self.flat, self.held[rank]
         for op in ops:
             if self.done[self.source[op]]:
                 held -= self.payload[op]
-            if held + draft.rise[op] > self.limit:
+            if held + flat.rise[op] > self.limit:
                 return False
-            held += draft.change[op]
+            held += flat.change[op]
             if self.receiver[op] < 0 <= self.target[op]:
                 held += self.payload[self.target[op]]
         return True
@@ -215,7 +220,7 @@ class Tidier(Annealer):
     def _accepts(self, old: float, new: float, before: list[int], after: list[int]) -> bool:
         if new > self.level * (1 + 1e-9) or len(after) > len(before):
             return False
-        change = self.draft.change
+        change = self.flat.change
         return (
             len(after) < len(before)
             or change[after[0]] < min(0.0, change[before[0]])

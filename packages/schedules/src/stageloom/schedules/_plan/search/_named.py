@@ -11,12 +11,12 @@ from stageloom.schedules._plan.errors import DoesNotFit
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.kinds import KINDS, stage_ranks, usual_stages_per_rank
 from stageloom.schedules._plan.placement import place
+from stageloom.schedules._plan.rebalancing import rebalance
 from stageloom.schedules._plan.recompute import with_recompute
-from stageloom.schedules._plan.relief import relieved
 from stageloom.schedules._plan.schedule import Placement, Schedule
-from stageloom.schedules._plan.search._layout import Layout, Problem
-from stageloom.schedules._plan.search._lean import Serial
+from stageloom.schedules._plan.search._minimum_memory import SerialSchedule
 from stageloom.schedules._plan.search._placements import is_allowed
+from stageloom.schedules._plan.search._problem import PlacedCosts, Problem
 from stageloom.schedules._plan.simulator import Simulation, simulate
 
 
@@ -37,35 +37,36 @@ def _placements(problem: Problem, fixed: Placement | None) -> Iterator[tuple[str
         yield kind, usual
         if not fixed and problem.limit < math.inf:
             for recompute in (False, True)[: 1 + problem.recompute]:
-                moved = relieved(kind, usual, problem.costs, problem.microbatches, problem.limit, recompute)
+                moved = rebalance(kind, usual, problem.costs, problem.microbatches, problem.limit, recompute)
                 if moved != usual:
                     yield kind, moved
 
 
-def rivals(problem: Problem, fixed: Placement | None, time: float) -> Iterator[tuple[Simulation, Schedule]]:
+def faster_named(problem: Problem, fixed: Placement | None, time: float) -> Iterator[tuple[Simulation, Schedule]]:
     """Named schedules that fit at a price below `time`, each lower than the last. A price is at least the time."""
     for kind, placement in _placements(problem, fixed):
-        layout = Layout(problem, placement)
-        if layout.lower_bound >= time * (1 - 1e-12) or Serial(layout, waits=False).peak > problem.limit * (1 + 1e-9):
+        placed = PlacedCosts(problem, placement)
+        if placed.lower_bound >= time * (1 - 1e-12):
+            continue
+        if SerialSchedule(placed, waits=False).peak > problem.limit * (1 + 1e-9):
             continue
         plain = generate(kind, placement, problem.microbatches, costs=problem.costs)
         result = simulate(plain, problem.costs)
         # Recomputing only adds time to an order.
         if result.step_time >= time:
             continue
-        for other, schedule in (
-            [(result, plain)] if max(result.peak_memory) <= problem.limit else _fitted(layout, plain, time)
-        ):
+        fits = max(result.peak_memory) <= problem.limit
+        for other, schedule in [(result, plain)] if fits else _fitted(placed, plain, time):
             if problem.price(other) < time and max(other.peak_memory) <= problem.limit:
                 time = problem.price(other)
                 yield other, schedule
 
 
-def _fitted(layout: Layout, plain: Schedule, time: float) -> Iterator[tuple[Simulation, Schedule]]:
-    problem, cost = layout.problem, layout.cost
+def _fitted(placed: PlacedCosts, plain: Schedule, time: float) -> Iterator[tuple[Simulation, Schedule]]:
+    problem, cost = placed.problem, placed.cost
     # `full` recomputes all of a rank's stages, and `advance` at least all but its last.
     for mode, stop in (("bubble", 0), ("advance", -1), ("full", None)) if problem.recompute else ():
-        loads = (sum(cost[s].work for s in own) + sum(cost[s].forward for s in own[:stop]) for own in layout.own)
+        loads = (sum(cost[s].work for s in own) + sum(cost[s].forward for s in own[:stop]) for own in placed.own)
         if problem.microbatches * max(loads) >= time:
             return
         with suppress(DoesNotFit):

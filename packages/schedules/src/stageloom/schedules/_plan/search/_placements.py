@@ -11,9 +11,9 @@ from itertools import accumulate, groupby, pairwise
 from stageloom.schedules._plan import limits
 from stageloom.schedules._plan.schedule import Placement, stages_of
 from stageloom.schedules._plan.search._estimate import Estimate, Estimator
-from stageloom.schedules._plan.search._layout import Problem
+from stageloom.schedules._plan.search._problem import Problem
 
-_LAPS = (1, 2, 3, 4, 5, 6, 8)
+_LOOPS = (1, 2, 3, 4, 5, 6, 8)
 
 
 def routes(problem: Problem) -> list[tuple[int, ...]]:
@@ -23,11 +23,11 @@ def routes(problem: Problem) -> list[tuple[int, ...]]:
     up = tuple(range(problem.ranks))
     down = up[::-1]
     found = []
-    for laps in _LAPS:
-        zigzag = tuple(rank for lap in range(laps) for rank in (down if lap % 2 else up))
+    for loops in _LOOPS:
+        zigzag = tuple(rank for loop in range(loops) for rank in (down if loop % 2 else up))
         merged = tuple(rank for rank, _ in groupby(zigzag))
         # Ending on rank 0 gives the head to the rank that starts first and finishes last.
-        found += [up * laps, (*up * laps, 0), zigzag, merged, up * (laps - 1) + down if laps > 1 else up]
+        found += [up * loops, (*up * loops, 0), zigzag, merged, up * (loops - 1) + down if loops > 1 else up]
     return [route for route in dict.fromkeys(found) if is_allowed(problem, len(route))]
 
 
@@ -88,9 +88,9 @@ def _pair(route: list[int], pressure: Sequence[float], rng: random.Random) -> tu
 
 def _dissolve(route: list[int], sizes: list[int], rng: random.Random) -> None:
     """Hand all of a stage's blocks to another stage of its rank, the next one if that is on the same rank."""
-    twins = [s for s in range(len(route) - 1) if route[s] == route[s + 1]]
-    if twins and rng.random() < 0.5:
-        donor = rng.choice(twins)
+    adjacent = [s for s in range(len(route) - 1) if route[s] == route[s + 1]]
+    if adjacent and rng.random() < 0.5:
+        donor = rng.choice(adjacent)
         taker = donor + 1
     else:
         donor = min(rng.choices(range(len(route)), k=2), key=sizes.__getitem__)

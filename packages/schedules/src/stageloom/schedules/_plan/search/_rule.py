@@ -16,8 +16,8 @@ class Tweak(NamedTuple):
     amount: float
 
 
-class Policy(NamedTuple):
-    """Priorities are measured in microbatches: the lowest runs first."""
+class DispatchRule(NamedTuple):
+    """How the list scheduler chooses. Priorities are measured in microbatches: the lowest runs first."""
 
     #: How many microbatches the first stage may have in flight. Later stages get their share of the round trip.
     depth: float
@@ -43,39 +43,39 @@ class Policy(NamedTuple):
     fuse_when_full: bool = False
     #: When an F would overflow, a ready I runs instead: never (0), if no W is pending (1), or always (2).
     yielding: int = 1
-    #: This share of the stages drops activations for an F rather than hurrying a W.
+    #: This share of the stages checkpoints blocks for an F rather than hurrying a W.
     eager: float = 0.0
     #: Room that an F leaves for tensors still to arrive, in tensors.
     margin: int = 1
     tweaks: tuple[Tweak, ...] = ()
 
 
-def openings(depth: float) -> list[Policy]:
-    """Policies that are worth a try on any placement, likeliest first."""
+def openings(depth: float) -> list[DispatchRule]:
+    """Rules that are worth a try on any placement, likeliest first."""
     return [
-        Policy(depth),
-        Policy(1.2 * depth, bend=0.1, headroom=2.5, input_delay=0, weight_delay=9, thrift=0.5, yielding=2),
-        Policy(0.8 * depth, bend=0.2, headroom=2.5, foresight=1.5, backlog=2, yielding=2, eager=0.4),
-        Policy(0.6 * depth, bend=0, headroom=1, patience=0.4, fuse_when_full=True, margin=4),
+        DispatchRule(depth),
+        DispatchRule(1.2 * depth, bend=0.1, headroom=2.5, input_delay=0, weight_delay=9, thrift=0.5, yielding=2),
+        DispatchRule(0.8 * depth, bend=0.2, headroom=2.5, foresight=1.5, backlog=2, yielding=2, eager=0.4),
+        DispatchRule(0.6 * depth, bend=0, headroom=1, patience=0.4, fuse_when_full=True, margin=4),
     ]
 
 
-def mutate(policy: Policy, rng: random.Random) -> Policy:
-    """The policy with one or two of its numbers changed."""
+def mutate(rule: DispatchRule, rng: random.Random) -> DispatchRule:
+    """The rule with one or two of its numbers changed."""
     for _ in range(rng.choice((1, 1, 2))):
-        policy = _change(policy, rng.choice((*_CHOICES, *_RANGES, "depth", "depth", "depth", "foresight")), rng)
-    return policy
+        rule = _change(rule, rng.choice((*_CHOICES, *_RANGES, "depth", "depth", "depth", "foresight")), rng)
+    return rule
 
 
-def tweak(policy: Policy, stages: int, microbatches: int, rng: random.Random) -> Policy:
-    """The policy with one tweak more, or one fewer."""
-    if rng.random() * _MOST_TWEAKS < len(policy.tweaks):
-        at = rng.randrange(len(policy.tweaks))
-        return policy._replace(tweaks=policy.tweaks[:at] + policy.tweaks[at + 1 :])
+def tweak(rule: DispatchRule, stages: int, microbatches: int, rng: random.Random) -> DispatchRule:
+    """The rule with one tweak more, or one fewer."""
+    if rng.random() * _MOST_TWEAKS < len(rule.tweaks):
+        at = rng.randrange(len(rule.tweaks))
+        return rule._replace(tweaks=rule.tweaks[:at] + rule.tweaks[at + 1 :])
     target = rng.choice((0, 0, 1, 2))
     amount = rng.choice((-1, 1)) * (rng.uniform(0.3, 3) if target else rng.choice((1, 1, 2)))
     added = Tweak(target, _part(stages, rng), _part(microbatches, rng), amount)
-    return policy._replace(tweaks=(*policy.tweaks, added))
+    return rule._replace(tweaks=(*rule.tweaks, added))
 
 
 def _part(count: int, rng: random.Random) -> range:
@@ -83,16 +83,16 @@ def _part(count: int, rng: random.Random) -> range:
     return rng.choice((range(first, last + 1), range(last + 1), range(first, count), range(last, count), range(count)))
 
 
-def _change(policy: Policy, field: str, rng: random.Random) -> Policy:
+def _change(rule: DispatchRule, field: str, rng: random.Random) -> DispatchRule:
     step = rng.uniform(-1, 1)
     if field in _CHOICES:
-        value = rng.choice([option for option in _CHOICES[field] if option != getattr(policy, field)])
+        value = rng.choice([option for option in _CHOICES[field] if option != getattr(rule, field)])
     elif field == "depth":
-        value = policy.depth * 1.3**step
+        value = rule.depth * 1.3**step
     else:
         low, high, stride = _RANGES[field]
-        value = min(high, max(low, getattr(policy, field) + stride * step))
-    return policy._replace(**{field: value})  # type: ignore[arg-type]
+        value = min(high, max(low, getattr(rule, field) + stride * step))
+    return rule._replace(**{field: value})  # type: ignore[arg-type]
 
 
 _MOST_TWEAKS = 40

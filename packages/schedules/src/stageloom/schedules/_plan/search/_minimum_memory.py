@@ -7,51 +7,51 @@ from itertools import groupby, product
 
 from stageloom.schedules._plan.operations import B, F, I, Op, W
 from stageloom.schedules._plan.schedule import Placement, Schedule, stages_of
-from stageloom.schedules._plan.search._layout import Layout, Problem
 from stageloom.schedules._plan.search._placements import is_allowed
+from stageloom.schedules._plan.search._problem import PlacedCosts, Problem
 
-#: How many blocks may be weighed while looking for a leaner placement.
+#: How many blocks may be weighed while looking for a placement that needs less memory.
 _WEIGHINGS = 1_000_000
 #: Up to this many ways to give the blocks to the ranks, all are tried.
 _EXHAUSTIVE = 600
 
 
-class Serial:
-    """One microbatch at a time, with each stage dropping, and splitting its backward, to make the peak least."""
+class SerialSchedule:
+    """One microbatch at a time, with each stage checkpointing, and splitting its backward, to make the peak least."""
 
-    def __init__(self, layout: Layout, *, waits: bool = True) -> None:
+    def __init__(self, placed: PlacedCosts, *, waits: bool = True) -> None:
         """Without `waits`, no tensor is taken to arrive during a W, and `peak` is one that no order goes below."""
-        self.layout, self.waits = layout, waits
-        self.choice = [(0, False)] * len(layout.stages)
-        self.peak = max(held + self._choose(own) for held, own in zip(layout.resident, layout.own, strict=True))
+        self.placed, self.waits = placed, waits
+        self.choice = [(0, False)] * len(placed.stages)
+        self.peak = max(held + self._choose(own) for held, own in zip(placed.resident, placed.own, strict=True))
 
     def _choose(self, own: list[int]) -> float:
-        later, costs = 0.0, self.layout.cost
+        later, costs = 0.0, self.placed.cost
         # During a W, the gradient for the rank's stage before may arrive, or else the next microbatch.
-        following = costs[own[0] - 1].output if own[0] and self.layout.problem.microbatches > 1 else 0.0
+        following = costs[own[0] - 1].output if own[0] and self.placed.problem.microbatches > 1 else 0.0
         arrivals = [following, *(costs[stage].output for stage in own[:-1])]
         for stage, arriving in zip(reversed(own), reversed(arrivals), strict=True):
             cost, options = costs[stage], []
-            for dropped, kept in enumerate(cost.kept if self.layout.problem.recompute else cost.kept[:1]):
-                before = max(cost.forward_rise[dropped], kept + later)
-                split = max(kept + cost.input_rise[dropped], cost.stash + cost.weight_rise + arriving * self.waits)
-                options.append((max(before, kept + cost.backward_rise[dropped]), False, dropped))
-                options.append((max(before, split), True, dropped))
-            later, is_split, dropped = min(options)
-            self.choice[stage] = dropped, is_split
+            for checkpointed, kept in enumerate(cost.kept if self.placed.problem.recompute else cost.kept[:1]):
+                before = max(cost.forward_rise[checkpointed], kept + later)
+                split = max(kept + cost.input_rise[checkpointed], cost.stash + cost.weight_rise + arriving * self.waits)
+                options.append((max(before, kept + cost.backward_rise[checkpointed]), False, checkpointed))
+                options.append((max(before, split), True, checkpointed))
+            later, is_split, checkpointed = min(options)
+            self.choice[stage] = checkpointed, is_split
         return later
 
     def schedule(self) -> Schedule:
-        layout, count = self.layout, self.layout.problem.microbatches
+        placed, count = self.placed, self.placed.problem.microbatches
         rows = []
-        for own in layout.own:
+        for own in placed.own:
             backwards = [(s, kind) for s in reversed(own) for kind in ((I, W) if self.choice[s][1] else (B,))]
             steps = [*((s, F) for s in own), *backwards]
             rows.append([Op(s, kind, j) for j in range(count) for s, kind in steps])
-        return Schedule(layout.stages, rows, [(dropped,) * count for dropped, _ in self.choice])
+        return Schedule(placed.stages, rows, [(checkpointed,) * count for checkpointed, _ in self.choice])
 
 
-class Packer:
+class BinPacker:
     """Gives blocks to ranks so that the fullest rank holds least."""
 
     def __init__(self, problem: Problem) -> None:
@@ -67,7 +67,7 @@ class Packer:
         self.weighed = 0
 
     def consecutive(self) -> Placement:
-        """The leanest placement with one stage a rank."""
+        """The placement with one stage a rank that needs the least memory."""
         low, high = 0.0, self._weigh(range(self.problem.blocks))
         best = self._fill(2 * high)
         for _ in range(40):
@@ -91,7 +91,7 @@ class Packer:
         return sizes
 
     def scattered(self, starts: Iterable[Placement]) -> Iterator[Placement]:
-        """Lean placements in which a rank's blocks need not be neighbours."""
+        """Low-memory placements in which a rank's blocks need not be neighbours."""
         ranks, blocks = self.problem.ranks, self.problem.blocks
         if blocks < 20 and ranks**blocks <= _EXHAUSTIVE:
             ways = [owners for owners in product(range(ranks), repeat=blocks) if len(set(owners)) == ranks]

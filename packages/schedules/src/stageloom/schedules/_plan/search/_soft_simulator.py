@@ -1,8 +1,8 @@
-"""Replaying a draft in time order, with exact memory and a smooth measure of how critical each operation is.
+"""Simulating a flat schedule in time order, with exact memory and a smooth measure of how critical each operation is.
 
 The step time is the longest path through the operations. That says nothing about a change to a path that is merely
 tied for longest, so paths are combined with a soft maximum instead. An operation's head is the soft longest path up to
-it, and its tail the one from it to the end. While the replay advances, heads are current behind it and tails ahead of
+it, and its tail the one from it to the end. While a sweep advances, heads are current behind it and tails ahead of
 it, so the effect of a change to a rank's next few operations can be read off in constant time.
 """
 
@@ -11,23 +11,32 @@ from __future__ import annotations
 from heapq import heappop, heappush
 from math import exp, inf, log, log1p
 
-from stageloom.schedules._plan.search._draft import F_SLOT, I_SLOT, R_SLOT, SLOT_BITS, SLOT_MASK, SLOTS, W_SLOT, Draft
+from stageloom.schedules._plan.search._flat import (
+    F_SLOT,
+    I_SLOT,
+    R_SLOT,
+    SLOT_BITS,
+    SLOT_MASK,
+    SLOTS,
+    W_SLOT,
+    FlatSchedule,
+)
 
 NEVER = -1e200
 
 
-class Replay:
-    """Replays one draft again and again, repairing overflows. Subclasses change the order on the way."""
+class SoftSimulator:
+    """Sweeps over one schedule again and again, repairing overflows. Subclasses change the order on the way."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft, self.layout, self.count = draft, draft.layout, draft.microbatches
-        self.limit, self.transfer = draft.layout.problem.limit, draft.layout.problem.transfer
-        size = len(draft.duration)
+    def __init__(self, flat: FlatSchedule) -> None:
+        self.flat, self.placed, self.count = flat, flat.placed, flat.microbatches
+        self.limit, self.transfer = flat.placed.problem.limit, flat.placed.problem.transfer
+        size = len(flat.duration)
         #: The operation that must finish first (`size` for none), and the one that is handed this one's tensor.
         self.source, self.target = [size] * size, [-1] * size
         #: The bytes that an operation is handed, and the other ranks that it receives from and sends to, or -1.
         self.payload, self.sender, self.receiver = [0.0] * size, [-1] * size, [-1] * size
-        for stage in range(len(self.layout.stages)):
+        for stage in range(len(self.placed.stages)):
             self._link(stage)
         #: The head of the message that an operation receives, and the tail of the one that it sends.
         self.inbound, self.outbound = [NEVER] * size, [NEVER] * size
@@ -37,7 +46,7 @@ class Replay:
         self.level = 0.0
 
     def _link(self, stage: int) -> None:
-        layout, stride = self.layout, SLOTS * self.count
+        placed, stride = self.placed, SLOTS * self.count
         for op in range(stage * stride, (stage + 1) * stride, SLOTS):
             self.source[op + R_SLOT] = self.source[op + I_SLOT] = op
             self.source[op + W_SLOT] = op + I_SLOT
@@ -45,10 +54,10 @@ class Replay:
                 before = op - stride
                 self.source[op], self.source[before + I_SLOT] = before, op + I_SLOT
                 self.target[before], self.target[op + I_SLOT] = op, before + I_SLOT
-                self.payload[op] = self.payload[before + I_SLOT] = layout.cost[stage - 1].output
-                if layout.crosses[stage]:
-                    self.receiver[before] = self.sender[before + I_SLOT] = layout.rank[stage]
-                    self.receiver[op + I_SLOT] = self.sender[op] = layout.rank[stage - 1]
+                self.payload[op] = self.payload[before + I_SLOT] = placed.cost[stage - 1].output
+                if placed.crosses[stage]:
+                    self.receiver[before] = self.sender[before + I_SLOT] = placed.rank[stage]
+                    self.receiver[op + I_SLOT] = self.sender[op] = placed.rank[stage - 1]
 
     def soft_max(self, a: float, b: float) -> float:
         gap = (a - b) / self.softness
@@ -57,11 +66,11 @@ class Replay:
         return b if gap < -10 else b + self.softness * log1p(exp(gap))
 
     def sweep(self, softness: float) -> tuple[float, float]:
-        """One replay. Returns the step time and the peak memory of the draft as it leaves it."""
+        """Returns the step time and the peak memory of the schedule as it leaves it."""
         self.softness = softness
         self._find_tails()
         self._reset()
-        rows, events, countdown = self.draft.rows, self.events, 1
+        rows, events, countdown = self.flat.rows, self.events, 1
         while events:
             rank = heappop(events)[1]
             if not (countdown := countdown - 1):
@@ -75,14 +84,14 @@ class Replay:
         return max(self.clock), max(map(max, self.memory))
 
     def _reset(self) -> None:
-        rows, size, first = self.draft.rows, len(self.tail), self.layout.rank[0]
+        rows, size, first = self.flat.rows, len(self.tail), self.placed.rank[0]
         self.done, self.arrival = [False] * size + [True], [NEVER] * size
         self.clock, self.head, self.cursor = [0.0] * len(rows), [NEVER] * len(rows), [0] * len(rows)
         self.head[first] = 0.0
-        self.held = self.layout.resident.copy()
+        self.held = self.placed.resident.copy()
         self.memory: list[list[float]] = [[] for _ in rows]
         self.ends: list[list[float]] = [[] for _ in rows]
-        #: Each rank's units whose activations can still be dropped.
+        #: Each rank's units whose blocks can still be checkpointed.
         self.live: list[dict[int, None]] = [{} for _ in rows]
         self.in_flight: dict[int, None] = {}
         self.blocked = [-1] * len(rows)
@@ -93,7 +102,7 @@ class Replay:
             self._queue(rank, row[0])
 
     def _find_tails(self) -> None:
-        rows, duration, tail, outbound = self.draft.rows, self.draft.duration, self.tail, self.outbound
+        rows, duration, tail, outbound = self.flat.rows, self.flat.duration, self.tail, self.outbound
         source, senders, receiver, soft_max = self.source, self.sender, self.receiver, self.soft_max
         known = [False] * len(tail)
         cursor, latest, blocked = [len(row) - 1 for row in rows], [0.0] * len(rows), [-1] * len(rows)
@@ -116,11 +125,11 @@ class Replay:
                         runnable.append(sender)
                 at -= 1
             cursor[rank], latest[rank] = at, length
-        self.level = latest[self.layout.rank[0]]
+        self.level = latest[self.placed.rank[0]]
 
     def _update_level(self) -> None:
-        """Every path crosses the front of the replay once: along a rank, or in a message."""
-        tail, fronts = self.tail, zip(self.head, self.draft.rows, self.cursor, strict=True)
+        """Every path crosses the front of the sweep once: along a rank, or in a message."""
+        tail, fronts = self.tail, zip(self.head, self.flat.rows, self.cursor, strict=True)
         paths = [head + tail[row[at]] if at < len(row) else head for head, row, at in fronts]
         paths += [self.inbound[op] + tail[op] for op in self.in_flight]
         longest, softness = max(paths), self.softness
@@ -129,7 +138,7 @@ class Replay:
     def _queue(self, rank: int, op: int) -> None:
         if self.done[self.source[op]]:
             start = self.arrival[op] if self.arrival[op] > self.clock[rank] else self.clock[rank]
-            heappush(self.events, (start + self.draft.duration[op], rank))
+            heappush(self.events, (start + self.flat.duration[op], rank))
         else:
             self.blocked[rank] = op
 
@@ -138,17 +147,17 @@ class Replay:
         raise NotImplementedError
 
     def _run(self, rank: int, op: int) -> None:
-        draft = self.draft
+        flat = self.flat
         held = self.held[rank] - self.payload[op]
-        self.memory[rank].append(held + draft.rise[op])
-        self.held[rank] = held + draft.change[op]
+        self.memory[rank].append(held + flat.rise[op])
+        self.held[rank] = held + flat.change[op]
         start, head = self.clock[rank], self.head[rank]
         if (arrival := self.arrival[op]) >= 0:
             del self.in_flight[op]
             start = arrival if arrival > start else start
             head = self.soft_max(head, self.inbound[op])
-        self.clock[rank] = end = start + draft.duration[op]
-        self.head[rank] = head = head + draft.duration[op]
+        self.clock[rank] = end = start + flat.duration[op]
+        self.head[rank] = head = head + flat.duration[op]
         self.ends[rank].append(end)
         self.done[op] = True
         if op & SLOT_MASK == F_SLOT:
@@ -171,7 +180,7 @@ class Replay:
                 self._queue(receiver, target)
 
     def _charge_past(self, rank: int, made: float, size: float) -> None:
-        """Count a waiting tensor against the operations already replayed that end after it was made."""
+        """Count a waiting tensor against the operations already swept that end after it was made."""
         ends, memory = self.ends[rank], self.memory[rank]
         at = len(ends) - 1
         while at >= 0 and ends[at] > made:
@@ -182,29 +191,29 @@ class Replay:
 
     def evict(self, rank: int, excess: float, before: int, spared: int = -1) -> None:
         """Free `excess` bytes from the forwards before a position, taking those that are needed last."""
-        draft, costs, count = self.draft, self.layout.cost, self.count
+        flat, costs, count = self.flat, self.placed.cost, self.count
         while excess > 0:
             victim, least = -1, inf
             for unit in self.live[rank]:
-                if draft.dropped[unit] < costs[unit // count].most and self.tail[SLOTS * unit + I_SLOT] < least:  # noqa: SIM102
+                if flat.checkpointed[unit] < costs[unit // count].most and self.tail[SLOTS * unit + I_SLOT] < least:  # noqa: SIM102
                     if unit != spared and self.position[SLOTS * unit] < before:
                         victim, least = unit, self.tail[SLOTS * unit + I_SLOT]
-            self.layout.problem.spent += len(self.live[rank]) / 10
+            self.placed.problem.spent += len(self.live[rank]) / 10
             if victim < 0:
                 return
-            excess += self.set_dropped(rank, victim, draft.dropped[victim] + 1)
+            excess += self.set_checkpointed(rank, victim, flat.checkpointed[victim] + 1)
 
-    def set_dropped(self, rank: int, unit: int, dropped: int) -> float:
+    def set_checkpointed(self, rank: int, unit: int, checkpointed: int) -> float:
         """Change what a forward that has run keeps. Returns the change in bytes."""
-        draft, forward, memory = self.draft, SLOTS * unit, self.memory[rank]
-        rebuilder, at = forward + (R_SLOT if draft.ahead[unit] else I_SLOT), self.position[forward]
-        kept, rise, duration = draft.change[forward], draft.rise[forward], draft.duration[rebuilder]
-        draft.dropped[unit] = dropped
-        draft.price(unit)
-        growth = draft.change[forward] - kept
-        memory[at] += draft.rise[forward] - rise
+        flat, forward, memory = self.flat, SLOTS * unit, self.memory[rank]
+        recomputer, at = forward + (R_SLOT if flat.ahead[unit] else I_SLOT), self.position[forward]
+        kept, rise, duration = flat.change[forward], flat.rise[forward], flat.duration[recomputer]
+        flat.checkpointed[unit] = checkpointed
+        flat.price(unit)
+        growth = flat.change[forward] - kept
+        memory[at] += flat.rise[forward] - rise
         memory[at + 1 :] = [size + growth for size in memory[at + 1 :]]
         self.held[rank] += growth
-        self.tail[rebuilder] += draft.duration[rebuilder] - duration
-        self.layout.problem.spent += 2 + (len(memory) - at) / 40
+        self.tail[recomputer] += flat.duration[recomputer] - duration
+        self.placed.problem.spent += 2 + (len(memory) - at) / 40
         return growth

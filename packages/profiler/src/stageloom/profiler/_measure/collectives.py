@@ -17,7 +17,9 @@ class OutOfMemory(Exception):
     """Some rank ran out. Every rank raises this."""
 
 
-class Team:
+class Collectives:
+    """Object collectives over the ranks that measure together. A failure on one rank is raised on all."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
         joined = dist.is_available() and dist.is_initialized()

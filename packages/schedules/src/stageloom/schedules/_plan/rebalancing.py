@@ -8,17 +8,19 @@ from stageloom.schedules._plan.costs import Costs
 from stageloom.schedules._plan.generators import generate
 from stageloom.schedules._plan.prices import Prices, rank_loads
 from stageloom.schedules._plan.schedule import Placement, Schedule, stages_of
-from stageloom.schedules._plan.simulator import Outcome
+from stageloom.schedules._plan.simulator import SimulatedStep
 
 #: In forwards: the longest step that is judged whole, the longest that is judged at all, and all the work.
 _WHOLE, _LONGEST, _BUDGET = 2**9, 2**13, 2**14
-#: The moves that are tried before a placement counts as the leanest within reach.
+#: The moves that are tried before a placement counts as the best within reach.
 _TRIES = 8
 #: Moving blocks evens the peaks out, and lowers their mean only a little. Past this times the limit, it is not tried.
 _HOPELESS = 1.1
 
 
-def relieved(kind: str, stages: Placement, costs: Costs, microbatches: int, limit: float, recompute: bool) -> Placement:
+def rebalance(
+    kind: str, stages: Placement, costs: Costs, microbatches: int, limit: float, recompute: bool
+) -> Placement:
     """The nearest placement found on which the schedule fits, or `stages` if it fits there or nowhere."""
     ranks = 1 + max(stage.rank for stage in stages)
     if kind != "gpipe" and len(stages) * microbatches > _WHOLE:  # the others are as full as they get by then
@@ -30,10 +32,10 @@ def relieved(kind: str, stages: Placement, costs: Costs, microbatches: int, limi
     if costs.reserved + sum(block.state for block in costs.blocks) / ranks > limit:
         return stages
 
-    def peaks(placement: Placement, dropping: bool) -> tuple[float, ...]:
+    def peaks(placement: Placement, checkpointing: bool) -> tuple[float, ...]:
         rows = generate(kind, placement, microbatches, costs=costs).order if size <= _WHOLE else order
-        table = [(stop - start,) * microbatches for start, stop, _ in placement] if dropping else ()
-        return Outcome(Schedule(placement, rows, table), Prices(placement, costs)).peak_memory
+        table = [(stop - start,) * microbatches for start, stop, _ in placement] if checkpointing else ()
+        return SimulatedStep(Schedule(placement, rows, table), Prices(placement, costs)).peak_memory
 
     def excess(sizes: tuple[float, ...]) -> float:
         return sum(max(0, peak - limit) for peak in sizes)

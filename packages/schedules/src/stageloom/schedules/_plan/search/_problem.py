@@ -23,8 +23,8 @@ def priced(time: float, peak: float, baseline: float) -> float:
     return time * (1 + MEMORY_SURCHARGE * (peak / baseline - 1)) if peak > baseline > 0 else time
 
 
-class StageCost:
-    """The times and sizes of a run of blocks. Lists are indexed by the number of dropped blocks.
+class StageTables:
+    """The times and sizes of a run of blocks. Lists are indexed by the number of checkpointed blocks.
 
     A rise is the most that an operation holds beyond what was held before it. All are floats, which Python
     compares with each other much faster than with large integers.
@@ -33,8 +33,8 @@ class StageCost:
     def __init__(self, blocks: Sequence[BlockCost], first_input: float, recompute: bool) -> None:
         inputs = [first_input, *(block.output for block in blocks[:-1])]
         self.size = len(blocks)
-        self.replay = list(accumulate((block.forward for block in blocks), initial=0.0))
-        self.forward = self.replay[-1]
+        self.recompute = list(accumulate((block.forward for block in blocks), initial=0.0))
+        self.forward = self.recompute[-1]
         self.backward_input = math.fsum(block.backward_input for block in blocks)
         self.backward_weight = math.fsum(block.backward_weight for block in blocks)
         self.split_overhead = math.fsum(block.split_overhead for block in blocks)
@@ -56,10 +56,10 @@ class StageCost:
         self.input_rise = [max(rise, self.stash - kept) for kept, rise in zip(self.kept, input_rise, strict=True)]
         self.backward_rise = self._rises(blocks, inputs, nothing, in_backward, list(map(max, in_backward, in_forward)))
         passing = (size + extra if extra else 0.0 for size, extra in zip(saved[1:], in_forward, strict=True))
-        self.rebuild_rise = list(map(max, saved, accumulate(passing, max, initial=0.0)))
+        self.recompute_rise = list(map(max, saved, accumulate(passing, max, initial=0.0)))
         freed = accumulate(reversed(stashes), initial=0.0)
         self.weight_rise = max(map(sub, (block.transient_weight for block in reversed(blocks)), freed))
-        #: The fewest dropped blocks that leave the least held.
+        #: The fewest checkpointed blocks that leave the least held.
         self.most = self.kept.index(min(self.kept)) if recompute else 0
 
     def _rises(
@@ -68,18 +68,18 @@ class StageCost:
         inputs: list[float],
         left: list[float],
         if_kept: list[float],
-        if_dropped: list[float],
+        if_checkpointed: list[float],
     ) -> list[float]:
         """The peak of one pass over the blocks, above `kept`, when each later block holds only `left`."""
         below = [0.0, *accumulate(inputs)]
-        kept_peaks, dropped_peaks = [0.0], []
+        kept_peaks, checkpointed_peaks = [0.0], []
         stashed = released = 0.0
         for i in reversed(range(self.size)):
             kept_peaks.append(max(kept_peaks[-1], stashed - released + if_kept[i]))
-            dropped_peaks.append(below[i] + blocks[i].activation + stashed + if_dropped[i])
+            checkpointed_peaks.append(below[i] + blocks[i].activation + stashed + if_checkpointed[i])
             stashed += left[i]
             released += blocks[i].activation
-        highest = [-math.inf, *accumulate(reversed(dropped_peaks), max)]
+        highest = [-math.inf, *accumulate(reversed(checkpointed_peaks), max)]
         return [max(kept_peaks[self.size - k], highest[k] - self.kept[k]) for k in range(self.size + 1)]
 
 
@@ -99,7 +99,7 @@ class Problem:
         self.spent = 0.0
         self._all_activations = case.microbatches * sum(block.activation for block in case.costs.blocks) / case.ranks
         self._state = case.costs.reserved + sum(block.state for block in case.costs.blocks) / case.ranks
-        self._stage_costs: dict[tuple[int, int], StageCost] = {}
+        self._stage_costs: dict[tuple[int, int], StageTables] = {}
 
     def score(self, time: float, operations: int, peak: float) -> float:
         """The step time, with a slight surcharge that settles near ties for fewer operations and less memory."""
@@ -111,16 +111,16 @@ class Problem:
         """What schedules that fit are compared by. With no baseline it is the step time."""
         return priced(simulation.step_time, max(simulation.peak_memory), self.baseline)
 
-    def stage_cost(self, start: int, stop: int) -> StageCost:
+    def stage_cost(self, start: int, stop: int) -> StageTables:
         if (start, stop) not in self._stage_costs:
             blocks = self.costs.blocks
             first_input = blocks[start - 1].output if start else 0.0
-            self._stage_costs[start, stop] = StageCost(blocks[start:stop], first_input, self.recompute)
+            self._stage_costs[start, stop] = StageTables(blocks[start:stop], first_input, self.recompute)
             self.spent += 4 * (stop - start)
         return self._stage_costs[start, stop]
 
 
-class Layout:
+class PlacedCosts:
     """One placement of a problem's blocks."""
 
     def __init__(self, problem: Problem, stages: Sequence[Stage]) -> None:

@@ -16,7 +16,7 @@ from stageloom.schedules._plan.schedule import Schedule
 _LOOK_AHEAD = 64
 
 
-def squeeze(schedule: Schedule, costs: Costs) -> Schedule:
+def fill_bubbles(schedule: Schedule, costs: Costs) -> Schedule:
     """Run an F or I early when the rank would otherwise wait, and a W only when it is idle or out of room."""
     room = max(max(accumulate((op.kind is F) - (op.kind is W) for op in row)) for row in schedule.order)
     ranks = [_Rank(row, room) for row in schedule.order]
@@ -47,6 +47,8 @@ def _step(op: Op) -> int:
 
 
 class _Rank:
+    """One rank's operations, still to do and done, and the microbatches that it holds."""
+
     def __init__(self, row: Sequence[Op], room: int) -> None:
         #: Each F and I, after its step, its microbatch, and how it changes the microbatches that are live.
         self.todo = deque((_step(op), op.microbatch, 1 if op.kind is F else -1, op) for op in row if op.kind is not W)
