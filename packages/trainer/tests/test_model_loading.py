@@ -207,7 +207,7 @@ def test_a_rotary_scaling_lengthens_the_context(family, scaling, tmp_path):
     with samples.pipeline(model) as pipe:
         loss = samples.separate_loss(expected, batch) / batch["tokens"]
         assert float(pipe.step([batch], samples.token_loss).loss) == pytest.approx(loss.item(), rel=1e-6)
-        samples.assert_near(torch.cat(model.run_unsplit(samples.documents(batch))[0]), torch.cat(expected), 1e-5)
+        samples.assert_near(torch.cat(model.run_documents(samples.documents(batch))[0]), torch.cat(expected), 1e-5)
 
 
 def test_a_mistral_with_layer_types_has_windows_only_where_they_say(tmp_path):

@@ -216,7 +216,7 @@ def test_a_full_disk_harms_nothing(stageloom, tmp_path):
     settings = ("checkpoint.every=2", "checkpoint.keep=1", "train.steps=6")
     run = stageloom("train", *settings, fault=full).wait()
     assert run.status == 2
-    assert run.err.startswith("error: step 4 cannot be saved in run/checkpoints: No space left on device. ")
+    assert "\nerror: step 4 cannot be saved in run/checkpoints: No space left on device. " in run.err
     assert "step 2 is unharmed" in run.err
     assert "restart" not in run.err
     assert [name for name in saved(tmp_path) if "partial" not in name] == ["step-00000002"]
@@ -283,6 +283,6 @@ if os.environ["RANK"] == "1":
         host.wait() for host in hosts("recovery.max_restarts=0", fault=full + planted(("kill", 0, "forward", 4)))
     )
     assert (first.status, second.status) == (1, 1)
-    assert "could not be saved (No space left on device)" in second.out
+    assert "could not be saved (No space left on device)" in second.err
     first, _ = [host.succeeds() for host in hosts()]
     assert "resumed      step 3" in first.out

@@ -58,7 +58,7 @@ PAIRS, LATENT = ("dpo", "dpo-live", "simpo", "orm"), ("vae", "vq")
 PRETRAINED = ("gemma2", "t5", "gpt2")
 #: Any of these levels of one feature, with any of those of another, is refused with this message.
 REFUSALS = [
-    ({"hiddens": LATENT, "objective": PAIRS}, "a latent model has neither"),
+    ({"hiddens": LATENT, "objective": PAIRS}, "has no likelihood or score"),
     ({"hiddens": LATENT, "packing": ("on",)}, "each example has a latent"),
     ({"hiddens": LATENT, "model": ("own",)}, "Your own blocks can use HiddensBlock"),
     ({"hiddens": LATENT, "model": ("gemma2", "gpt2", "mixtral-anew")}, "a hiddens section trains a T5"),

@@ -9,13 +9,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
 from stageloom.schedules._plan import limits
-from stageloom.schedules._plan.schedule import Stage
+from stageloom.schedules._plan.schedule import Placement, stages_of
 from stageloom.schedules._plan.search._estimate import Estimate, Estimator
-from stageloom.schedules._plan.search._layout import Problem
+from stageloom.schedules._plan.search._problem import Problem
 
-Placement = tuple[Stage, ...]
-
-_LAPS = (1, 2, 3, 4, 5, 6, 8)
+_LOOPS = (1, 2, 3, 4, 5, 6, 8)
 
 
 def routes(problem: Problem) -> list[tuple[int, ...]]:
@@ -25,22 +23,16 @@ def routes(problem: Problem) -> list[tuple[int, ...]]:
     up = tuple(range(problem.ranks))
     down = up[::-1]
     found = []
-    for laps in _LAPS:
-        zigzag = tuple(rank for lap in range(laps) for rank in (down if lap % 2 else up))
+    for loops in _LOOPS:
+        zigzag = tuple(rank for loop in range(loops) for rank in (down if loop % 2 else up))
         merged = tuple(rank for rank, _ in groupby(zigzag))
         # Ending on rank 0 gives the head to the rank that starts first and finishes last.
-        found += [up * laps, (*up * laps, 0), zigzag, merged, up * (laps - 1) + down if laps > 1 else up]
+        found += [up * loops, (*up * loops, 0), zigzag, merged, up * (loops - 1) + down if loops > 1 else up]
     return [route for route in dict.fromkeys(found) if is_allowed(problem, len(route))]
 
 
 def is_allowed(problem: Problem, stages: int) -> bool:
     return stages <= problem.blocks and stages * problem.microbatches <= limits.MAX_FORWARDS
-
-
-def build(route: Sequence[int], sizes: Sequence[int]) -> Placement:
-    """Stages of the given sizes, leaving out the empty ones."""
-    spans = pairwise([0, *accumulate(sizes)])
-    return tuple(Stage(start, stop, rank) for (start, stop), rank in zip(spans, route, strict=True) if stop > start)
 
 
 def even_cuts(problem: Problem, route: Sequence[int]) -> Iterator[Placement]:
@@ -55,7 +47,7 @@ def even_cuts(problem: Problem, route: Sequence[int]) -> Iterator[Placement]:
             at = bisect_left(prefix, share * prefix[-1])
             at -= prefix[at] + prefix[at - 1] > 2 * share * prefix[-1]
             edges.append(min(max(at, edges[-1] + 1), blocks - (len(route) - 1 - stage)))
-        yield build(route, [stop - start for start, stop in pairwise([*edges, blocks])])
+        yield stages_of(route, [stop - start for start, stop in pairwise([*edges, blocks])])
 
 
 def neighbour(placement: Placement, pressure: Sequence[float], rng: random.Random, reroute: bool) -> Placement:
@@ -71,7 +63,7 @@ def neighbour(placement: Placement, pressure: Sequence[float], rng: random.Rando
             moved = min(sizes[donor] - (not reroute), rng.randint(1, 1 + sizes[donor] // 8))
             sizes[donor] -= moved
             sizes[taker] += moved
-    changed = build(route, sizes)
+    changed = stages_of(route, sizes)
     return changed if len({stage.rank for stage in changed}) == len(pressure) else placement
 
 
@@ -96,9 +88,9 @@ def _pair(route: list[int], pressure: Sequence[float], rng: random.Random) -> tu
 
 def _dissolve(route: list[int], sizes: list[int], rng: random.Random) -> None:
     """Hand all of a stage's blocks to another stage of its rank, the next one if that is on the same rank."""
-    twins = [s for s in range(len(route) - 1) if route[s] == route[s + 1]]
-    if twins and rng.random() < 0.5:
-        donor = rng.choice(twins)
+    adjacent = [s for s in range(len(route) - 1) if route[s] == route[s + 1]]
+    if adjacent and rng.random() < 0.5:
+        donor = rng.choice(adjacent)
         taker = donor + 1
     else:
         donor = min(rng.choices(range(len(route)), k=2), key=sizes.__getitem__)
