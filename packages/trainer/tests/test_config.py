@@ -150,7 +150,6 @@ def test_a_mistake_is_named(config_file, override, message, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "data.path is not set"),
         ("lora:\n  r: 8\n", "Did you mean model.lora_rank"),
         ("train: {steps: 1, epochs: 1}\n", "both set the run's length"),
         ("data.path: a\ntrain.epochs: 2\ncheckpoint.every: ${train.steps}\n", "refers to train.steps"),

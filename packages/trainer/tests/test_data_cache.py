@@ -77,7 +77,7 @@ def test_the_same_content_is_tokenised_once(tmp_path, monkeypatch):
     monkeypatch.setattr(RecordEncoder, "add_record", None)
     again = prepared(jsonl(tmp_path, [*RECORDS, {"text": ""}], "moved.jsonl"), length=7, held_out=20)
     assert (entry(again), stored(again)) == (entry(first), DOCUMENTS)
-    assert again.describe()[1] == "301 records (text): 1 dropped (empty)"
+    assert list(again.lines)[1] == "301 records (text): 1 dropped (empty)"
 
 
 @pytest.mark.parametrize("remembered", [False, True])

@@ -155,7 +155,7 @@ def test_the_data_cache_gives_the_same_rows_whatever_happens_to_it(tmp_path, nam
 
     def read(_):
         again = prepared(path, "sft", packing=True)
-        assert (seen(again), again.describe()) == expected
+        assert (seen(again), list(again.lines)) == expected
 
     mutate = mutate_json if name == "manifest.json" else mutate_bytes
     assert set(run(read, [file.read_bytes()], file, mutate, 20)) == {"accepted"}

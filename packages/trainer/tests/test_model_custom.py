@@ -85,7 +85,7 @@ def test_the_example_keeps_packed_documents_apart():
     with samples.pipeline(model, Policy(torch.float64)) as pipe:
         pipe.step([BATCH], token_loss)
         samples.assert_same_gradients(pipe, plain, 1e-12)
-        assert_near(torch.cat(model.run_unsplit(samples.documents(BATCH))[0]), torch.cat(logits), 1e-12)
+        assert_near(torch.cat(model.run_documents(samples.documents(BATCH))[0]), torch.cat(logits), 1e-12)
 
 
 @pytest.mark.parametrize("function", ["mine.py:tied", "mine:tied"])
@@ -106,7 +106,7 @@ def test_blocks_on_the_meta_device_that_give_their_own_logits(function, tmp_path
 def test_a_reward_model_swaps_the_last_linear_layer_for_an_fp32_score():
     model = samples.built(None, "orm", function=f"{EXAMPLE}:blocks", hidden_size=6, num_hidden_layers=1)
     batch = samples.microbatch(((4,), (2,)), vocabulary=256)
-    expected = torch.stack(model.run_unsplit(samples.documents(batch))[0])
+    expected = torch.stack(model.run_documents(samples.documents(batch))[0])
     with samples.pipeline(model, Policy("bf16")) as pipe:
         assert_near(samples.outputs(pipe, batch), expected, 0.05)
     assert [parameter.dtype for parameter in model.module.parameters()][-2:] == [torch.bfloat16, torch.float32]
@@ -118,7 +118,7 @@ def test_a_reward_model_swaps_the_last_linear_layer_for_an_fp32_score():
         ("mine.py", "must be FILE.py:FUNCTION"),
         ("absent.py:blocks", "not a file"),
         ("absent:blocks", "No module named 'absent'"),
-        ("mine.py:absent", "has no function called absent"),
+        ("mine.py:absent", "has no function or class called absent"),
         ("mine.py:narrow", "100 logits for a vocabulary of 256"),
         ("mine.py:few", "embeds 100 tokens of a vocabulary of 256"),
         ("mine.py:frozen", "nothing to train"),

@@ -52,7 +52,7 @@ def test_the_unsplit_model_agrees_to_the_last_bits_in_float64(family, tmp_path):
         pipe.step([batch], token_loss, count_tokens)
         found = [parameter.grad for parameter in pipe.parameters()]
         pipe.zero_grad()
-        logits, extra = model.run_unsplit(samples.documents(batch))
+        logits, extra = model.run_documents(samples.documents(batch))
         (samples.separate_loss(logits, batch) / batch["tokens"] + extra).backward()
         for gradient, (name, parameter) in zip(found, pipe.named_parameters(), strict=True):
             assert_near(gradient, parameter.grad, 1e-12, name)

@@ -48,7 +48,7 @@ def as_a_user(job):
     name, write = job.config.sample.prompt, MetricsLog.write
 
     def write_until_full(log, metrics):
-        if name.startswith("refused") and metrics.step == 5:
+        if name.startswith("refused") and metrics["step"] == 5:
             raise OSError(errno.ENOSPC, "full")
         write(log, metrics)
 

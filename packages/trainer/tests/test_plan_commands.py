@@ -278,7 +278,7 @@ def test_the_page_of_a_long_unfinished_run_is_small_and_keeps_its_spike(run):
         ("train tiny.yaml --learning-rate 1e-4", "with no dashes, as optimizer.lr=VALUE"),
         ("train tiny.yaml --train.steps=3", "as train.steps=VALUE"),
         ("train tiny.yaml --plam plan.json", "--plan"),
-        ("train train.steps=3", "data.path is not set. Pass data.path=VALUE."),
+        ("train train.steps=3", "data.path is not set. Pass data.path=VALUE"),
         ("profile owner/Model-1.5B --device h100", "write model.name=owner/Model-1.5B"),
         ("export absent out", "absent is not a folder"),
         ("report estimate", "has no metrics.jsonl"),

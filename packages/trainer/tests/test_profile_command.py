@@ -15,11 +15,11 @@ from stageloom.trainer._workflows.report.pages import run_page
 MODEL = ["model.tie_word_embeddings=true", "model.num_hidden_layers=4", "data.sequence_length=64"]
 KILL_AT_FOUR_ROWS = """
     import os, signal
-    from stageloom.trainer._data.split import Split
-    largest = Split.largest
+    from stageloom.trainer._data.split import TokenSplit
+    largest = TokenSplit.largest
     def dying(self, rows, device):
         return os.kill(os.getpid(), signal.SIGKILL) if rows == 4 else largest(self, rows, device)
-    Split.largest = dying
+    TokenSplit.largest = dying
 """
 
 

@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from stageloom.core import Backend
 from stageloom.core.devices import Mark
 from stageloom.schedules._plan.costs import Costs
-from stageloom.schedules._plan.schedule import Op, Schedule, Stage
+from stageloom.schedules._plan.operations import TRAITS, F, Op, OpKind, W
+from stageloom.schedules._plan.schedule import Schedule, Stage
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.validation import execution_order
 from stageloom.schedules._runtime.comm.communicator import Communicator
@@ -41,7 +42,7 @@ class Instruction(NamedTuple):
     """An operation, with the messages that go before and after it."""
 
     op: Op
-    dropped: int
+    checkpointed: int
     #: Whether the microbatch's backward is an I and a W.
     split: bool
     source: Route | None
@@ -73,19 +74,19 @@ def compile_forward(stages: Sequence[Stage], microbatches: range, rank: int) -> 
     period = max(Counter(stage.rank for stage in stages).values())
     near = [s for s in range(len(stages)) if any(stage.rank == rank for stage in stages[s : s + 2])]
     ticks = sorted((m * period + s, s, m) for s in near for m in microbatches)
-    spans = [Span(Op(s, "F", m), tick, tick + 1, 0) for tick, s, m in ticks]
+    spans = [Span(Op(s, F, m), tick, tick + 1, 0) for tick, s, m in ticks]
     return _compile(stages, spans, rank, "evaluation", lambda stage, microbatch: 0)
 
 
 def _compile(
-    stages: Sequence[Stage], spans: Sequence[Span], rank: int, forward: str, dropped: Callable[[int, int], int]
+    stages: Sequence[Stage], spans: Sequence[Span], rank: int, forward: str, checkpointed: Callable[[int, int], int]
 ) -> Program:
     """`spans` has every operation after those that it needs, which settles the order of those at the same time."""
 
     def ends(op: Op) -> tuple[Route | None, Route | None]:
-        if op.kind not in "FIB":
+        if not (step := TRAITS[op.kind].direction):
             return None, None
-        kind, step = (forward, 1) if op.kind == "F" else ("gradient", -1)
+        kind = forward if step > 0 else "gradient"
         source, target = (
             Route(stages[other].rank, (kind, reader, op.microbatch)) if 0 <= other < len(stages) else None
             for other, reader in ((op.stage - step, op.stage), (op.stage + step, op.stage + step))
@@ -110,14 +111,14 @@ def _compile(
             ops.append(event)
             gaps.append([])
     peers = frozenset(p2p.route.rank for gap in gaps for p2p in gap)
-    split = {(op.stage, op.microbatch) for op in ops if op.kind == "W"}
+    split = {(op.stage, op.microbatch) for op in ops if op.kind is W}
     last_of_stage, last_of_microbatch = {op.stage: op for op in ops}, {op.microbatch: op for op in ops}
     instructions, before = [], gaps[0]
     for op, gap in zip(ops, gaps[1:], strict=True):
         s, _, m = op
         sent = max((at + 1 for at, p2p in enumerate(gap) if p2p.sending), default=0)
         last = last_of_stage[s] is op, last_of_microbatch[m] is op
-        instructions.append(Instruction(op, dropped(s, m), (s, m) in split, *ends(op), before, gap[:sent], *last))
+        instructions.append(Instruction(op, checkpointed(s, m), (s, m) in split, *ends(op), before, gap[:sent], *last))
         before = gap[sent:]
     return Program(tuple(instructions), peers)
 
@@ -155,7 +156,7 @@ def execute(
                 comm.post_receive(rank)
 
     comm.announce(tag, program.peers)
-    for op, dropped, split, source, target, before, after, ends_stage, ends_microbatch in program.instructions:
+    for op, checkpointed, split, source, target, before, after, ends_stage, ends_microbatch in program.instructions:
         comm.activity.doing = op
         comm.poll()
         message = None
@@ -163,7 +164,7 @@ def execute(
         if source:
             message = made.pop(source.key) if source.rank == comm.rank else comm.receive(*source)
         start = stopwatch.mark() if stopwatch else None
-        message = _perform(runners[op.stage], op, message, dropped, split)
+        message = _perform(runners[op.stage], op, message, checkpointed, split)
         if target and message is not None:
             made[target.key] = message
         exchange(after)
@@ -178,13 +179,16 @@ def execute(
         runner.finish()
 
 
-def _perform(runner: StageRunner, op: Op, message: Message | None, dropped: int, split: bool) -> Message | None:
-    if op.kind == "F":
-        return runner.forward(op.microbatch, message, dropped, defer=split)
-    if op.kind == "R":
-        runner.recompute(op.microbatch)
-    elif op.kind == "W":
-        runner.weight_gradients(op.microbatch)
-    else:
-        return runner.backward(op.microbatch, message)
+def _perform(runner: StageRunner, op: Op, message: Message | None, checkpointed: int, split: bool) -> Message | None:
+    match op.kind:
+        case OpKind.FORWARD:
+            return runner.forward(op.microbatch, message, checkpointed, defer=split)
+        case OpKind.BACKWARD_INPUT | OpKind.FULL_BACKWARD:
+            return runner.backward(op.microbatch, message)
+        case OpKind.RECOMPUTE:
+            runner.recompute(op.microbatch)
+        case OpKind.BACKWARD_WEIGHT:
+            runner.weight_gradients(op.microbatch)
+        case _:
+            assert_never(op.kind)
     return None
