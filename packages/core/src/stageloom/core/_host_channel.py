@@ -44,6 +44,8 @@ def open_host_channel(
 
 
 class _HostChannel:
+    """One way between two ranks."""
+
     posts_early = True
 
     def __init__(self, group: Any, peer: int, allocate: Callable[[int], Tensor], scratch: Tensor) -> None:
@@ -70,6 +72,8 @@ class _HostChannel:
 
 
 class _Direct:
+    """A transfer that its caller waits for."""
+
     __slots__ = ("_channel", "_work")
 
     def __init__(self, channel: _HostChannel, work: Work) -> None:
@@ -87,6 +91,8 @@ class _Direct:
 
 
 class _Delegated:
+    """A transfer that another thread waits for."""
+
     __slots__ = ("_channel", "_outcome")
 
     def __init__(self, channel: _HostChannel, outcome: SimpleQueue[str]) -> None:

@@ -23,6 +23,8 @@ from stageloom.hiddens._transform import BaseHiddenTransform
 
 
 class Registry:
+    """Classes by the names that a config gives them."""
+
     def __init__(self, kind: str, base: type, group: str, classes: dict[str, type | str]) -> None:
         self.kind, self._base, self._group, self._classes = kind, base, group, classes
 

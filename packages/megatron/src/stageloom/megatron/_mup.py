@@ -108,6 +108,8 @@ def _gpt(chunk: nn.Module) -> Any:
 
 
 class _TiedEmbedding(nn.Module):
+    """Stands for the embedding that the head shares."""
+
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
         self.weight = weight

@@ -65,6 +65,8 @@ def _is_attached(optimizer: Optimizer) -> bool:
 
 
 class _Adder:
+    """Takes the place of an optimizer's `add_param_group`."""
+
     def __init__(self, optimizer: Optimizer, splitter: Splitter, scales: Callable[[], Scales]) -> None:
         self._optimizer, self._splitter, self._scales = optimizer, splitter, scales
 

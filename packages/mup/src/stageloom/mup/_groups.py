@@ -23,6 +23,8 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 @dataclass(frozen=True)
 class Splitter:
+    """The rules by which groups are split."""
+
     optimizer: str
     alpha: float
     scale_weight_decay: bool

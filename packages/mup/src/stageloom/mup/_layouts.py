@@ -24,6 +24,8 @@ class Owner(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """Which of a weight's axes are its outputs and its inputs."""
+
     fan_out: int | None
     fan_in: int | None
     #: The first axis counts experts, and is no fan even if it grows.

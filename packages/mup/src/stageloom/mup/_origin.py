@@ -24,6 +24,8 @@ _SMALLER_SHARE = 0.6
 
 
 class Held(NamedTuple):
+    """A parameter, with its scale."""
+
     name: str
     tensor: Tensor
     owners: list[Owner]
@@ -33,6 +35,8 @@ class Held(NamedTuple):
 
 
 class Origin(NamedTuple):
+    """Whether a model's weights were drawn or loaded."""
+
     #: "mixed" has the marks of training elsewhere. "unclear" has none, and too few numbers to show a rescaling.
     #: "foreign" was drawn in a way that muP does not know of, or loaded with its gains and biases untrained.
     kind: Literal["new", "loaded", "mixed", "unclear", "foreign"]
@@ -111,12 +115,16 @@ def _by_spread(waiting: Sequence[Held], others: Sequence[Held], stds: Sequence[f
 
 
 class _Deviation(NamedTuple):
+    """An estimate of a standard deviation."""
+
     value: float
     #: How many draws it is known from.
     draws: float
 
 
 class _Sample:
+    """One parameter's spread."""
+
     def __init__(self, held: Held) -> None:
         self.name, self.size, self.factor = held.name, held.tensor.numel(), held.scale.init_scale
         self.spread = math.sqrt(_number(held.tensor.float().square().sum()) / self.size)

@@ -17,6 +17,8 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Plan:
+    """Each parameter's scale and each module's multipliers."""
+
     parameters: dict[str, ParameterScale]
     #: From the other names of a tied parameter to its first.
     aliases: dict[str, str]

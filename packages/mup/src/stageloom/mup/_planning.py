@@ -18,6 +18,8 @@ Readouts = Sequence[str] | Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class Options:
+    """What the user may set of a scaling."""
+
     init: str
     roles: Mapping[str, str] = field(default_factory=dict)
     readouts: Readouts = ()
@@ -29,6 +31,8 @@ class Options:
 
 
 class Planner:
+    """Works out a Plan from a model and its base shapes."""
+
     def __init__(
         self, survey: Survey, shapes: Mapping[str, Shape], bases: Mapping[str, BaseShape], options: Options
     ) -> None:

@@ -24,6 +24,8 @@ Key = tuple[str, str]
 
 
 class Probe:
+    """Measures each module's output for the coordinate check."""
+
     def __init__(self, model: nn.Module) -> None:
         paths = {module: path or ROOT for path, module in reversed(Survey(model).modules.items())}
         self._paths = paths

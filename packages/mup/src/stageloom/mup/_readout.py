@@ -139,6 +139,8 @@ class _Ranks:
 
 
 class _SumGradients(torch.autograd.Function):
+    """The identity, whose gradient is summed over a group."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group

@@ -37,6 +37,8 @@ class ParameterScale:
 
 
 class Factors(NamedTuple):
+    """What multiplies a group's settings."""
+
     lr: float
     weight_decay: float
     eps: float

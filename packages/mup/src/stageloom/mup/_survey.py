@@ -19,6 +19,8 @@ def among_ranks() -> bool:
 
 
 class Survey:
+    """One model's modules, parameters and ties."""
+
     def __init__(self, model: nn.Module, what: str = "model") -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"{what} must be an nn.Module, not a {type(model).__name__}")

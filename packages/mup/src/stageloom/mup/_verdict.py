@@ -23,6 +23,8 @@ Sizes = Mapping[Key, Mapping[int, Sequence[float]]]
 
 
 class Offender(NamedTuple):
+    """A module whose output changes with the width."""
+
     module: str
     #: "initial", "trained", "update" or "scores".
     curve: str

@@ -65,6 +65,8 @@ def find_range_fault(
 
 
 class _Watch:
+    """Looks for the first value that is out of a dtype's range."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self.hooks = ExitStack()

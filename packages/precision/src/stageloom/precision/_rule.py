@@ -31,6 +31,8 @@ _ENTRY_METHODS = ("encode", "decode")
 
 @dataclass
 class Rule:
+    """How one module's inputs are cast."""
+
     dtype: torch.dtype
     is_island: bool = False
     inputs: Reach = "none"
@@ -203,6 +205,8 @@ class _Guard(_Wrapper):
 
 
 class _Method(_Wrapper):
+    """A module's method, called under its rule."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rule: Rule = self.module._precision_rule
         is_forward = self.__name__ == "forward"

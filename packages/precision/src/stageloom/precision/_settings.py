@@ -19,6 +19,8 @@ _FOLLOW_THE_WEIGHT = ("_u", "_v", "weight_u", "weight_v")
 
 
 class Setting(NamedTuple):
+    """The dtypes that a policy gives one module."""
+
     dtype: torch.dtype
     param_dtype: torch.dtype
     reduce_dtype: torch.dtype | None

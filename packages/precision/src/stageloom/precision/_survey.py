@@ -19,6 +19,8 @@ _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDic
 
 @dataclass(frozen=True)
 class Facts:
+    """What is known of one module."""
+
     setting: Setting
     #: The settings of the modules in it that hold parameters, itself included, in order.
     holders: tuple[Setting, ...]

@@ -30,6 +30,8 @@ _CPU = torch.device("cpu")
 
 
 class _Moment:
+    """A time by the host's clock."""
+
     __slots__ = ("_seconds",)
 
     def __init__(self) -> None:

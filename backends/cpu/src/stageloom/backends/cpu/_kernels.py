@@ -24,6 +24,8 @@ _SMALL, _FEW_ROWS = 2_000_000, 8
 
 
 class _OneDnn(TorchKernels):
+    """The products through oneDNN."""
+
     def __init__(self) -> None:
         self._product = onednn_linear()
 
@@ -67,6 +69,8 @@ class _Widened(TorchKernels):
 
 
 class PlainKernels(TorchKernels):
+    """torch's products, into gradients on huge pages."""
+
     def new_gradient(self, weight: Tensor) -> Tensor:
         gradient = torch.empty_like(weight, dtype=weight.grad_dtype)
         use_huge_pages(gradient.data_ptr(), gradient.nbytes)

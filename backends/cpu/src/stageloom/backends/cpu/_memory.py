@@ -26,6 +26,8 @@ class _Entry(weakref.ref[UntypedStorage]):
 
 
 class Meter:
+    """Counts the bytes of live tensors, and their peak."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger: Ledger | None = ledger
         self._final = self.peak = ledger.live()

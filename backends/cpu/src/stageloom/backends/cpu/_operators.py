@@ -14,6 +14,8 @@ from stageloom.core.devices._internal import autocast_inputs, join_causal
 
 
 class CpuOperators(TorchOperators):
+    """Attention and the RMS norm on the CPU."""
+
     def attention(
         self,
         query: Tensor,
@@ -67,6 +69,8 @@ def _additive(mask: Tensor | None) -> Tensor | None:
 
 
 class _WidenedAttention(torch.autograd.Function):
+    """Attention computed in a wider dtype than its inputs have."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None

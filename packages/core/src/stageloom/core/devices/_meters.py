@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class EventMark:
+    """A time by the device's clock."""
+
     def __init__(self, module: DeviceModule, device: torch.device) -> None:
         self._event = module.Event(enable_timing=True)
         self._event.record(module.current_stream(device))

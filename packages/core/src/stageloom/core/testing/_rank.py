@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
+    """What each of a test's ranks is to run."""
+
     call: bytes
     ranks: int
     timeout: float

@@ -70,6 +70,8 @@ def run_ranks(fn: Callable[..., Any], ranks: int, *args: Any, timeout: float = 6
 
 
 class _Rank:
+    """One rank's process, as the test sees it."""
+
     def __init__(self, job: Job, rank: int) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([*_PRELOAD, *(name for name in _PRELOAD_IF_USED if name in sys.modules)])

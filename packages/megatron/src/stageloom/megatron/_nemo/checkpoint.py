@@ -52,6 +52,8 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
+    """An archive's tensors, read one at a time."""
+
     def __init__(self, records: zipfile.ZipFile, size: int, where: str) -> None:
         self._records, self._where = records, where
         listed = records.infolist()

@@ -25,6 +25,8 @@ _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, RecursionEr
 
 
 class Folder:
+    """An unpacked archive's files."""
+
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path, self._max_bytes = path, max_bytes
         found = (file for pattern in ("*", "*_rank_*/*", "model_weights/*") for file in path.glob(pattern))
@@ -41,6 +43,8 @@ class Folder:
 
 
 class Archive:
+    """A packed archive's files."""
+
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path = path
         self._members: dict[str, tarfile.TarInfo] = {}

@@ -26,6 +26,8 @@ class Name(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A call that a pickle asks for, noted and not made."""
+
     function: object
     arguments: object
 

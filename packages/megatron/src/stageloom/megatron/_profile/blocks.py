@@ -15,6 +15,8 @@ from stageloom.megatron._step.patching import patched
 
 
 class Embedding(nn.Module):
+    """The model's first block."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.embedding = model.embedding
@@ -24,6 +26,8 @@ class Embedding(nn.Module):
 
 
 class Layer(nn.Module):
+    """One layer as a block."""
+
     def __init__(self, index: int, layer: nn.Module) -> None:
         super().__init__()
         self.index, self.layer = index, layer
@@ -62,7 +66,7 @@ def loss(losses: Tensor, batch: dict[str, Any]) -> tuple[Tensor, int]:
 
 
 class _Captured(Exception):
-    pass
+    """Ends a forward once a layer's arguments have been seen."""
 
 
 def sample(model: Any, rows: int, length: int) -> dict[str, Any]:

@@ -26,6 +26,8 @@ _SYMBOLS = {"M": "Mamba", "*": "attention", "-": "MLP", "E": "expert"}
 
 @dataclass(frozen=True)
 class Layers:
+    """A model's layers, by kind."""
+
     #: Each layer's label, and those labels once each.
     kinds: list[str]
     distinct: list[str]

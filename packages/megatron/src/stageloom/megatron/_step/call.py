@@ -36,6 +36,8 @@ _REFUSED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
+    """What the step function was called with."""
+
     step: Callable[..., Any]
     chunks: list[nn.Module]
     iterators: list[Any]

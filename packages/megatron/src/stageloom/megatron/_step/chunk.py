@@ -39,6 +39,8 @@ class ChunkSpec(NamedTuple):
 
 
 class Chunk:
+    """One of a rank's model chunks."""
+
     def __init__(self, module: nn.Module, config: Any, replicas: int) -> None:
         self.module = module
         stacks: list[Any] = [x for x in module.modules() if is_a(x, *_STACKS) and not getattr(x, "is_mtp_layer", False)]

@@ -22,6 +22,8 @@ _MACHINE = ("transfer", "message_overhead", "reserved")
 
 
 class Measured(NamedTuple):
+    """The costs that the probes found."""
+
     costs: Costs
     #: The same, with the memory that Megatron's own linear layers take.
     megatrons: Costs

@@ -108,6 +108,8 @@ class Linears:
 
 
 class _Layer(NamedTuple):
+    """What one linear layer's backward needs to know."""
+
     linears: Linears
     weight: Tensor
     #: The group that sums the input's gradient, and the one that the sequence is scattered over.
@@ -123,6 +125,8 @@ def _gathered(inputs: Tensor, group: Any) -> Tensor:
 
 
 class _Linear(Function):
+    """A product whose weight gradient can wait."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, anchor: Tensor | None, layer: _Layer) -> Tensor:
         weight = layer.weight

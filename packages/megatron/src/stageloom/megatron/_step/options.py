@@ -17,6 +17,8 @@ _OTHER_PLACEMENT = (
 
 @dataclass(frozen=True)
 class Options:
+    """The step function's own settings."""
+
     schedule: str | Schedule
     recompute: str | None
     memory_limit: float | None

@@ -25,6 +25,8 @@ def place(specs: Sequence[ChunkSpec], ranks: int) -> tuple[Stage, ...]:
 
 @dataclass(frozen=True)
 class Problem:
+    """What a schedule is to be found for."""
+
     options: Options
     specs: tuple[ChunkSpec, ...]
     ranks: int

@@ -23,6 +23,8 @@ Figures = dict[str, float]
 
 
 class _Part(NamedTuple):
+    """One block's share of one phase of a microbatch."""
+
     microbatch: int
     block: int
     phase: str
@@ -33,6 +35,8 @@ class _Part(NamedTuple):
 
 
 class _Span(NamedTuple):
+    """A part's times and memory."""
+
     part: _Part
     start: Mark
     end: Mark

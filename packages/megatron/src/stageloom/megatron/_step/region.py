@@ -119,6 +119,8 @@ def _fingerprint(tensors: list[Tensor]) -> Tensor | None:
 
 
 class _Join(Function):
+    """Ties a checkpoint's outputs to its inputs in the graph."""
+
     @staticmethod
     def forward(ctx: Any, region: Region, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

@@ -42,6 +42,8 @@ _log = logging.getLogger("stageloom.megatron")
 
 
 class _Plan(NamedTuple):
+    """A schedule, with this rank's compiled row."""
+
     schedule: Schedule
     program: Program
     name: str

@@ -59,6 +59,8 @@ class Shared:
 
 
 class _Graph(NamedTuple):
+    """What a microbatch's forward leaves for its backward."""
+
     stage_input: StageInput
     edges: list[GradientEdge]
     loss: Tensor | None
@@ -66,6 +68,8 @@ class _Graph(NamedTuple):
 
 
 class ChunkStage:
+    """A StageRunner over one of Megatron's chunks."""
+
     def __init__(self, chunk: Chunk, index: int, last: bool, shared: Shared, probe: Probe | None) -> None:
         self._chunk, self._index, self._last = chunk, index, last
         self._shared, self._call, self._probe = shared, shared.call, probe

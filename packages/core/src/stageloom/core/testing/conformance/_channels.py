@@ -100,6 +100,8 @@ def _receive_while_tracking(folder: Path) -> int:
 
 
 class ChannelTests:
+    """What a backend's channels must do."""
+
     def test_messages_arrive_in_order_both_ways(self, backend: Backend, tmp_path: Path) -> None:
         for rank, received in enumerate(run_ranks(_send_both_ways, 2, tmp_path)):
             expected = [_message(1 - rank, index) for index in range(len(_SIZES))]

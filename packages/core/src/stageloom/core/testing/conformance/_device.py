@@ -33,6 +33,8 @@ def _sum_of_ranks() -> tuple[float, float, int]:
 
 
 class DeviceTests:
+    """What a backend must do with its device."""
+
     def test_it_describes_itself(self, backend: Backend) -> None:
         assert backend.name == os.environ["STAGELOOM_BACKEND"]
         assert backend.unavailable() is None

@@ -34,6 +34,8 @@ def _check_products(backend: Backend, kernels: Kernels, dtype: torch.dtype, shap
 
 
 class KernelTests:
+    """What a backend's kernels must compute."""
+
     @pytest.mark.parametrize("tuned", [False, True])
     def test_products_match_float64(self, backend: Backend, tuned: bool) -> None:
         torch.manual_seed(0)

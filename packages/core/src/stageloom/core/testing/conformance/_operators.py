@@ -67,6 +67,8 @@ def _within_documents(rows: list[list[int]], width: int, window: int | None) -> 
 
 
 class OperatorTests:
+    """What a backend's operators must compute."""
+
     @pytest.mark.parametrize("kind", ["none", "padding", "plane", "heads", "additive"])
     @pytest.mark.parametrize("causal", [False, True])
     def test_attention_matches_the_formula(self, backend: Backend, kind: str, causal: bool) -> None:
