@@ -56,7 +56,7 @@ def drill(seed, folder):
     repeated = max((last - start for last, start in restarts), default=0)
     same = disturbed == calm and len(calm) == 120
     print(f"seed {seed}: {layout}: {len(struck)} faults, same bits {same}, most steps repeated {repeated}", flush=True)
-    # A fault in a copy may go back further, to the checkpoint that is being written from the other slot.
+    # A fault in a copy may go back further, to the checkpoint that is being written from the other buffer.
     said = max(map(int, re.findall(r"can cost (\d+) finished", (folder / "disturbed.out").read_text())))
     as_said = all(last - start <= said or (start % 3 == 0 and last - start <= 3) for last, start in restarts)
     return struck, same and as_said

@@ -20,17 +20,15 @@ from stageloom.core import BackendError, UsageError, get_backend
 from stageloom.profiler import Layout, Repeats, price, write_plan
 from stageloom.trainer._distributed import torchrun
 from stageloom.trainer._train.auto import machine as machine_module
-from stageloom.trainer._train.auto.earlier import EarlierRun
 from stageloom.trainer._train.auto.estimate import estimate_job
 from stageloom.trainer._train.auto.machine import Machine, _probe_apart, describe_devices, of_ranks
-from stageloom.trainer._train.auto.resolve import resolve, resolve_on
+from stageloom.trainer._train.auto.resolve import EarlierRun, resolve, resolve_on
 from stageloom.trainer._train.configs.load import config_text, load_config
 from stageloom.trainer._train.job import read_job
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.measure import profile_model
 from stageloom.trainer._train.trainer import prepare_job
-from stageloom.trainer._workflows.profile.launching import measure
-from stageloom.trainer._workflows.profile.request import ProfileRequest
+from stageloom.trainer._workflows.profile.request import ProfileRequest, measure
 
 EXAMPLES, NO_FILE, GIB = Path(__file__).parents[3] / "examples", Path(os.devnull), 2**30
 DATA = ["data.path=builtin:python-docs", "data.tokenizer=bytes", "evaluation.tokens=0"]

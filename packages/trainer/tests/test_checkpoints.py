@@ -22,7 +22,7 @@ from stageloom.trainer._checkpoint.parts import write_part
 from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.identity import changed_settings, config_record
 from stageloom.trainer._train.loop import train_rank
-from stageloom.trainer._train.recovery import buffer as slot
+from stageloom.trainer._train.recovery import buffer
 from stageloom.trainer._train.recovery.flush import flush_snapshots
 from stageloom.trainer._train.recovery.memory import HostMemory
 
@@ -187,15 +187,18 @@ def test_a_key_that_the_saving_release_lacked_counts_as_its_default(config_file)
     assert changed_settings(older, now) == {"mup.base_width": "mup.base_width was null and is now 8"}
 
 
-def test_a_newer_releases_draft_and_slot_are_refused_and_left_alone(tmp_path):
+def test_a_newer_releases_partial_checkpoint_and_buffer_are_refused_and_left_alone(tmp_path):
     (tmp_path / "checkpoints").mkdir()
-    held, draft = [(Chunk("w", torch.int64, (), (), ()), torch.tensor(7))], CheckpointManager(tmp_path).draft("one", 1)
-    draft.add(0, {0}, held, about([[0]]), {"step": 1})
-    head, path = draft.path / "head.json", tmp_path / "0.0.slot"
+    held, unfinished = (
+        [(Chunk("w", torch.int64, (), (), ()), torch.tensor(7))],
+        CheckpointManager(tmp_path).partial("one", 1),
+    )
+    unfinished.add(0, {0}, held, about([[0]]), {"step": 1})
+    head, path = unfinished.path / "head.json", tmp_path / "0.0.slot"
     head.write_text(head.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UsageError, match="has version 2"):
         CheckpointManager(tmp_path).tidy()
-    slot.SnapshotBuffer(path).write({}, {"step": 1}, held)
+    buffer.SnapshotBuffer(path).write({}, {"step": 1}, held)
     path.write_bytes(path.read_bytes().replace(b"slot 2", b"slot 3"))
     with pytest.raises(UsageError, match="a newer stageloom left a step"):
         flush_snapshots(HostMemory(tmp_path), CheckpointManager(tmp_path / "other"), meet=lambda: False)
@@ -219,11 +222,11 @@ def tiles(whole, generator):
 def saved_matrix(tmp_path, whole, generator):
     (tmp_path / "checkpoints").mkdir()
     checkpoints, held = CheckpointManager(tmp_path), list(tiles(whole, generator))
-    draft, groups = checkpoints.draft("one", 1), [[rank] for rank in range(len(held))]
+    unfinished, groups = checkpoints.partial("one", 1), [[rank] for rank in range(len(held))]
     for rank, (chunk, values) in enumerate(held):
-        assert not draft.finish()
-        draft.add(rank, {rank}, [(chunk._replace(group=rank), values)], about(groups), {"step": 1})
-    assert draft.finish()
+        assert not unfinished.finish()
+        unfinished.add(rank, {rank}, [(chunk._replace(group=rank), values)], about(groups), {"step": 1})
+    assert unfinished.finish()
     return checkpoints.path(1)
 
 
@@ -271,7 +274,7 @@ def test_the_newest_step_that_the_survivors_cover_is_rescued(tmp_path, seed):
         chunk = Chunk(f"stage{rank // 2}", torch.int64, (), (), (), rank // 2)
         own.reserve(2, 8192, HostCopier())
         for step in range(1, last + 1):
-            own.oldest_slot().write(about(groups), {"step": step}, [(chunk, torch.tensor(step))])
+            own.oldest_buffer().write(about(groups), {"step": step}, [(chunk, torch.tensor(step))])
         own.close()
     for rank in newest:
         flush_snapshots(HostMemory(tmp_path / f"host{rank}"), CheckpointManager(tmp_path), meet=lambda: False)

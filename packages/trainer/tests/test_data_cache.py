@@ -12,9 +12,10 @@ import pytest
 
 from packages.trainer.tests.data_samples import CHATML, chat, jsonl, prepared, saved_tokenizer, seen, stored
 from stageloom.core import UsageError
-from stageloom.trainer._commands.cache import cache as cache_command
+from stageloom.trainer._commands.machine import cache as cache_command
 from stageloom.trainer._data.stores import cache
 from stageloom.trainer._data.stores.encoder import RecordEncoder
+from stageloom.trainer._log import show_log
 
 RECORDS = [{"text": f"Document {number}"} for number in range(300)]
 DOCUMENTS = [f"{record['text']}<|end|>" for record in RECORDS]
@@ -148,6 +149,7 @@ def test_an_entry_with_a_changed_token_or_version_is_built_again(tmp_path):
 
 def test_clearing_spares_what_is_in_use_being_built_recent_or_not_ours(tmp_path, root, writer, capsys):
     def command(**options):
+        show_log()
         cache_command(**options)
         return capsys.readouterr().out
 

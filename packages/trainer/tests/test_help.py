@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from stageloom.schedules import KINDS, RECOMPUTE_MODES
 from stageloom.trainer._cli import build_app
-from stageloom.trainer._commands import _options
+from stageloom.trainer._commands import planning
 from stageloom.trainer._commands._arguments import file_and_settings
 from stageloom.trainer._train.configs.load import load_config
 
@@ -48,8 +48,8 @@ def test_the_help_has_an_example_that_is_accepted(words, tmp_path, monkeypatch):
 
 
 def test_the_help_names_every_schedule_and_mode():
-    assert _options.SCHEDULES.split(", ") == ["auto", *KINDS]
-    assert _options.MODES.split(", ") == list(RECOMPUTE_MODES)
+    assert planning.SCHEDULES.split(", ") == ["auto", *KINDS]
+    assert planning.MODES.split(", ") == list(RECOMPUTE_MODES)
 
 
 def test_no_summary_is_cut_short():

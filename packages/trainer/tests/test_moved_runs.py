@@ -109,7 +109,7 @@ def test_a_part_that_a_copy_has_cut_short_replaces_no_checkpoint(tmp_path):
     make_run_id(tmp_path)
     checkpoints = CheckpointManager(tmp_path)
     for step in (1, 2):
-        checkpoints.draft("one", step).add(0, {0}, HELD, ABOUT, {"step": step})
-    os.truncate(next(checkpoints.draft("one", 2).path.glob("*/*.distcp")), 10)
+        checkpoints.partial("one", step).add(0, {0}, HELD, ABOUT, {"step": step})
+    os.truncate(next(checkpoints.partial("one", 2).path.glob("*/*.distcp")), 10)
     checkpoints.tidy()
     assert saved(tmp_path, "") == ["step-00000001"]

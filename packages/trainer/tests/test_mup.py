@@ -111,7 +111,7 @@ def test_a_model_of_the_users_own(built, tmp_path, tied):
     own = f"model.function=scaled_{tied}.py:blocks", f"model.tie_word_embeddings={tied}"
     job, model, pipe = built("mup.base_width=4", *own)
     assert model.scaling.readouts == {"3": 0.25}
-    assert ("scaling.json" in exported(job, model, pipe, tmp_path / "out").code) == tied
+    assert ("scaling.json" in exported(job, model, pipe, tmp_path / "out")[1]) == tied
     exec(OWN, names := {})
     stock = names["blocks"](job.model.vocabulary, 16, tied)
     stock.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
@@ -313,7 +313,7 @@ def test_refusals(config_file, overrides, message):
 
 
 def test_grids():
-    assert grid.rates("--lrs", "2^-3:2**-1, 1e-3") == [0.001, 0.125, 0.25, 0.5]
+    assert grid.rates("--lrs", "2^-3:2^-1, 1e-3") == [0.001, 0.125, 0.25, 0.5]
     assert grid.sizes("--widths", "[64, 32]", 64) == [32, 64]
     for wrong in ("", "0", "nan", "1:", "9^999", "-8^0.5"):
         with pytest.raises(UsageError, match="--lrs takes"):

@@ -302,7 +302,8 @@ def test_none_of_them_imports_torch(run):
     ]
     script = f"""
 import sys
-from stageloom.trainer._cli import build_app
+from stageloom.trainer._cli import build_app, show_log
+show_log()
 for command in {commands}:
     build_app()(command.split(), standalone_mode=False)
 print("torch" in sys.modules)

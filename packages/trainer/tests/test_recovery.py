@@ -140,7 +140,7 @@ def test_a_janitor_writes_only_while_no_run_holds_the_folder_and_a_new_run_waits
     def sweep():
         own = memory.claim(0, wait=False)
         own.reserve(1, 4096, HostCopier())
-        own.oldest_slot().write(about, {"step": 1}, [(Chunk("w", torch.int64, (), (), ()), torch.tensor(1))])
+        own.oldest_buffer().write(about, {"step": 1}, [(Chunk("w", torch.int64, (), (), ()), torch.tensor(1))])
         own.close()
         reaper._sweep(memory, tmp_path, run_id)
         assert not memory.folder.exists()

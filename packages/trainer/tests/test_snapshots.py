@@ -27,8 +27,7 @@ from stageloom.trainer._checkpoint.owners import choose_owners
 from stageloom.trainer._data.split import Split
 from stageloom.trainer._log import log
 from stageloom.trainer._train.loop import train_rank
-from stageloom.trainer._train.recovery import buffer as slot
-from stageloom.trainer._train.recovery import room
+from stageloom.trainer._train.recovery import buffer, capacity
 from stageloom.trainer._train.recovery.interval import SnapshotInterval
 from stageloom.trainer._train.step import TrainStep
 
@@ -73,8 +72,8 @@ def test_the_interval_keeps_copies_within_three_percent_and_says_what_a_fault_ca
 
 
 def with_little_room(job):
-    """The run's name says what the host is like. Returns the slots' sizes at each step."""
-    name, sizes, run, allocate = job.config.run.dir, [], TrainStep.run, slot.os.posix_fallocate
+    """The run's name says what the host is like. Returns the buffers' sizes at each step."""
+    name, sizes, run, allocate = job.config.run.dir, [], TrainStep.run, buffer.os.posix_fallocate
 
     def watched(stepper, step, *others):
         dist.barrier()
@@ -91,11 +90,13 @@ def with_little_room(job):
     with ExitStack() as changes:
         changes.enter_context(patch.object(TrainStep, "run", watched))
         if name.endswith("quota"):
-            changes.enter_context(patch.object(slot.os, "posix_fallocate", with_a_quota))
+            changes.enter_context(patch.object(buffer.os, "posix_fallocate", with_a_quota))
         if name.endswith("full"):
-            changes.enter_context(patch.object(room, "available_host_memory", lambda: 2**16))
+            changes.enter_context(patch.object(capacity, "available_host_memory", lambda: 2**16))
         if name.endswith("disk"):
-            changes.enter_context(patch.object(room.shutil, "disk_usage", lambda _: SimpleNamespace(total=99, free=9)))
+            changes.enter_context(
+                patch.object(capacity.shutil, "disk_usage", lambda _: SimpleNamespace(total=99, free=9))
+            )
         train_rank(job)
     return sizes
 
@@ -107,8 +108,8 @@ def test_room_is_claimed_before_the_first_step_and_a_run_goes_on_with_what_there
     runs = on_ranks(with_little_room, 2, {**cases, "refused-disk": each})
     assert "a checkpoint takes" in runs["refused-disk"].refusal
     assert not runs["refused-disk"].metrics
-    for name, slots in {"two": 2, "quota": 1, "full": 0, "replicas": 2}.items():
-        assert len(runs[name].value[0]) == 2 * slots
+    for name, buffers in {"two": 2, "quota": 1, "full": 0, "replicas": 2}.items():
+        assert len(runs[name].value[0]) == 2 * buffers
         assert runs[name].value == [runs[name].value[0]] * 5
         assert saved(tmp_path, name) == ["step-00000004", "step-00000005"]
     assert "a fault can cost 1 finished step" in runs["two"].out
@@ -314,7 +315,7 @@ def test_the_kernels_kill_is_taken_for_a_lack_of_memory_unless_it_struck_another
 import time
 from pathlib import Path
 from stageloom.trainer._launch import agent
-from stageloom.trainer._train.recovery import room
+from stageloom.trainer._train.recovery import capacity
 from stageloom.trainer._train.step import TrainStep
 def oom_kills():
     events = Path("events").read_text() if Path("events").exists() else ""
@@ -327,7 +328,7 @@ def run(stepper, step, *others, run=TrainStep.run):
         time.sleep(0.01)
     return run(stepper, step, *others)
 agent.oom_kills, agent._POLLS_TO_EXIT, agent._POLLS_BETWEEN_COUNTS, TrainStep.run = oom_kills, 20, 1, run
-room._ALWAYS_SPARED = 0
+capacity._ALWAYS_SPARED = 0
 """
     fault = counted + planted(*[("kill", 1, "forward", 2)] * 2, ("kill", 1, "forward", 1))
     run = stageloom("train", *LARGE_STEPS, "recovery.max_restarts=1", fault=fault).succeeds()

@@ -8,19 +8,13 @@ import typer
 
 from stageloom.core import StageloomError
 from stageloom.trainer._commands import hiddens, mup
-from stageloom.trainer._commands._arguments import TakesSettings
-from stageloom.trainer._commands.backends import backends
-from stageloom.trainer._commands.cache import cache
-from stageloom.trainer._commands.check import check
-from stageloom.trainer._commands.doctor import doctor
-from stageloom.trainer._commands.export import export
-from stageloom.trainer._commands.plan import plan
-from stageloom.trainer._commands.prepare import prepare
+from stageloom.trainer._commands._arguments import RunsAlone, TakesSettings
+from stageloom.trainer._commands.machine import backends, cache, doctor
+from stageloom.trainer._commands.planning import plan, schedule, simulate
 from stageloom.trainer._commands.profile import profile
-from stageloom.trainer._commands.report import report as report_command
-from stageloom.trainer._commands.schedule import schedule
-from stageloom.trainer._commands.simulate import simulate
-from stageloom.trainer._commands.train import train
+from stageloom.trainer._commands.results import export
+from stageloom.trainer._commands.results import report as report_command
+from stageloom.trainer._commands.training import check, prepare, train
 from stageloom.trainer._launch.failures import Failure, report
 from stageloom.trainer._launch.gc_tuning import collecting_rarely
 from stageloom.trainer._log import show_log
@@ -58,7 +52,7 @@ def build_app() -> typer.Typer:
     for reads_config in (train, check, prepare, profile):
         app.command(cls=TakesSettings)(reads_config)
     for command in (plan, simulate, schedule, export, report_command, cache, backends, doctor):
-        app.command()(command)
+        app.command(cls=RunsAlone)(command)
     app.add_typer(mup.app, name="mup")
     app.add_typer(hiddens.app, name="hiddens")
     return app

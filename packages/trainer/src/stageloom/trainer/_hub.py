@@ -85,9 +85,5 @@ def read_json(path: Path, role: str) -> dict[str, Any]:
     return record
 
 
-def write_json(path: Path, record: dict[str, Any]) -> None:
-    path.write_text(json.dumps(record, indent=2) + "\n")
-
-
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

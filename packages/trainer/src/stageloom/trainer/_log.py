@@ -28,3 +28,11 @@ def show_log(level: int = logging.NOTSET) -> None:
     if not log.handlers:
         log.addHandler(_Handler())
         log.propagate = False
+
+
+def show_status(text: str, *, else_print: bool = False) -> None:
+    """On a terminal, a line that the next one replaces."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text[:79]}", end="", file=sys.stderr, flush=True)
+    elif else_print:
+        print(text, file=sys.stderr, flush=True)

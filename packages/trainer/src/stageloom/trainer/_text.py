@@ -1,17 +1,11 @@
 """Reading text files, and showing text safely."""
 
 import unicodedata
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
-from stageloom.core._internal import SAVE_AS_UTF8, decode, read_text, reading
+from stageloom.core._internal import read_text, reading
 
-__all__ = ["SAVE_AS_UTF8", "counted", "decode", "printable", "read_text", "reading", "stream_text"]
-
-
-def stream_text(path: Path, role: str) -> Iterator[str]:
-    with reading(path, role), path.open("rb") as file:
-        yield from decode(file, f"{role} {path}")
+__all__ = ["aligned", "counted", "printable", "read_text", "reading"]
 
 
 def printable(text: str) -> str:
@@ -24,3 +18,12 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str, plural: str = "s") -> str:
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def aligned(rows: Iterable[Sequence[str]], left: int = 0) -> str:
+    """A table. The first `left` columns are aligned as words, and the rest as figures."""
+    columns = [list(map(printable, column)) for column in zip(*rows, strict=True)]
+    for at, column in enumerate(columns):
+        width = max(map(len, column))
+        columns[at] = [cell.ljust(width) if at < left else cell.rjust(width) for cell in column]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

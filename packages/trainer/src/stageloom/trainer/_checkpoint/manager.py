@@ -1,4 +1,4 @@
-"""A run's `checkpoints` folder. A checkpoint is a draft until all its parts are there, and one rename finishes it."""
+"""A run's `checkpoints` folder. A checkpoint is partial until all its parts are there, and one rename finishes it."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from stageloom.trainer._files import matching, sync, write_whole
 from stageloom.trainer._run.folder import CHECKPOINTS, METRICS
 
 _FINISHED = re.compile(r"step-(\d{8,})")
-_DRAFT = re.compile(r"step-(\d{8,})\.\w+\.partial")
+_PARTIAL = re.compile(r"step-(\d{8,})\.\w+\.partial")
 _HEAD = "head.json"
 
 
@@ -38,7 +38,7 @@ class CheckpointManager:
     def newest(self) -> int:
         return max(self.steps(), default=0)
 
-    def draft(self, lineage: str, step: int) -> "PartialCheckpoint":
+    def partial(self, lineage: str, step: int) -> "PartialCheckpoint":
         """Parts belong together only if they come from one lineage: ranks that started from the same state."""
         return PartialCheckpoint(self, self.path(step).with_suffix(f".{lineage}.partial"), step)
 
@@ -51,13 +51,13 @@ class CheckpointManager:
         return size
 
     def finish_partials(self) -> None:
-        for step, path in self._named(_DRAFT):
+        for step, path in self._named(_PARTIAL):
             PartialCheckpoint(self, path, step).finish()
 
     def tidy(self) -> None:
-        """Finish the drafts that are whole, and remove the others. No rank may have anything left to write."""
+        """Finish the partial ones that are whole, and remove the others. No rank may have anything left to write."""
         self.finish_partials()
-        for _, path in self._named(_DRAFT):
+        for _, path in self._named(_PARTIAL):
             shutil.rmtree(path, ignore_errors=True)
 
     def prune(self, step: int, keep: int) -> None:
@@ -66,8 +66,8 @@ class CheckpointManager:
             # Renamed first, so that a kill leaves no half of a checkpoint under a finished name.
             with suppress(OSError):
                 self.path(old).rename(self.path(old).with_suffix(".old.partial"))
-        for drafted, path in self._named(_DRAFT):
-            if drafted <= step:
+        for begun, path in self._named(_PARTIAL):
+            if begun <= step:
                 shutil.rmtree(path, ignore_errors=True)
 
     def set_aside(self, step: int) -> Path:
@@ -166,7 +166,7 @@ class PartialCheckpoint:
 
     @staticmethod
     def _clear(folder: Path) -> None:
-        """Remove what only the draft needed, and parts that were cut short or written twice."""
+        """Remove what only the partial checkpoint needed, and parts that were cut short or written twice."""
         used = {part["file"].partition("/")[0] for part in Checkpoint.read(folder).parts}
         for path in (*matching(folder, "*.part"), *matching(folder, "*.present"), folder / _HEAD):
             path.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""One module for each subcommand. They import torch only when they run, so that help is quick."""
+"""The subcommands. They import torch only when they run, so that help is quick."""

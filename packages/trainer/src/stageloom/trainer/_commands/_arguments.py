@@ -1,32 +1,36 @@
-"""The arguments of the commands that read a run's config."""
+"""The arguments that commands share."""
 
 import os
 import re
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import exists
+from stageloom.trainer._run.folder import CONFIG
 
-ConfigFile = Annotated[
-    str,
-    typer.Argument(metavar="CONFIG", help="A YAML file, or with no file the first key=value.", show_default=False),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="KEY=VALUE", help="Settings that replace the file's: docs/config.md.", show_default=False),
-]
+if TYPE_CHECKING:
+    from stageloom.trainer._train.configs.schema import Config
 
+_TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)")
 _SPACED_LISTS = ("--prof-mbs-list", "--prof-repeat-times", "--sequence-lengths", "--widths", "--layers")
 
 
-def file_and_settings(config: str, overrides: list[str] | None) -> tuple[Path, list[str]]:
-    from stageloom.trainer._run.folder import CONFIG
+def positional(name: str, meaning: str) -> Any:
+    """A path is not checked here, since what reads it says better what is wrong."""
+    return typer.Argument(metavar=name, help=meaning, show_default=False, readable=False)
 
+
+ConfigFile = Annotated[str, positional("CONFIG", "A YAML file, or with no file the first key=value.")]
+Overrides = Annotated[list[str] | None, positional("KEY=VALUE", "Settings that replace the file's: docs/config.md.")]
+
+
+def file_and_settings(config: str, overrides: list[str] | None) -> tuple[Path, list[str]]:
     if re.match(r"[\w.+-]+=", config) and not exists(config):
         return Path(os.devnull), [config, *(overrides or [])]
     if exists(resolved := Path(config, CONFIG)):
@@ -34,6 +38,22 @@ def file_and_settings(config: str, overrides: list[str] | None) -> tuple[Path, l
     if _HUB_NAME.fullmatch(config) and not exists(Path(config).parent):
         raise UsageError(f"the config {config} does not exist. For a model on the hub, write model.name={config}")
     return Path(config), overrides or []
+
+
+def read_config(config: str, overrides: list[str] | None, *more: str) -> "Config":
+    from stageloom.trainer._train.configs.load import load_config
+
+    file, settings = file_and_settings(config, overrides)
+    return load_config(file, [*settings, *more])
+
+
+class RunsAlone(TyperCommand):
+    """A command that is never one of torchrun's ranks, even in a container that has a rank's variables."""
+
+    def invoke(self, ctx: Any) -> Any:
+        for name in [name for name in os.environ if name.startswith(_TORCHRUNS)]:
+            del os.environ[name]
+        return super().invoke(ctx)
 
 
 class TakesSettings(TyperCommand):
@@ -54,8 +74,6 @@ class TakesSettings(TyperCommand):
 
 
 def _refuse_if_key(name: str, options: set[str]) -> None:
-    from difflib import get_close_matches
-
     from stageloom.trainer._config.hints import nearest_key
     from stageloom.trainer._config.load import key_types
     from stageloom.trainer._train.configs.schema import Config

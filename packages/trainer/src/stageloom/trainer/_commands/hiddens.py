@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stageloom.core import UsageError
+from stageloom.trainer._commands._arguments import positional
+from stageloom.trainer._latent.lines import latent_line, read_latents, read_texts
+from stageloom.trainer._text import printable
 
 if TYPE_CHECKING:
     from stageloom.trainer._latent.latent_model import LatentModel
@@ -22,10 +25,7 @@ app = typer.Typer(
     """,
 )
 
-Run = Annotated[
-    Path,
-    typer.Argument(metavar="RUN", help="A finished run's folder, or its export.", show_default=False, readable=False),
-]
+Run = Annotated[Path, positional("RUN", "A finished run's folder, or its export.")]
 Classes = Annotated[
     list[str] | None,
     typer.Option("--class", metavar="NAME=FILE.py:CLASS", help="A transform of your own that the run uses."),
@@ -39,9 +39,7 @@ Seed = Annotated[int, typer.Option(min=0, max=(1 << 32) - 1, metavar="N", help="
 @app.command()
 def encode(
     run: Run,
-    texts: Annotated[
-        list[str] | None, typer.Argument(metavar="TEXT", help="The texts to encode.", show_default=False)
-    ] = None,
+    texts: Annotated[list[str] | None, positional("TEXT", "The texts to encode.")] = None,
     file: Annotated[Path | None, typer.Option(help="A text on each line, or - for stdin.", readable=False)] = None,
     classes: Classes = None,
 ) -> None:
@@ -52,8 +50,6 @@ def encode(
       stageloom hiddens encode runs/sentence_vae "To be, or not to be"
       stageloom hiddens encode runs/sentence_vae --file README.md > latents.jsonl
     """
-    from stageloom.trainer._latent.lines import latent_line, read_texts
-
     if not (given := [*(texts or []), *(read_texts(file) if file else [])]):
         raise UsageError("there is nothing to encode; give texts after the run's folder, or a --file with some")
     for text, latent in zip(given, _open(run, classes).encode(given), strict=True):
@@ -63,12 +59,7 @@ def encode(
 @app.command()
 def decode(
     run: Run,
-    latents: Annotated[
-        Path,
-        typer.Argument(
-            metavar="LATENTS", help="What `encode` printed, or - for stdin.", show_default=False, readable=False
-        ),
-    ],
+    latents: Annotated[Path, positional("LATENTS", "What `encode` printed, or - for stdin.")],
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     classes: Classes = None,
@@ -80,8 +71,6 @@ def decode(
       stageloom hiddens encode runs/sentence_vae "To be, or not to be" > latents.jsonl
       stageloom hiddens decode runs/sentence_vae latents.jsonl
     """
-    from stageloom.trainer._latent.lines import read_latents
-
     given, model = read_latents(latents), _open(run, classes)
     for where, rows in given:
         if len(rows[0]) != model.latent_size:
@@ -89,9 +78,8 @@ def decode(
 
     import torch
 
-    _show(
-        model.decode([torch.tensor(rows, dtype=torch.float32) for _, rows in given], temperature=temperature, seed=seed)
-    )
+    tensors = [torch.tensor(rows, dtype=torch.float32) for _, rows in given]
+    _show(model.decode(tensors, temperature=temperature, seed=seed))
 
 
 @app.command()
@@ -118,8 +106,8 @@ def sample(
 @app.command()
 def interpolate(
     run: Run,
-    start: Annotated[str, typer.Argument(metavar="START", help="The first text.", show_default=False)],
-    end: Annotated[str, typer.Argument(metavar="END", help="The last text.", show_default=False)],
+    start: Annotated[str, positional("START", "The first text.")],
+    end: Annotated[str, positional("END", "The last text.")],
     steps: Annotated[int, typer.Option(min=2, max=100_000, metavar="N", help="How many points, with both ends.")] = 7,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
@@ -147,7 +135,5 @@ def _open(run: Path, classes: list[str] | None) -> "LatentModel":
 
 
 def _show(texts: list[str]) -> None:
-    from stageloom.trainer._latent.lines import text_line
-
     for text in texts:
-        print(text_line(text))
+        print(printable(text).replace("\n", "\\n"))

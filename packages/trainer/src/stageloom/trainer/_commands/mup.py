@@ -1,7 +1,5 @@
 """`stageloom mup`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,9 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides, TakesSettings, file_and_settings
+from stageloom.trainer._commands._arguments import (
+    ConfigFile,
+    Overrides,
+    TakesSettings,
+    read_config,
+)
 from stageloom.trainer._config.checks import check_range, choose
 from stageloom.trainer._distributed import torchrun
+from stageloom.trainer._run.folder import check_writable
 from stageloom.trainer._workflows.mup import grid
 
 if TYPE_CHECKING:
@@ -66,7 +70,7 @@ def check(
       stageloom mup check examples/mup.yaml
       stageloom mup check examples/mup.yaml --widths 64,128,256,512,1024 --grow head-size
     """
-    chosen = grid.sizes("--widths", widths, _WIDEST) if widths is not None else None
+    chosen = grid.sizes("--widths", widths, _WIDEST)
     if chosen and chosen[-1] < 2 * chosen[0]:
         raise UsageError("--widths must span at least a factor of 2 to show a slope, as 64,128,256 does")
     rate, grow = grid.rate("--lr", lr), _growth(grow)
@@ -79,13 +83,13 @@ def check(
     job = _prepare(config, overrides, plot)
 
     from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._workflows.mup.check import CoordCheckRequest, check_rank, on_one_rank
+    from stageloom.trainer._workflows.mup.check import check_rank, on_one_rank
 
     jobs = {}
     for width in chosen or [(job.config.mup.base_width or 64) * times for times in (1, 2, 4, 8)]:
         size = grid.at_width(job, width, grow)
         jobs[width] = on_one_rank(job.resized(size._replace(layers=min(size.layers, layers))), rate)
-    result = launch(check_rank, CoordCheckRequest(jobs, steps, seeds, tolerance), ranks=1)
+    result = launch(partial(check_rank, steps=steps, seeds=seeds, tolerance=tolerance), jobs, ranks=1)
     typer.echo(str(result))
     if job.config.mup.base_width is None:
         typer.echo("The config has no mup.base_width, so this is the standard parametrization.")
@@ -121,8 +125,8 @@ def sweep(
       stageloom mup sweep examples/mup.yaml --widths 32,64,128 --target-width 1024
       stageloom mup sweep examples/mup.yaml --widths 64 --layers 2,4,8 --lrs 1e-3:3.2e-2 --compare
     """
-    chosen = grid.sizes("--widths", widths, _WIDEST) if widths is not None else None
-    depths = grid.sizes("--layers", layers, 1024) if layers is not None else None
+    chosen = grid.sizes("--widths", widths, _WIDEST)
+    depths = grid.sizes("--layers", layers, 1024)
     rates, grow = grid.rates("--lrs", lrs), _growth(grow)
     check_range("--seeds", seeds, 1, 64)
     if target_width is not None:
@@ -135,7 +139,7 @@ def sweep(
     from stageloom.trainer._launch.ranks import launch
     from stageloom.trainer._train.auto.resolve import resolve
     from stageloom.trainer._workflows.mup import curves
-    from stageloom.trainer._workflows.mup.sweep import MUP, plan_trials, sweep_folder, sweep_rank
+    from stageloom.trainer._workflows.mup.sweep import FOLDER, MUP, plan_trials, sweep_rank
 
     target = job.model.size() if target_width is None else grid.at_width(job, target_width, grow)
     if job.config.model.name and target != job.model.size():
@@ -159,7 +163,7 @@ def sweep(
     for kind, own in found.items():
         typer.echo(f"\n{curves.describe(kind, own)}")
     typer.echo()
-    _write_plot(partial(curves.plot, found), plot or sweep_folder(job) / "sweep.png")
+    _write_plot(partial(curves.plot, found), plot or job.config.run.folder / FOLDER / "sweep.png")
     if MUP in found:
         typer.echo(f"\n{curves.target_config(job, found[MUP], target)}")
 
@@ -174,10 +178,9 @@ def show(config: ConfigFile, overrides: Overrides = None) -> None:
     Example:
       stageloom mup show examples/mup.yaml model.hidden_size=1024 model.num_attention_heads=64
     """
-    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.job import read_job
 
-    job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
+    job = read_job(read_config(config, overrides), weights=False)
     if job.config.mup.base_width is None:
         raise UsageError("the config does not use muP; set mup.base_width and mup.base_heads")
 
@@ -192,15 +195,13 @@ def _growth(grow: str | None) -> str | None:
     return None if grow is None else choose("--grow", grow, ("heads", "head-size"))
 
 
-def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> Job:
+def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> "Job":
     if plot and plot.suffix.lower() not in _PLOTS:
         raise UsageError(f"--plot {plot} must end in {', '.join(_PLOTS)}")
 
-    from stageloom.trainer._run.folder import check_writable
-    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.job import read_job
 
-    job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
+    job = read_job(read_config(config, overrides), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:
         raise UsageError("pretrained weights have only one width; set model.from_scratch=true to use the architecture")
     check_writable(job.config.run.folder)

@@ -7,18 +7,14 @@ from typing import Annotated
 import typer
 
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import Overrides, file_and_settings
+from stageloom.trainer._commands._arguments import Overrides, file_and_settings, positional
 from stageloom.trainer._config.checks import whole_numbers
 from stageloom.trainer._distributed.torchrun import leads_host
+from stageloom.trainer._log import log
 
 
 def profile(
-    config: Annotated[
-        str,
-        typer.Argument(
-            metavar="CONFIG", help="A run's YAML file or, with --device, a model's config.json.", show_default=False
-        ),
-    ],
+    config: Annotated[str, positional("CONFIG", "A run's YAML file or, with --device, a model's config.json.")],
     overrides: Overrides = None,
     prof_path: Annotated[
         Path, typer.Option("--out", "--prof-path", help="The folder to write to, or to resume.")
@@ -59,9 +55,8 @@ def profile(
       stageloom profile model.name=HuggingFaceTB/SmolLM2-135M --device a100 --dtype bf16 --out runs/smol
     """
     from stageloom.profiler import Repeats
-    from stageloom.trainer._workflows.profile.launching import measure
-    from stageloom.trainer._workflows.profile.printing import say, show_profile
-    from stageloom.trainer._workflows.profile.request import ProfileRequest, micro_batches
+    from stageloom.trainer._workflows.profile.printing import show_profile
+    from stageloom.trainer._workflows.profile.request import ProfileRequest, estimate, measure, micro_batches
 
     file, settings = file_and_settings(config, overrides)
     sizes = micro_batches(whole_numbers("--prof-mbs-list", prof_mbs_list), prof_mbs_limit)
@@ -71,11 +66,7 @@ def profile(
     sweep = ProfileRequest(prof_path, prof_model_name, prof_model_size, sizes, repeats)
     sweep.check_folder("measured" if device is None else "estimated")
     if device is not None:
-        from stageloom.trainer._workflows.profile.estimating import estimate
-
-        found = estimate(
-            file, settings, sweep, device=device, lengths=lengths, dtype=dtype, attention=attention or "flash"
-        )
+        found = estimate(file, settings, sweep, lengths, device, dtype, attention or "flash")
     elif attention is not None or file.is_dir() or file.name == "config.json":
         what = "--attention" if attention is not None else "A model's own config"
         raise UsageError(f"{what} is for an estimate. Add --device, or measure a run's YAML file as it is.")
@@ -85,5 +76,5 @@ def profile(
         if not found.measurements:
             raise UsageError(f"One block ran out of memory at {min(found.out_of_memory)}. Try a smaller size.")
         show_profile(found)
-        say("\n".join(sweep.save(found)))
-        say(f"Next: stageloom plan {shlex.quote(str(prof_path))} --devices N --global-batch B")
+        sweep.save(found)
+        log.info(f"Next: stageloom plan {shlex.quote(str(prof_path))} --devices N --global-batch B")

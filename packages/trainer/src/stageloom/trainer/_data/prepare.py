@@ -86,14 +86,12 @@ def _fitting(
     task, unlimited = builder.task, replace(builder, config=replace(builder.config, sequence_length=context))
     stores = [unlimited.store(*source) for source in sources]
     # Pretraining packs its text, and a file of text is a whole book. sft's records of text are examples like any other.
-    records = [
-        store
-        for store in stores
-        if store.marks is not None
-        or task.format
-        or (task.records == "answers" and store.entry.facts["tally"]["columns"])
-    ]
-    longest = max((store.longest() - (not (task.scored or task.format)) for store in records), default=0)
+    longest = 0
+    for store in stores:
+        is_records = task.records == "answers" and store.entry.facts["tally"]["columns"]
+        if store.marks is not None or task.format or is_records:
+            tokens = store.length(store.longest(range(store.documents)))
+            longest = max(longest, tokens if task.scored or task.format else tokens - 1)
     length = earlier or min(context, max(USUAL_LENGTH, longest))
     return length, unlimited if longest <= length else builder
 
@@ -101,8 +99,8 @@ def _fitting(
 def _divided(
     builder: StoreBuilder, data: DataConfig, found: SourceSet, apart: SourceSet | None, tokens: int
 ) -> TokenData:
-    task, tokenizer = builder.task, builder.tokenizer
-    divider = HeldOutSplitter(data, task, builder.cache, "byte" if tokenizer.name == ByteTokenizer.name else "token")
+    task, tokenizer, cache = builder.task, builder.tokenizer, builder.cache
+    divider = HeldOutSplitter(data, task, cache, "byte" if tokenizer.name == ByteTokenizer.name else "token")
     store = builder.store(found, f"data.path {data.path}")
     train, held_out = divider.divide(store, 0 if apart else tokens)
     statistics = DataStatistics(**store.entry.facts["tally"])
@@ -111,10 +109,8 @@ def _divided(
         tokenizer.end_ids = tuple(statistics.end_ids)
     notes = [*found.notes, *found.like_held_out(), *statistics.lines()]
     if statistics.never_found:
-        raise UsageError(
-            f"data.columns names {listed(statistics.never_found)}, which no record of {data.path} has. "
-            "Check the spelling."
-        )
+        missing = listed(statistics.never_found)
+        raise UsageError(f"data.columns names {missing}, which no record of {data.path} has. Check the spelling.")
     if task.format:
         task.format.check(store.entry.facts, data.path)
     if task.records == "answers" and store.marks is None:
@@ -125,20 +121,12 @@ def _divided(
         held_out = divider.whole(other) or None
         if other.entry.facts["content"] == store.entry.facts["content"]:
             notes.append("the held-out data is also trained on")
-        notes += [
-            f"held out, {name}: {line}"
-            for line in (*apart.notes, *DataStatistics(**other.entry.facts["tally"]).lines())
-        ]
+        others = [*apart.notes, *DataStatistics(**other.entry.facts["tally"]).lines()]
+        notes += [f"held out, {name}: {line}" for line in others]
     sizes = f"{data.path}: {train.size} to train on, {held_out.size if held_out else 'none'} held out"
-    unit = "pair" if task.rows == 2 else "row"
+    unit, lines = "pair" if task.rows == 2 else "row", (sizes, *notes)
     return TokenData(
-        train=train,
-        held_out=held_out,
-        lines=(sizes, *notes),
-        tokenizer=tokenizer,
-        unit=unit,
-        length=data.length,
-        cache=builder.cache,
+        train=train, held_out=held_out, lines=lines, tokenizer=tokenizer, unit=unit, length=data.length, cache=cache
     )
 
 
@@ -151,11 +139,7 @@ def load_tokenizer(data: DataConfig, model: str | None, revision: str | None) ->
     if is_bytes and template is None:
         return ByteTokenizer()
 
-    from stageloom.trainer._data.tokens.pretrained import (
-        PretrainedTokenizer,
-        open_pretrained,
-        own_template,
-    )
+    from stageloom.trainer._data.tokens.pretrained import PretrainedTokenizer, open_pretrained, own_template
 
     if is_bytes or name is None:
         return PretrainedTokenizer(ByteTokenizer.name, bytes_for_transformers(), template)

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stageloom.trainer._data.stores.cache import Entry
-from stageloom.trainer._data.stores.store import BLOCK, Store, map_array
+from stageloom.trainer._data.stores.store import Store, map_array
 
 # Best fit among this many examples fills rows almost as well as among all, in constant memory.
 _POOL = 4096
@@ -92,7 +91,7 @@ class DocumentRows:
         return [[Span(*self.store.span(document), self.whole)] for document in members]
 
     def widest(self) -> int:
-        return _longest(self.store.offsets[self.documents.start : self.documents.stop + 1]) // self.width
+        return (self.store.longest(self.documents) - self.documents.start) // self.width
 
 
 class ListedRows:
@@ -114,12 +113,6 @@ class ListedRows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ListedRows, (self._entry,)
-
-
-def _longest(offsets: NDArray[np.int64]) -> int:
-    starts = range(0, len(offsets) - 1, BLOCK)
-    best = [start + int(np.diff(offsets[start : start + BLOCK + 1]).argmax()) for start in starts]
-    return max(best, key=lambda index: offsets[index + 1] - offsets[index])
 
 
 def pack(store: Store, documents: range, length: int) -> Iterator[Row]:

@@ -3,8 +3,8 @@
 import gc
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import partial
@@ -13,7 +13,8 @@ from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._data.config import DataConfig, Task
-from stageloom.trainer._data.files.file import Source
+from stageloom.trainer._data.files.file import File
+from stageloom.trainer._data.files.hub import Dataset
 from stageloom.trainer._data.files.sources import SourceSet
 from stageloom.trainer._data.megatron.stores import copy_examples, map_documents, open_sets
 from stageloom.trainer._data.records.record import BadRecordError
@@ -22,6 +23,7 @@ from stageloom.trainer._data.stores.encoder import RecordEncoder
 from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import Store, StoreWriter
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
+from stageloom.trainer._log import show_status
 
 #: Raise it whenever the same records with answers would give other tokens or marks.
 _RULES = 4
@@ -51,17 +53,18 @@ class StoreBuilder:
             raise UsageError(f"{name} is in Megatron's format, and this model reads lines of text or records")
         sets, has_answers = open_sets(found.indexed, self.task)
         files = [file for each in sets for file in (each.index, each.data)]
-        if has_answers:
-            return self._cached(
-                name, files, "examples", lambda _, to: copy_examples(sets, to, self.tokenizer, self.task)
-            )
-        shards = [(each.data.absolute(), each.dtype) for each in sets]
-        return self._cached(
-            name, files, "mapped", lambda out, to: map_documents(sets, out, self.tokenizer, to.statistics), shards
-        )
+
+        def fill(writer: StoreWriter, encoder: RecordEncoder) -> None:
+            if has_answers:
+                copy_examples(sets, encoder, self.tokenizer, self.task)
+            else:
+                map_documents(sets, writer, self.tokenizer, encoder.statistics)
+
+        shards = [] if has_answers else [(each.data.absolute(), each.dtype) for each in sets]
+        return self._cached(name, files, "examples" if has_answers else "mapped", fill, shards)
 
     def _cached(
-        self, name: str, files: list[Path], described: object, fill: Fill, shards: list[tuple[Path, str]] | None = None
+        self, name: str, files: list[Path], described: object, fill: Fill, shards: Sequence[tuple[Path, str]] = ()
     ) -> Store:
         stamps = [stamp(file) for file in files]
         contents = self.cache.contents(files)
@@ -69,7 +72,10 @@ class StoreBuilder:
         def build(folder: Path) -> dict[str, Any]:
             own = self.task.format
             writer = (own.writer if own else StoreWriter)(folder, self.tokenizer.vocabulary)
-            with writer, _frozen_heap():
+            with writer:
+                # Or the collector walks all of transformers again and again, which takes a tenth of the time.
+                gc.freeze()
+                writer.callback(gc.unfreeze)
                 encoder = (own.encoder if own else RecordEncoder)(writer, self.tokenizer, self.config, self.task)
                 fill(writer, encoder)
                 encoder.flush()
@@ -79,19 +85,14 @@ class StoreBuilder:
                     raise UsageError(f"{file} changed while it was being read; run again when it is complete")
             if not writer.documents:
                 raise UsageError(_nothing_usable(name, encoder.statistics))
-            return {
-                **writer.facts(),
-                **({"content": digest(contents)} if shards else {}),
-                "tally": asdict(encoder.statistics),
-            }
+            facts = {**writer.facts(), "tally": asdict(encoder.statistics)}
+            return facts | {"content": digest(contents)} if shards else facts
 
-        key, about = (
-            ["store", contents, described, self._settings()],
-            f"{name}, {self.task.kind}, {self.tokenizer.name}",
-        )
+        key = ["store", contents, described, self._settings()]
         if self.first_rules and not self.cache.has(key):
             raise LookupError(name)
-        return Store(self.cache.entry(key, about, build), shards or ())
+        about = f"{name}, {self.task.kind}, {self.tokenizer.name}"
+        return Store(self.cache.entry(key, about, build), shards)
 
     def _settings(self) -> list[object]:
         config = self.config
@@ -104,19 +105,19 @@ class StoreBuilder:
         rules = [] if self.first_rules else [_RULES, self.tokenizer.own_templates]
         return [*settings, self.tokenizer.chat_template, *fitting, *rules]
 
-    def _read(self, sources: list[Source], _: StoreWriter, encoder: RecordEncoder) -> None:
+    def _read(self, sources: list[File | Dataset], _: StoreWriter, encoder: RecordEncoder) -> None:
         sizes = [sum(file.stat().st_size for file in source.files) for source in sources]
         before = 0
         with closing(TokenisingBar(sum(sizes))) as progress:
             for source, size in zip(sources, sizes, strict=True):
-                tick = partial(progress.update, partial(_position, before, source))
-                if source.format == "text":
+                tick = partial(progress.update, before, source)
+                if isinstance(source, File) and source.format == "text":
                     self._read_text(source, encoder, tick, alone=len(sources) == 1)
                 else:
                     self._read_records(source, encoder, tick)
                 before += size
 
-    def _read_text(self, source: Source, encoder: RecordEncoder, tick: Callable[[], None], *, alone: bool) -> None:
+    def _read_text(self, source: File, encoder: RecordEncoder, tick: Callable[[], None], *, alone: bool) -> None:
         if self.task.rows == 2:
             raise UsageError(
                 f"{source.name} is plain text, and objective.kind={self.task.kind} needs records with a chosen and a "
@@ -130,7 +131,7 @@ class StoreBuilder:
         except BadRecordError as error:
             raise UsageError(f"{source.name}: {error}.") from None
 
-    def _read_records(self, source: Source, encoder: RecordEncoder, tick: Callable[[], None]) -> None:
+    def _read_records(self, source: File | Dataset, encoder: RecordEncoder, tick: Callable[[], None]) -> None:
         for number, record in source.records(encoder.columns):
             encoder.statistics.records += 1
             try:
@@ -141,20 +142,6 @@ class StoreBuilder:
                     raise UsageError(f"{problem}. To leave bad records out, set data.skip_bad_records=true.") from None
                 encoder.statistics.skip(problem)
             tick()
-
-
-@contextmanager
-def _frozen_heap() -> Iterator[None]:
-    """Or the collector walks all of transformers again and again, which takes a tenth of the time on many records."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _position(before: int, source: Source) -> int:
-    return before + source.bytes_read()
 
 
 def _ticking(text: Iterator[str], tick: Callable[[], None]) -> Iterator[str]:
@@ -174,22 +161,17 @@ class TokenisingBar:
     """A line of progress on the standard error."""
 
     def __init__(self, total: int) -> None:
-        self._total = max(total, 1)
-        self._terminal = sys.stderr.isatty()
-        self._start = time.monotonic()
+        self._total, self._start = max(total, 1), time.monotonic()
         self._due = self._start + 1
-        self._shown = False
 
-    def update(self, done: Callable[[], int]) -> None:
-        """`done` gives the bytes read, and is called only when a line is due."""
+    def update(self, before: int, source: File | Dataset) -> None:
+        """`before` is the bytes of the earlier sources."""
         if (now := time.monotonic()) < self._due:
             return
-        share = min(max(done(), 1) / self._total, 1)
+        share = min(max(before + source.bytes_read(), 1) / self._total, 1)
         left = timedelta(seconds=round(min((now - self._start) * (1 - share) / share, 1e8)))
-        line = f"tokenising   {share:4.0%} of {self._total / 1e6:,.1f} MB, {left} left"
-        print(f"\r{line}\x1b[K" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
-        self._due, self._shown = now + (0.2 if self._terminal else 5), True
+        show_status(f"tokenising   {share:4.0%} of {self._total / 1e6:,.1f} MB, {left} left", else_print=True)
+        self._due = now + (0.2 if sys.stderr.isatty() else 5)
 
     def close(self) -> None:
-        if self._shown and self._terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        show_status("")

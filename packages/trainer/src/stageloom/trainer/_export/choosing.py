@@ -17,8 +17,7 @@ from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import MANIFEST as CHECKPOINT_MANIFEST
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
 from stageloom.trainer._checkpoint.parts import read_parts
-from stageloom.trainer._export.description import tokenizer_folder
-from stageloom.trainer._export.saved import MANIFEST, SavedWeights, check_description, read_manifest
+from stageloom.trainer._export.saved import MANIFEST, SavedWeights, check_description, read_manifest, tokenizer_folder
 from stageloom.trainer._model import weights
 from stageloom.trainer._run.folder import CHECKPOINTS, TOKENIZER, WEIGHTS
 
@@ -39,14 +38,13 @@ class _Masters(weights.WeightFiles):
         for part in checkpoint.parts:
             for record in part["chunks"]:
                 by_key[record["key"]].append({**part, "chunks": [record]})
-        stored = {}
+        spelt = {dtype: name for name, dtype in weights.DTYPES.items()}
+        stored, entries = {}, {}
         for name in (key.removeprefix("model.") for key in list(by_key) if key.startswith("model.")):
             parts = by_key.get(f"master.{name}") or by_key[f"model.{name}"]
-            stored[name] = Chunk.read(parts[0]["chunks"][0]), parts
-        spelt = {dtype: name for name, dtype in weights.DTYPES.items()}
-        entries = {
-            name: weights.TensorInfo("", each.shape, spelt.get(each.dtype, "")) for name, (each, _) in stored.items()
-        }
+            chunk = Chunk.read(parts[0]["chunks"][0])
+            stored[name] = chunk, parts
+            entries[name] = weights.TensorInfo("", chunk.shape, spelt.get(chunk.dtype, ""))
         return cls(checkpoint.folder, entries, stored=stored)
 
     def read(self, key: str) -> Tensor:
@@ -115,11 +113,8 @@ def _from_checkpoint(run: Path, folder: Path, rebuild: Rebuild | None) -> SavedW
 
 def _first_description(run: Path, checkpoint: Checkpoint, rebuild: Rebuild | None) -> dict[str, Any]:
     """Release 0.1.0 described the model only when a run finished. Otherwise it is built again from the config."""
-    config = checkpoint.about["config"]
-    model, floats = (
-        config["model"],
-        {each.dtype for key, each in checkpoint.index().items() if key.startswith("model.")},
-    )
+    model = checkpoint.about["config"]["model"]
+    floats = {each.dtype for key, each in checkpoint.index().items() if key.startswith("model.")}
     if (run / WEIGHTS / MANIFEST).exists() and _lacks_checksums(run / WEIGHTS):
         facts = {
             "dtypes": [str(dtype).removeprefix("torch.") for dtype in floats if dtype.is_floating_point],

@@ -1,11 +1,12 @@
-"""Saves a run's weights. Each is written whole, by one of the ranks that hold it."""
+"""Saves a run's weights, each written whole by one of the ranks that hold it, and describes them for exporting."""
 
 import json
-import os
+import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -19,9 +20,8 @@ from stageloom.trainer._checkpoint.parts import checksum
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 from stageloom.trainer._distributed.collectives import wait_for_all
 from stageloom.trainer._distributed.shards import whole
-from stageloom.trainer._export.description import describe, names_of
-from stageloom.trainer._export.saved import MANIFEST, VERSION, digest
-from stageloom.trainer._files import write_whole
+from stageloom.trainer._export.saved import MANIFEST, VERSION, digest, names_of, tokenizer_folder
+from stageloom.trainer._files import sync, write_whole
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._run.folder import TOKENIZER, WEIGHTS
 
@@ -77,8 +77,7 @@ def _write_tensors(path: Path, tensors: dict[str, Tensor], save: str) -> tuple[s
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file(tensors, path, {"format": "pt", "save": save})
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(path)
         return checksum(path), None
     except (OSError, SafetensorError) as error:
         return None, str(error)
@@ -89,3 +88,45 @@ def _raise_any(pipe: Pipeline, problem: str | None, folder: Path) -> None:
     for rank, found in enumerate(pipe.gather(problem)):
         if found:
             raise UsageError(f"rank {rank} could not save its weights in {folder}: {found}")
+
+
+def describe(model: Model, tokenizer: Tokenizer | None, run: Path, *, into: Path | None = None) -> dict[str, Any]:
+    """It writes the tokenizer, by default to its `tokenizer_folder`, and has the checksums of those files."""
+    record, spec = model.record(), model.spec
+    dtypes = {parameter.dtype for parameter in model.module.parameters()}
+    return {
+        **record,
+        "ties": {alias: found[0] for found in names_of(model.module).values() for alias in found[1:]},
+        **(_write_tokenizer(tokenizer, run, into, spec.head == "score") if tokenizer else {"tokenizer_files": {}}),
+        "dtypes": sorted(str(dtype).removeprefix("torch.") for dtype in dtypes),
+        "from_scratch": spec.checkpoint is None and "function" not in record,
+        "initial": spec.checkpoint and {"folder": str(spec.checkpoint.folder), "fingerprint": spec.fingerprint()},
+    }
+
+
+def _write_tokenizer(tokenizer: Tokenizer, run: Path, into: Path | None, scores: bool) -> dict[str, Any]:
+    # transformers reads a score at the last token that is not padding, so the two must never be the same.
+    pad_id = tokenizer.spare_id() if scores else None
+    partial = run / f".{TOKENIZER}.partial"
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        tokenizer.save(partial, pad_id=pad_id)
+        written = sorted(filter(Path.is_file, partial.rglob("*")))
+        files = {str(file.relative_to(partial)): checksum(file) for file in written}
+        folder = into or tokenizer_folder(run, files)
+        for name in files:
+            sync(partial / name)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).replace(folder / name)
+    except OSError as error:
+        raise UsageError(f"the tokenizer cannot be saved in {run}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    ends = list(dict.fromkeys((tokenizer.eos_id, *tokenizer.end_ids)))
+    return {
+        "end_token_ids": ends,
+        "pad_token_id": pad_id,
+        "tokenizer_files": files,
+        "tokenizer_class": tokenizer.class_name,
+    }

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stageloom.core import UsageError
 from stageloom.trainer._checkpoint.manifest import DamagedError
@@ -73,6 +74,19 @@ def load_weights(blocks: Any, folder: Path) -> None:
             tensor.copy_(saved.tensors.read(name))
 
 
+def names_of(module: nn.Module) -> dict[Tensor, list[str]]:
+    names = defaultdict(list)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            names[tensor].append(name)
+    return names
+
+
+def tokenizer_folder(run: Path, checksums: Mapping[str, str]) -> Path:
+    """Named by its content, since a resumed run may write the same tokenizer differently from its earlier steps."""
+    return run / TOKENIZER / digest(checksums)[:12]
+
+
 def digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(json.loads(json.dumps(manifest)), sort_keys=True).encode()).hexdigest()
 
@@ -86,14 +100,23 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{path} has version {version!r}, and this stageloom reads {VERSION}")
     if (version != 1 or "sha256" in manifest) and manifest.pop("sha256", None) != digest(manifest):
         raise DamagedError(f"{path} does not match its checksum")
-    if not _has_files(manifest):
+    files, save = manifest.get("files"), manifest.get("save")
+    if not (isinstance(save, str) and isinstance(files, list) and files and all(map(is_file_name, files))):
         raise DamagedError(f"{path} is damaged: it does not describe its files")
     check_description(manifest, path)
     return manifest
 
 
 def check_description(manifest: dict[str, Any], path: Path) -> None:
-    if part := next((name for name, is_whole in _PARTS.items() if not is_whole(manifest)), None):
+    ties, dtypes = manifest.get("ties"), manifest.get("dtypes", [])
+    parts = {
+        "ties": isinstance(ties, dict) and all(map(_is_name, (*ties, *ties.values()))),
+        "dtypes": isinstance(dtypes, list) and all(str(name) in _FLOATS for name in dtypes),
+        "model": _has_model(manifest),
+        "end tokens": _has_tokens(manifest),
+        "adapters": _has_adapters(manifest),
+    }
+    if part := next((name for name, is_whole in parts.items() if not is_whole), None):
         raise DamagedError(f"{path} is damaged: it does not describe its {part}")
 
 
@@ -104,21 +127,6 @@ def _verify(folder: Path, checksums: Mapping[str, str]) -> None:
                 raise DamagedError(f"{folder / name} does not match its checksum")
         except OSError as error:
             raise DamagedError(f"{folder / name} cannot be read: {error.strerror}") from None
-
-
-def _has_files(manifest: dict[str, Any]) -> bool:
-    match manifest:
-        case {"files": [*files], "save": str()}:
-            return bool(files) and all(map(is_file_name, files))
-    return False
-
-
-def _has_ties(manifest: dict[str, Any]) -> bool:
-    return isinstance(ties := manifest.get("ties"), dict) and all(map(_is_name, (*ties, *ties.values())))
-
-
-def _has_dtypes(manifest: dict[str, Any]) -> bool:
-    return isinstance(names := manifest.get("dtypes", []), list) and all(str(name) in _FLOATS for name in names)
 
 
 def _has_model(manifest: dict[str, Any]) -> bool:
@@ -157,12 +165,3 @@ def _has_adapters(manifest: dict[str, Any]) -> bool:
 
 def _is_name(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) < 4096 and "\0" not in value
-
-
-_PARTS = {
-    "ties": _has_ties,
-    "dtypes": _has_dtypes,
-    "model": _has_model,
-    "end tokens": _has_tokens,
-    "adapters": _has_adapters,
-}

@@ -8,7 +8,8 @@ import torch
 
 from stageloom.trainer._data.tokens.files import SETTINGS
 from stageloom.trainer._export.saved import SavedWeights
-from stageloom.trainer._hub import read_json, write_json
+from stageloom.trainer._hub import read_json
+from stageloom.trainer._run.folder import write_json
 
 
 def write_config(saved: SavedWeights, model: Any, changes: dict[str, Any], dtype: torch.dtype, folder: Path) -> None:
@@ -57,7 +58,7 @@ def write_generation_config(saved: SavedWeights, config: Any, folder: Path) -> N
     if not isinstance(settings, dict):
         settings = {key: getattr(config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     known = settings.get("eos_token_id")
-    ends = known if isinstance(known, list) else [known] * (known is not None)
+    ends = known if isinstance(known, list) else [] if known is None else [known]
     if new := [each for each in saved.manifest["end_token_ids"] if each not in ends]:
         settings = {**settings, "eos_token_id": [*ends, *new] if ends or len(new) > 1 else new[0]}
     # With this mark transformers may prefer the model's config, which lacks the new tokens.

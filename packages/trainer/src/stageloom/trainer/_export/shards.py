@@ -1,6 +1,5 @@
 """Writes tensors as transformers does, holding one file's worth at a time."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stageloom.trainer._model.weights import INDEX, SINGLE
+from stageloom.trainer._run.folder import write_json
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
@@ -34,8 +34,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
         (folder / str(at)).rename(folder / file)
     if count > 1:
         where = {key: file for file, keys in zip(files, written, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total}, "weight_map": where}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": where})
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -1,6 +1,5 @@
 """From a run's saved weights to a folder that transformers or peft loads."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from stageloom.trainer._model.keys import SCORE, Part, find_parts, published_par
 from stageloom.trainer._model.model import ADDED
 from stageloom.trainer._model.pretrained import checked_model
 from stageloom.trainer._model.weights import DTYPES, WeightFiles
+from stageloom.trainer._run.folder import write_json
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ def write_transformer(saved: SavedWeights, folder: Path, out: Path, options: Exp
     """Why it has its dtype, and the code that loads it."""
     scores, folding = saved.manifest["head"] == "score", Folding(saved)
     kind = "SequenceClassification" if scores else "CausalLM"
-    model = checked_model(
-        saved.manifest["config"] | folding.settings, saved.manifest["head"], str(saved.tensors.folder)
-    )
+    settings = saved.manifest["config"] | folding.settings
+    model = checked_model(settings, saved.manifest["head"], str(saved.tensors.folder))
     if options.adapters_apart:
         write_adapters(saved, folder, options.dtype, options.base)
         why, code = "the master weights, unrounded", f"model = peft.AutoPeftModelFor{kind}.from_pretrained({str(out)!r}"
@@ -67,7 +66,7 @@ def write_own(saved: SavedWeights, folder: Path, out: Path, options: ExportOptio
     code = f"safetensors.torch.load_file({str(out / 'model.safetensors')!r})"
     if folding.unfolded is None:
         return why, code
-    (folder / SCALING).write_text(json.dumps(folding.unfolded, indent=2) + "\n")
+    write_json(folder / SCALING, folding.unfolded)
     scaling = f"stageloom.mup.Scaling.from_dict(json.load(open({str(out / SCALING)!r})))"
     return why, f"{code}\n  {scaling}.apply(model, rescale=False)  # Its muP multipliers cannot be folded in."
 
@@ -94,9 +93,9 @@ def _write_model(model: Any, saved: SavedWeights, folding: Folding, folder: Path
         return tensor
 
     def beside_initial() -> Iterator[tuple[Tensor, Tensor]]:
-        return (
-            (trained(name, p), values) for name, p in model.named_parameters() if (values := initial(p)) is not None
-        )
+        for name, parameter in model.named_parameters():
+            if (values := initial(parameter)) is not None:
+                yield trained(name, parameter), values
 
     def published(dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in model.named_parameters():

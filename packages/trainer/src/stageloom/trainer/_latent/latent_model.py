@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from stageloom.hiddens import HiddensModule, get_registered_hiddens
 from stageloom.trainer._config.checks import check_range, user_path
 from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._data.tokens.pretrained import PretrainedTokenizer, open_pretrained
+from stageloom.trainer._export.saved import names_of
 from stageloom.trainer._hub import first_line
 from stageloom.trainer._latent.data import UNLABELLED, PairMicrobatch, encode_texts, pair_microbatch
 from stageloom.trainer._latent.module import build_hiddens
@@ -155,12 +155,7 @@ class LatentModel:
 
     def _checked(self, latent: Latent | Tensor) -> Tensor:
         values = latent.values if isinstance(latent, Latent) else latent
-        if (
-            not isinstance(values, Tensor)
-            or values.dim() != 2
-            or not len(values)
-            or values.shape[1] != self.latent_size
-        ):
+        if not isinstance(values, Tensor) or values.shape[1:] != (self.latent_size,) or not len(values):
             found = list(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
             raise UsageError(f"a latent of this model is [positions, {self.latent_size}], not {found}")
         if not (values := values.float().cpu()).isfinite().all():
@@ -180,17 +175,11 @@ def _load(stored: StoredLatentModel, classes: Mapping[str, type | str]) -> Any:
     projection = add_projection(t5, stored.hiddens["latent_size"], width).to_empty(device="cpu")
     hiddens = build_hiddens({**stored.hiddens, "loss": {}}, classes, width, 0)
     added = torch.nn.ModuleDict({HIDDENS: hiddens, PROJECTION: projection})
-    spellings: dict[int, list[str]] = {}
-    for name, tensor in added.state_dict(keep_vars=True).items():
-        spellings.setdefault(id(tensor), []).append(name)
-    for tensor in chain(added.parameters(), added.buffers()):
-        if names := spellings.get(id(tensor)):
-            key = next((name for name in names if name in stored.tensors.entries), None)
-            if key is None or stored.tensors.entries[key].shape != tensor.shape:
-                raise UsageError(
-                    f"the weights in {stored.tensors.folder} lack {names[0]} of shape {list(tensor.shape)}"
-                )
-            tensor.detach().copy_(stored.tensors.read(key))
+    for tensor, names in names_of(added).items():
+        key = next((name for name in names if name in stored.tensors.entries), None)
+        if key is None or stored.tensors.entries[key].shape != tensor.shape:
+            raise UsageError(f"the weights in {stored.tensors.folder} lack {names[0]} of shape {list(tensor.shape)}")
+        tensor.detach().copy_(stored.tensors.read(key))
     t5.add_module(HIDDENS, hiddens)
     return t5
 

@@ -1,7 +1,5 @@
 """What the commands read and print: a text a line, or a latent a line as JSON."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterator
@@ -9,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stageloom.core import UsageError
+from stageloom.core._internal import decode, reading
 from stageloom.trainer._data.files.json_records import read_json
 from stageloom.trainer._data.records.record import BadRecordError, lines_of
-from stageloom.trainer._text import decode, printable, stream_text
 
 if TYPE_CHECKING:
     from stageloom.trainer._latent.latent_model import Latent
@@ -42,17 +40,17 @@ def read_latents(path: Path) -> list[tuple[str, list[list[float]]]]:
     return found
 
 
-def latent_line(text: str, latent: Latent) -> str:
+def latent_line(text: str, latent: "Latent") -> str:
     codes = {name: values.tolist() for name, values in latent.codes.items()}
     return json.dumps({"version": VERSION, "text": text, "latent": latent.values.tolist(), **codes})
 
 
-def text_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
 def _text(path: Path, role: str) -> Iterator[str]:
-    return decode(sys.stdin.buffer, "the standard input") if str(path) == "-" else stream_text(path, role)
+    if str(path) == "-":
+        yield from decode(sys.stdin.buffer, "the standard input")
+        return
+    with reading(path, role), path.open("rb") as file:
+        yield from decode(file, f"{role} {path}")
 
 
 def _is_table(rows: Any) -> bool:

@@ -3,7 +3,6 @@
 An export is a T5 that transformers loads, with hiddens.json and hiddens.safetensors beside it.
 """
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from stageloom.trainer._export.writers import ExportOptions, cast
 from stageloom.trainer._hub import read_json
 from stageloom.trainer._latent.t5 import HIDDENS, PROJECTION, empty_t5, stored_keys
 from stageloom.trainer._model.weights import WeightFiles, weight_files
+from stageloom.trainer._run.folder import write_json
 
 VERSION = 1
 DESCRIPTION, WEIGHTS = "hiddens.json", "hiddens.safetensors"
@@ -39,12 +39,10 @@ class StoredLatentModel:
 
     @classmethod
     def read(cls, folder: Path) -> "StoredLatentModel":
-        if (folder / DESCRIPTION).exists():
-            record = read_json(folder / DESCRIPTION, "the latent's description")
+        if (path := folder / DESCRIPTION).exists():
+            record = read_json(path, "the latent's description")
             if record.get("version") != VERSION:
-                raise UsageError(
-                    f"{folder / DESCRIPTION} has version {record.get('version')!r}, and this stageloom reads {VERSION}"
-                )
+                raise UsageError(f"{path} has version {record.get('version')!r}, and this stageloom reads {VERSION}")
             settings = read_json(folder / "config.json", "the model's config")
             stored = cls(settings, record, WeightFiles.of(folder, [*weight_files(folder), WEIGHTS]), folder)
         else:
@@ -72,14 +70,9 @@ class StoredLatentModel:
 
 def _is_whole(hiddens: dict[str, Any]) -> bool:
     match hiddens:
-        case {
-            "transform": dict(entries),
-            "own_classes": list(),
-            "latent_size": int(size),
-            "sequence_length": int(most),
-        }:
+        case {"transform": dict(entries), "own_classes": list(), "latent_size": int(size), "sequence_length": int(n)}:
             named = all(isinstance(each, dict) and isinstance(each.get("cls_name"), str) for each in entries.values())
-            return named and size > 0 and most > 1
+            return named and size > 0 and n > 1
     return False
 
 
@@ -97,6 +90,6 @@ def write_latent_model(saved: SavedWeights, folder: Path, out: Path, options: Ex
     write_tensors(folder / WEIGHTS, {key: tensors.read(key) for key in added})
     config = {key: value for key, value in settings.items() if key != "torch_dtype"}
     config |= {"architectures": ["T5ForConditionalGeneration"], "dtype": str(dtype).removeprefix("torch.")}
-    for name, record in (("config.json", config), (DESCRIPTION, {"version": VERSION, **saved.manifest["hiddens"]})):
-        (folder / name).write_text(json.dumps(record, indent=2) + "\n")
+    write_json(folder / "config.json", config)
+    write_json(folder / DESCRIPTION, {"version": VERSION, **saved.manifest["hiddens"]})
     return why, f"stageloom.trainer.latents.LatentModel({str(out)!r})"

@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors import SafetensorError
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.trees import escaped
 from stageloom.trainer._export.choosing import open_saved
-from stageloom.trainer._export.description import describe
+from stageloom.trainer._export.save import describe
 from stageloom.trainer._export.settings import copy_tokenizer
 from stageloom.trainer._export.writers import ExportOptions, write_own, write_transformer
 from stageloom.trainer._run.folder import CONFIG
@@ -22,17 +22,8 @@ from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.job import read_job
 
 
-class Exported(NamedTuple):
-    """What to tell the user."""
-
-    #: Which step was taken, and in which dtype.
-    notes: list[str]
-    #: What loads it.
-    code: str
-
-
-def export(run: Path, out: Path, options: ExportOptions) -> Exported:
-    """Write the folder, whole or not at all."""
+def export(run: Path, out: Path, options: ExportOptions) -> tuple[list[str], str]:
+    """Write the folder, whole or not at all. Returns notes on its step and dtype, and the code that loads it."""
     saved = open_saved(run, options.step, _rebuilt)
     if "lora" not in saved.manifest and (options.adapters_apart or options.base):
         raise UsageError(f"{run} was not trained with LoRA, so --lora apart and --base do not apply")
@@ -43,11 +34,9 @@ def export(run: Path, out: Path, options: ExportOptions) -> Exported:
             from stageloom.trainer._latent.stored import write_latent_model as write  # It imports T5.
         why, code = write(saved, folder, out, options)
     source = "the end of the run" if saved.step is None else f"the checkpoint of step {saved.step}"
-    notes = [
-        *(f"{problem}, so it was passed over." for problem in saved.passed_over),
-        f"The weights are from {source}.",
-    ]
-    return Exported(notes + [f"They are {why}."] * (options.dtype is None), code)
+    notes = [f"{problem}, so it was passed over." for problem in saved.passed_over]
+    notes.append(f"The weights are from {source}.")
+    return notes if options.dtype else [*notes, f"They are {why}."], code
 
 
 def _rebuilt(run: Path, checkpoint: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Protocol, cast
+from typing import IO, cast
 
 from stageloom.core import UsageError
 from stageloom.core._internal import Table, decode, reading
@@ -25,26 +25,10 @@ _SUFFIXES = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     ".csv": "csv",
 }
+_BUILT_IN = "builtin:python-docs"
 _PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _HEADER = re.compile(r'"?\w[\w -]*+"?(?:([,;\t])"?\w[\w -]*+"?)+\n')
-
-
-class Source(Protocol):
-    """A file, or a split of a `datasets` data set."""
-
-    name: str
-    format: str
-    #: Those whose content decides the records.
-    files: list[Path]
-
-    def text(self) -> Iterator[str]:
-        """If the format is text."""
-
-    def records(self, columns: Columns) -> Iterator[Numbered]:
-        """In any other format."""
-
-    def bytes_read(self) -> int: ...
 
 
 def format_by_name(path: Path) -> str | None:
@@ -56,8 +40,10 @@ class File:
     """A file of text or of records, compressed or not."""
 
     def __init__(self, path: Path, key: str, stated_format: str | None = None) -> None:
-        self.name, self.files = str(path), [path]
-        self._path, self._key = path, key
+        self.name = str(path)
+        #: Those whose content decides the records.
+        self.files = [path]
+        self._path, self._key, self._what = path, key, f"{key} {path}"
         self._raw: IO[bytes] | None = None
         self._share, self._stated = 0.0, bool(stated_format)
         self.format = {"jsonl": "json"}.get(stated_format or "", stated_format) or format_by_name(path) or self._guess()
@@ -95,7 +81,7 @@ class File:
         else:
             return
         raise UsageError(
-            f"{self._key} {self._path} is not named as {kind.upper()}, and starts like it. "
+            f"{self._what} is not named as {kind.upper()}, and starts like it. "
             f"Set data.format={kind} to read its records, or data.format=text to learn it as it is."
         )
 
@@ -118,7 +104,7 @@ class File:
 
     def _decoded(self) -> Iterator[str]:
         with self._open() as file:
-            yield from decode(file, f"{self._key} {self._path}")
+            yield from decode(file, self._what)
         self._share = 1.0
 
     def _guess(self) -> str:
@@ -127,7 +113,7 @@ class File:
         if head.startswith((b"PAR1", b"ARROW1")):
             return "parquet" if head.startswith(b"PAR1") else "arrow"
         with self._open() as file:
-            return "json" if _JSON.match(next(decode(file, f"{self._key} {self._path}"))) else "text"
+            return "json" if _JSON.match(next(decode(file, self._what))) else "text"
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -136,9 +122,24 @@ class File:
             try:
                 yield _unpacked(raw, raw.peek(10)[:10], self._path)
             except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-                raise UsageError(
-                    f"{self._key} {self._path} is damaged or cut short ({error}); fetch it again"
-                ) from None
+                raise UsageError(f"{self._what} is damaged or cut short ({error}); fetch it again") from None
+
+
+class PythonDocs(File):
+    """The documentation that ships with Python, a text that needs no download."""
+
+    def __init__(self, name: str, key: str) -> None:
+        if name != _BUILT_IN:
+            raise UsageError(f"{key}={name} is not known; the only built-in text is {_BUILT_IN}")
+        from pydoc_data import topics
+
+        super().__init__(Path(topics.__file__), key, "text")
+        self.name, self._topics = name, topics.topics
+
+    def text(self) -> Iterator[str]:
+        # Topics quote each other at length, which would leak training text into the held-out part.
+        paragraphs = (paragraph.strip("\n") for topic in self._topics.values() for paragraph in topic.split("\n\n"))
+        yield "\n\n".join(dict.fromkeys(paragraphs)).lstrip("\n").rstrip(" \t\n")
 
 
 def _require_pyarrow(path: Path, kind: str) -> None:

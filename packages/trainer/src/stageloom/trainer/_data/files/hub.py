@@ -33,9 +33,6 @@ class Dataset:
         if not self.files:
             self.format += f" {self._dataset._fingerprint}"
 
-    def text(self) -> Iterator[str]:
-        raise TypeError("a data set holds records")
-
     def records(self, columns: Columns) -> Iterator[Numbered]:
         # It imports pyarrow, which only a data set that has loaded is sure to have.
         from stageloom.trainer._data.files.arrow import records_of

@@ -9,14 +9,7 @@ from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.core._internal import json_mistake
-from stageloom.trainer._data.records.record import (
-    MAX_RECORD_CHARACTERS,
-    BadRecordError,
-    Numbered,
-    lines_of,
-    shown,
-    too_long,
-)
+from stageloom.trainer._data.records.record import BadRecordError, Numbered, check_length, lines_of, shown
 
 # An object that holds the records under one of these keys is unwrapped.
 _WRAPPERS = ("data", "records", "rows", "examples", "instances", "items", "train")
@@ -29,8 +22,9 @@ def read_json(text: Iterator[str], name: str) -> Iterator[Numbered]:
     head = ""
     for piece in text:
         head += piece
-        if head.strip() or len(head) > MAX_RECORD_CHARACTERS:
+        if head.strip():
             break
+        check_length(len(head), name, 1)
     # A line of JSON Lines is never a lone brace, and never ends with an opening bracket.
     spans_lines = re.match(r"\s*(\[|\{.*(?<=[{\[])[ \t]*\n|\{.*,[ \t]*\n\s*\")", head)
     records = (_values if spans_lines else _lines)(chain([head], text), name)
@@ -92,8 +86,7 @@ def _values(text: Iterator[str], name: str) -> Iterator[Numbered]:
 
 def _more(text: Iterator[str], held: int, name: str, line: int) -> str:
     """More than is held already, so that a long value is parsed only a few times."""
-    if held > MAX_RECORD_CHARACTERS:
-        raise too_long(name, line)
+    check_length(held, name, line)
     more = ""
     while len(more) <= held and (piece := next(text, None)) is not None:
         more += piece

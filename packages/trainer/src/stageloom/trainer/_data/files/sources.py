@@ -11,8 +11,8 @@ from pathlib import Path
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.config import DataConfig
-from stageloom.trainer._data.files.builtin import PythonDocs
-from stageloom.trainer._data.files.file import File, Source, format_by_name
+from stageloom.trainer._data.files.file import File, PythonDocs, format_by_name
+from stageloom.trainer._data.files.hub import Dataset
 from stageloom.trainer._data.megatron.indexed import prefix_of, stem_of
 from stageloom.trainer._text import counted, read_text
 
@@ -27,7 +27,7 @@ _SPLITS = {"train", "training", *_HELD_OUT}
 class SourceSet:
     """What one path names."""
 
-    sources: list[Source] = field(default_factory=list)
+    sources: list[File | Dataset] = field(default_factory=list)
     #: The prefixes of Megatron files. These never come with other sources.
     indexed: list[Path] = field(default_factory=list)
     #: What the user should know about the choice.
@@ -60,8 +60,6 @@ def find(name: str, key: str, split: str | None, config: DataConfig) -> SourceSe
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return _folder(path, key, split, config)
     if name.startswith(_HUB) or _names_a_dataset(name):
-        from stageloom.trainer._data.files.hub import Dataset
-
         return SourceSet([Dataset(name.removeprefix(_HUB), config.subset, split or "train", key)])
     if split or (config.subset and key == "data.path"):
         raise UsageError(f"{key} {name} has no splits or subsets, since it is not a folder or a data set")
@@ -110,10 +108,8 @@ def _folder(folder: Path, key: str, split: str | None, config: DataConfig) -> So
             f"Choose with a pattern, as in '{key}={folder}/*.jsonl'."
         )
     found = _files(chosen, key, config)
-    for left, why in (
-        (set(everything) - set(readable), "of no known type"),
-        (set(readable) - set(chosen), "of other splits"),
-    ):
+    left_out = {"of no known type": set(everything) - set(readable), "of other splits": set(readable) - set(chosen)}
+    for why, left in left_out.items():
         if left:
             found.notes.append(f"{counted(len(left), 'file')} {why} left out, such as {min(left)}")
     return found

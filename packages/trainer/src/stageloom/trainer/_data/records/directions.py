@@ -7,12 +7,13 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from stageloom.trainer._data.config import Task
+from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._data.records.columns import Fields
 from stageloom.trainer._data.records.messages import switch
 from stageloom.trainer._data.records.record import BadRecordError, shown
 from stageloom.trainer._data.records.values import checked, list_of, text_of
 
-_IGNORED = -100
+MASKS = ("labels", "completion_mask", "assistant_masks")
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -98,9 +99,9 @@ def tokens(fields: Fields, vocabulary: int) -> Tokens:
     if other := next((name for name, mask in masks.items() if len(mask) != len(ids)), None):
         raise BadRecordError(f"{fields.label(other)} and input_ids have different lengths")
     if "labels" in masks:
-        if any(label not in (token, _IGNORED) for token, label in zip(ids, masks["labels"], strict=True)):
-            raise BadRecordError(f"each of labels should be the token in the same place, or {_IGNORED}")
-        masks["labels"] = [label != _IGNORED for label in masks["labels"]]
+        if any(label not in (token, IGNORED) for token, label in zip(ids, masks["labels"], strict=True)):
+            raise BadRecordError(f"each of labels should be the token in the same place, or {IGNORED}")
+        masks["labels"] = [label != IGNORED for label in masks["labels"]]
     real, positions = masks.pop("attention_mask", None), masks.pop("position_ids", None)
     if fields.peek("seq_lengths") is not None:
         lengths = _numbers(fields, "seq_lengths")
@@ -122,9 +123,6 @@ def _documents(kept: list[int], real: list[int] | None, positions: list[int] | N
             raise _unread(fields, "position_ids", "has a jump, and positions here count up from each document's start")
         documents[-1].append(at)
     return documents
-
-
-MASKS = ("labels", "completion_mask", "assistant_masks")
 
 
 def _numbers(fields: Fields, name: str) -> list[int]:

@@ -71,8 +71,8 @@ def _message(value: object, what: str) -> Message:
         rest["tool_calls"] = [*list_of(rest.get("tool_calls") or [], what), *map(_wrapped, list_of(call, what))]
     if content in (None, "") and (rest.get("tool_calls") or rest.get("refusal")):
         content = rest.pop("refusal", "")
-    whole = switch(rest, what)
-    parts = _parts(content, rest, what) if isinstance(content, list) else [(text_of(content, _content(what)), None)]
+    whole, called = switch(rest, what), f"the content of {what}"
+    parts = _parts(content, rest, what) if isinstance(content, list) else [(text_of(content, called), None)]
     text = "".join(part for part, _ in parts)
     if detail := next((rest.pop(key) for key in _DETAILS if rest.get(key)), None):
         if any(learnt is not None for _, learnt in parts):
@@ -96,13 +96,9 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
     return {(own if (own := key.strip().lower()) in _KNOWN else key): x for key, x in value.items() if x is not None}
 
 
-def _content(what: str) -> str:
-    return f"the content of {what}"
-
-
 def _parts(content: list[Any], message: Message, what: str) -> list[tuple[str, bool | None]]:
     """The text among them, each with its switch. Reasoning and calls go to the message."""
-    parts = []
+    parts, called = [], f"the content of {what}"
     for part in content:
         fields = _fields(part) if isinstance(part, dict) else {"text": part}
         kind, learnt = fields.get("type"), switch(fields, f"a part of {what}")
@@ -110,13 +106,13 @@ def _parts(content: list[Any], message: Message, what: str) -> list[tuple[str, b
         if words is None or kind not in (*_TEXTS, "reasoning", "thinking", "tool_call"):
             raise BadRecordError(f"{what} has a part that is not text")
         if kind in _TEXTS:
-            parts.append((text_of(words, _content(what)), learnt))
+            parts.append((text_of(words, called), learnt))
         elif learnt is False:
             raise BadRecordError(f"{what} has a {kind} part that is not to be learnt, and only text can be left out")
         elif kind == "tool_call":
             message["tool_calls"] = [*message.get("tool_calls", []), *_written_calls(words, what)[1]]
         else:
-            message[REASONING[0]] = message.get(REASONING[0], "") + text_of(words, _content(what))
+            message[REASONING[0]] = message.get(REASONING[0], "") + text_of(words, called)
     return parts
 
 

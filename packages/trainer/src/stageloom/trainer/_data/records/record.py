@@ -6,8 +6,8 @@ from typing import Any
 
 from stageloom.core import UsageError
 
-#: Room for a long book.
 Message = dict[str, Any]
+#: Room for a long book.
 MAX_RECORD_CHARACTERS = 1 << 26
 
 
@@ -30,17 +30,17 @@ def lines_of(text: Iterable[str], name: str) -> Iterator[str]:
             held.clear()
         number += len(whole)
         held.append(rest)
-        if sum(map(len, held)) > MAX_RECORD_CHARACTERS:
-            raise too_long(name, number)
+        check_length(sum(map(len, held)), name, number)
     if last := "".join(held):
         yield last
 
 
-def too_long(name: str, line: int) -> UsageError:
-    return UsageError(
-        f"{name}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Write one record a line, as JSON Lines."
-    )
+def check_length(characters: int, name: str, line: int) -> None:
+    if characters > MAX_RECORD_CHARACTERS:
+        raise UsageError(
+            f"{name}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+            "Write one record a line, as JSON Lines."
+        )
 
 
 def shown(value: object) -> str:

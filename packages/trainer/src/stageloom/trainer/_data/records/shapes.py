@@ -142,7 +142,7 @@ def _whole_conversations(conversations: list[list[Message]]) -> Dialogue:
 
 
 def _whole_texts(texts: list[str], fields: Fields) -> Dialogue:
-    prompt = shared_prompt(texts) if texts else ""
+    prompt = _shared_prompt(texts) if texts else ""
     answers = [text[len(prompt) :] for text in texts]
     if transcript := _transcript(prompt, answers):
         return transcript
@@ -152,7 +152,7 @@ def _whole_texts(texts: list[str], fields: Fields) -> Dialogue:
 
 
 def _transcript(prompt: str, answers: list[str]) -> Dialogue | None:
-    if (context := turns(prompt)) is None:
+    if (context := _turns(prompt)) is None:
         return None
     # The assistant spoke twice running, and the two texts differ only in its second turn.
     opening = f"{context.pop()['content']}\n\n" if context[-1]["role"] == "assistant" else ""
@@ -174,7 +174,8 @@ def _with_preamble(dialogue: Dialogue, fields: Fields) -> Dialogue:
         if all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
             # This form is LLaMA-Factory's, which learns its answers.
             dialogue.history = range(len(preamble), len(preamble) + 2 * len(entries))
-            preamble += (said(*turn) for entry in entries for turn in _exchange(entry, what))
+            for question, answer in entries:
+                preamble += [said("user", text_of(question, what)), said("assistant", text_of(answer, what))]
         else:
             preamble += messages_of(entries, what)
     dialogue.arguments = template_arguments(fields)
@@ -189,29 +190,25 @@ def _with_preamble(dialogue: Dialogue, fields: Fields) -> Dialogue:
     return dialogue
 
 
-def _exchange(entry: list[Any], what: str) -> list[tuple[str, str]]:
-    return [("user", text_of(entry[0], what)), ("assistant", text_of(entry[1], what))]
-
-
-def shared_prompt(texts: list[str]) -> str:
+def _shared_prompt(texts: list[str]) -> str:
     """What two texts open with: up to the last answer that both reach or, in other text, the last whole word."""
     # An answer may itself contain the marker, so the last one in each text is not always the same one.
     common = commonprefix(texts)  # noqa: RUF071 (these are not paths)
-    if is_transcript(common) and _ANSWER in common:
+    if _is_transcript(common) and _ANSWER in common:
         return common[: common.rindex(_ANSWER) + len(_ANSWER)]
     if all(text[len(common) :][:1].isspace() or text == common for text in texts):
         return common.rstrip()
     return found[0].rstrip() if (found := re.match(r"(?s:.*)\W", common)) else ""
 
 
-def is_transcript(text: str) -> bool:
+def _is_transcript(text: str) -> bool:
     return bool((found := _SPEAKER.match(text)) and found[1] == "Human")
 
 
-def turns(prompt: str) -> list[Message] | None:
+def _turns(prompt: str) -> list[Message] | None:
     """The messages of a transcript that stops where the assistant is to speak. None for any other text."""
     prompt = prompt.rstrip()
-    if not (is_transcript(prompt) and prompt.endswith(_ANSWER)):
+    if not (_is_transcript(prompt) and prompt.endswith(_ANSWER)):
         return None
     _, *parts = _SPEAKER.split(prompt.removesuffix(_ANSWER))
     messages: list[Message] = []

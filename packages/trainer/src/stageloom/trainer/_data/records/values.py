@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 from stageloom.trainer._data.records.record import BadRecordError, shown
-from stageloom.trainer._text import SAVE_AS_UTF8
 
 # Finding each answer renders the conversation up to it, so the work grows with the square of this.
 MAX_MESSAGES = 1000
@@ -33,13 +32,7 @@ _WORDS = re.compile(r"""["'](content|value)["']\s*:""", re.IGNORECASE)
 def text_of(value: object, what: str) -> str:
     if isinstance(value, str):
         if not value.isascii() and (found := _SURROGATE.search(value)):
-            code = ord(found[0])
-            # Readers keep a byte that they cannot decode as one of these.
-            if 0xDC80 <= code <= 0xDCFF:
-                raise BadRecordError(
-                    f"{what} has the byte 0x{code & 0xFF:02x}, which is not UTF-8. {SAVE_AS_UTF8[:-1]}"
-                )
-            raise BadRecordError(f"{what} has \\u{code:04x}, which is half of a character")
+            raise BadRecordError(f"{what} has \\u{ord(found[0]):04x}, which is half of a character")
         return value
     if isinstance(value, int | float) and not isinstance(value, bool) and not is_missing(value):
         return str(value)

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import time
 import uuid
 import weakref
@@ -18,6 +17,8 @@ from typing import Any, cast
 from filelock import FileLock, Timeout
 
 from stageloom.core import UsageError
+from stageloom.trainer._files import sync
+from stageloom.trainer._log import log
 from stageloom.trainer._text import reading
 
 #: Raise it whenever the same input would be stored differently.
@@ -107,7 +108,8 @@ class Cache:
         size, changed = sum(each[1] for each in stamps.values()), max((each[3] for each in stamps.values()), default=0)
         if stamps and size >= _LARGE_BYTES and time.time() - changed / 1e9 >= _SETTLED_SECONDS:
             key = ["contents", [(path.resolve(), each) for path, each in stamps.items()]]
-            about = f"the hash of {min(stamps).absolute()}" + f" and {len(stamps) - 1:,} more" * (len(stamps) > 1)
+            others = len(stamps) - 1
+            about = f"the hash of {min(stamps).absolute()}" + (f" and {others:,} more" if others else "")
             # A read-only cache may still hold the tokens.
             with suppress(UsageError):
                 return list(self.entry(key, about, lambda _: {"sha256": list(map(_hash, stamps))}).facts["sha256"])
@@ -117,7 +119,7 @@ class Cache:
 def read_entry(folder: Path) -> Entry | None:
     """None if it is absent, damaged or of another version, so that it is built again."""
     hold, manifest = _Hold(folder), read_manifest(folder)
-    if manifest is None or not all(_intact(folder / name, **noted) for name, noted in manifest["files"].items()):
+    if manifest is None or any(_noted(folder / name) != noted for name, noted in manifest["files"].items()):
         return None
     return Entry(folder, manifest["facts"], hold)
 
@@ -141,7 +143,7 @@ def _locked(folder: Path) -> Any:
         return lock.acquire(timeout=5)
     except Timeout:
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"Waiting for another process, which is preparing the same data in {folder}", file=sys.stderr)
+            log.warning(f"Waiting for another process, which is preparing the same data in {folder}")
         return lock.acquire()
 
 
@@ -156,8 +158,7 @@ def _build(folder: Path, about: str, build: Callable[[Path], dict[str, Any]]) ->
         manifest = {"version": FORMAT_VERSION, "about": about, "files": files, "facts": facts}
         (partial / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest(manifest)}, indent=2))
         for path in partial.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+            sync(path)
         # Where locks do not reach between hosts, another may have finished first, with the same content.
         if not read_entry(folder):
             partial.rename(folder)
@@ -166,13 +167,11 @@ def _build(folder: Path, about: str, build: Callable[[Path], dict[str, Any]]) ->
     return Entry(folder, facts, _Hold(folder))
 
 
-def _noted(path: Path) -> dict[str, Any]:
+def _noted(path: Path) -> dict[str, Any] | None:
+    if not path.is_file():
+        return None
     size = path.stat().st_size
     return {"size": size, "sha256": _hash(path) if size < _LARGE_BYTES else None}
-
-
-def _intact(path: Path, size: int, sha256: str | None) -> bool:
-    return path.is_file() and path.stat().st_size == size and (sha256 is None or _hash(path) == sha256)
 
 
 def _hash(path: Path) -> str:

@@ -71,24 +71,23 @@ class RecordEncoder:
         if self._task.records == "text" and record.learnt and not all(map(all, record.learnt)):
             raise BadRecordError("the record says which of its tokens are learnt; set objective.kind=sft")
         self._require(text=self._task.records == "text" or record.learnt is None)
+        if self._waiting:  # Earlier records come first.
+            self.flush()
         for at, ids in enumerate(record.ids):
             if len(ids) < 2:
                 self.statistics.drop("empty")
+            elif record.learnt and not self._holds_text:
+                self.add_rows([[Marked(ids, bytes(record.learnt[at]))]])
             else:
-                self._submit([], partial(self._add_document, ids, record.learnt[at] if record.learnt else []))
-
-    def _add_document(self, ids: list[int], learnt: list[bool], _: Encoded) -> None:
-        if self._holds_text:
-            self._writer.extend(ids)
-            self._writer.end_document()
-        else:
-            self.add_rows([[Marked(ids, bytes(learnt))]])
+                self._end(ids)
 
     def _add_segments(self, pieces: list[str]) -> None:
         """They hold their own special tokens."""
         self._require(text=False)
         if pieces:
-            self._add_texts([RenderedChat(pieces, False, not pieces[-1].rstrip().endswith(self._tokenizer.specials))])
+            self._add_rendered(
+                [RenderedChat(pieces, False, not pieces[-1].rstrip().endswith(self._tokenizer.specials))]
+            )
         else:
             self.statistics.drop("no answer")
 
@@ -102,7 +101,8 @@ class RecordEncoder:
             self._submit([Piece(before, chunk)], partial(self._extend, opening))
             before = chunk
         if before:
-            self._submit([], partial(self._end, closes and not before.endswith(self._tokenizer.eos)))
+            end = [self._tokenizer.eos_id] if closes and not before.endswith(self._tokenizer.eos) else []
+            self._submit([], lambda _: self._end(end))
         else:
             self.statistics.drop("empty")
         self.statistics.with_specials += self._chat.guarded > guarded
@@ -150,7 +150,7 @@ class RecordEncoder:
         # In a pair, saying nothing is an answer like any other.
         if self._task.rows == 1 and not any(each["content"].strip() or each.get("tool_calls") for each in answers):
             return self.statistics.drop("no answer")
-        sides = self._chat.drafts(dialogue)
+        sides = self._chat.render_endings(dialogue)
         if not all(sides):
             return self.statistics.drop("no answer")
         if self._task.rows == 2 and any(len(side) > 1 for side in sides):
@@ -158,37 +158,37 @@ class RecordEncoder:
                 "the two sides differ in several turns, and the chat template rewrites earlier ones or ends them with "
                 "no special token"
             )
-        return self._add_texts([draft for side in sides for draft in side])
+        return self._add_rendered([chat for side in sides for chat in side])
 
-    def _add_texts(self, drafts: list[RenderedChat]) -> None:
+    def _add_rendered(self, chats: list[RenderedChat]) -> None:
         pieces = []
-        for draft in drafts:
+        for chat in chats:
             if self._task.scored:  # It is scored on the tokens of the whole text, wherever those divide.
-                pieces += [Piece("", draft.pieces[0]), Piece("", "".join(draft.pieces))]
+                pieces += [Piece("", chat.pieces[0]), Piece("", "".join(chat.pieces))]
             else:
-                before = accumulate(draft.pieces, lambda earlier, text: earlier[-CONTEXT:] + text, initial="")
-                pieces += map(Piece, before, draft.pieces)
-        self._submit(pieces, partial(self._add_drafts, drafts))
+                before = accumulate(chat.pieces, lambda earlier, text: earlier[-CONTEXT:] + text, initial="")
+                pieces += map(Piece, before, chat.pieces)
+        self._submit(pieces, partial(self._add_encoded, chats))
 
-    def _add_drafts(self, drafts: list[RenderedChat], encoded: Encoded) -> None:
+    def _add_encoded(self, chats: list[RenderedChat], encoded: Encoded) -> None:
         remaining = iter(encoded)
-        rows = [self._marked(draft, remaining) for draft in drafts]
+        rows = [self._marked(chat, remaining) for chat in chats]
         ends = None
-        if any(draft.answers for draft in drafts):  # What is learnt may break off at a token that ends no answer.
-            answers = [answer[-CONTEXT:] for draft in drafts for answer in draft.answers or draft.pieces[1::2]]
-            ends = {self._tokenizer.eos_id for draft in drafts if draft.closes}
+        if any(chat.answers for chat in chats):  # What is learnt may break off at a token that ends no answer.
+            answers = [answer[-CONTEXT:] for chat in chats for answer in chat.answers or chat.pieces[1::2]]
+            ends = {self._tokenizer.eos_id for chat in chats if chat.closes}
             ends.update(each[-1] for each in encode_pieces(self._tokenizer, [Piece("", a) for a in answers]) if each)
         self.add_rows([rows] if self._task.rows == 2 else [[row] for row in rows], ends)
 
-    def _marked(self, draft: RenderedChat, encoded: Iterator[Sequence[int]]) -> Marked:
-        pieces = list(islice(encoded, len(draft.pieces)))
+    def _marked(self, chat: RenderedChat, encoded: Iterator[Sequence[int]]) -> Marked:
+        pieces = list(islice(encoded, len(chat.pieces)))
         if self._task.scored:
             prompt, whole = pieces
             shared = sum(1 for _ in takewhile(bool, map(eq, prompt, whole)))
             pieces = [whole[:shared], whole[shared:]]
-        if draft.opens:
-            pieces[0] = [*self._tokenizer.opening(draft.pieces[0]), *pieces[0]]
-        if draft.closes:
+        if chat.opens:
+            pieces[0] = [*self._tokenizer.opening(chat.pieces[0]), *pieces[0]]
+        if chat.closes:
             pieces[-1] = [*pieces[-1], self._tokenizer.eos_id]
         return Marked.of(pieces)
 
@@ -208,9 +208,8 @@ class RecordEncoder:
     def _extend(self, opening: list[int], encoded: Encoded) -> None:
         self._writer.extend([*opening, *encoded[0]] if opening else encoded[0])
 
-    def _end(self, closes: bool, _: Encoded) -> None:
-        if closes:
-            self._writer.extend([self._tokenizer.eos_id])
+    def _end(self, tokens: list[int]) -> None:
+        self._writer.extend(tokens)
         self._writer.end_document()
 
 

@@ -52,9 +52,8 @@ def _about(folder: Path, names: set[str]) -> str | None:
         return str(manifest["about"])
     if folder.suffix:
         return "unfinished"
-    return (
-        "damaged" if names >= {"tokens.bin", "offsets.bin", "marks.bin"} or names >= {"spans.bin", "rows.bin"} else None
-    )
+    is_entry = names >= {"tokens.bin", "offsets.bin", "marks.bin"} or names >= {"spans.bin", "rows.bin"}
+    return "damaged" if is_entry else None
 
 
 def remove_entry(folder: Path) -> bool:

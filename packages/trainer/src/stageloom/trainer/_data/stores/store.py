@@ -112,9 +112,14 @@ class Store:
     def span(self, document: int) -> tuple[int, int]:
         return int(self.offsets[document]), int(self.offsets[document + 1])
 
-    def longest(self) -> int:
-        """The tokens of the longest document."""
-        return max(int(np.diff(self.offsets[at : at + BLOCK + 1]).max()) for at in range(0, self.documents, BLOCK))
+    def longest(self, documents: range) -> int:
+        """The first of those that have the most tokens."""
+        blocks = (documents[at : at + BLOCK] for at in range(0, len(documents), BLOCK))
+        best = (block[np.diff(self.offsets[block.start : block.stop + 1]).argmax()] for block in blocks)
+        return max(best, key=self.length)
+
+    def length(self, document: int) -> int:
+        return int(self.offsets[document + 1] - self.offsets[document])
 
     def distinct_tokens(self) -> list[int]:
         """It reads them all."""

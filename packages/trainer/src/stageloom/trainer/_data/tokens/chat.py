@@ -58,7 +58,7 @@ class Chat:
         self.guarded += len(text) > len(value)
         return text
 
-    def drafts(self, dialogue: Dialogue) -> list[list[RenderedChat]]:
+    def render_endings(self, dialogue: Dialogue) -> list[list[RenderedChat]]:
         """For each ending, its rows. There are several if the template rewrites past answers, or cannot end one."""
         if dialogue.written and (dialogue.context is None or self._tokenizer.chat_template is None):
             prompt, *answers = self.guard(dialogue.written)
@@ -91,13 +91,13 @@ class Chat:
             whole = self._render(messages, arguments)
             prompt = commonprefix([rows[-1][0], whole])  # noqa: RUF071 (these are not paths)
             return [RenderedChat([prompt, whole[len(prompt) :]], False, False)]
-        drafts = [
+        chats = [
             RenderedChat(row, False, not self._ends_with_special(row[-1]), row[1::2] if partly else None)
             for row in rows
         ]
         for row, at, parts in reversed(partly):
             row[at : at + 1] = _in_parts(row[at], parts)
-        return drafts
+        return chats
 
     def _check_written(self, messages: list[Message], arguments: Arguments, template: str) -> None:
         """Most templates pass over what they do not know, and the model would learn to do without it."""
@@ -235,5 +235,5 @@ def _in_parts(answer: str, parts: list[list[Any]]) -> list[str]:
     marks = [learnt for text, learnt in parts for _ in text][len(content) - len(content.lstrip()) :]
     marks = [True] * found + marks[: len(content.strip())] + [True] * (len(answer) - found - len(content.strip()))
     runs = groupby(zip(answer, marks, strict=True), key=lambda pair: pair[1])
-    pieces = [""] * (not marks[0]) + ["".join(letter for letter, _ in run) for _, run in runs]
-    return pieces + [""] * (not marks[-1])
+    pieces = ["".join(letter for letter, _ in run) for _, run in runs]
+    return ([] if marks[0] else [""]) + pieces + ([] if marks[-1] else [""])

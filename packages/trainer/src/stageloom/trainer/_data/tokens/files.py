@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._hub import locate, read_json, write_json
+from stageloom.trainer._hub import locate, read_json
+from stageloom.trainer._run.folder import write_json
 
 SETTINGS = "tokenizer_config.json"
 _SPECIALS, _TEMPLATE, _TEMPLATES = "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates"
@@ -32,11 +33,13 @@ def tokenizer_folder(name: str, key: str, revision: str | None) -> Path:
     return locate(name, ["config.json", *_FILES], revision, key)
 
 
-def read_tokenizer(name: str, folder: Path, **options: Any) -> Any:
+def read_tokenizer(name: str, folder: Path) -> Any:
     """`folder` is `tokenizer_folder`'s."""
     # transformers corrects some published tokenizers, which it knows by their hub names.
     where, revision = (str(folder), None) if user_path(name).is_dir() else (name, folder.name)
-    source: Any = AutoTokenizer.from_pretrained(where, revision=revision, local_files_only=True, **options)
+    # With mistral-common installed, transformers would wrap that, which has no Jinja template and no added tokens.
+    options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False, "mistral_format": False}
+    source: Any = AutoTokenizer.from_pretrained(where, revision=revision, **options)
     source.as_read = folder, _state(source)
     return source
 

@@ -22,8 +22,6 @@ _PROBE = "A probe"
 # For templates that write the date. The tokens must be the same on every host, and when a run is resumed.
 _TODAY = date(2025, 1, 1)
 _NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
-# With mistral-common installed, transformers would wrap that, which has no Jinja template and no added tokens.
-_NOT_MISTRALS = {"mistral_format": False}
 _OTHERWISE = "Set data.tokenizer to a tokenizer's hub name or folder, or to bytes."
 
 
@@ -103,7 +101,7 @@ def open_pretrained(name: str, key: str, revision: str | None = None) -> Any:
     """`key` is the setting that named it."""
     folder = tokenizer_folder(name, key, revision)
     try:
-        source = read_tokenizer(name, folder, trust_remote_code=False, **_NOT_MISTRALS)
+        source = read_tokenizer(name, folder)
     # The hub's client, the parsers and transformers each raise their own kinds.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")

@@ -3,15 +3,12 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stageloom.trainer._data.records.record import Message
-
-if TYPE_CHECKING:
-    import jinja2
 
 #: Marks a place that no token may span. It is half a surrogate pair, which no valid text holds.
 BREAK = "\udbff"
@@ -100,7 +97,7 @@ class Tokenizer(ABC):
         return self.chat_template or ""
 
     def render(self, messages: list[Message], arguments: Arguments | None = None, *, to_answer: bool = False) -> str:
-        return self.bos + self._plain.render(messages=messages, add_generation_prompt=to_answer, eos_token=self.eos)
+        return self.bos + str(_plain().render(messages=messages, add_generation_prompt=to_answer, eos_token=self.eos))
 
     def as_text(self, text: str) -> str:
         """`text` with a break inside each special token's string, so that it is encoded as ordinary characters."""
@@ -114,16 +111,6 @@ class Tokenizer(ABC):
     def special(self) -> re.Pattern[str]:
         """Finds any of `specials`."""
         return re.compile("|".join(map(re.escape, sorted(self.specials, key=len, reverse=True))))
-
-    @cached_property
-    def _plain(self) -> "jinja2.Template":
-        import jinja2
-
-        template: jinja2.Template = jinja2.Template(_PLAIN)
-        return template
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_plain"}
 
 
 class ByteTokenizer(Tokenizer):
@@ -151,6 +138,13 @@ class ByteTokenizer(Tokenizer):
         tokenizer = bytes_for_transformers()
         tokenizer.chat_template = self.plain_template if self.plain_chat else None
         tokenizer.save_pretrained(folder)
+
+
+@cache
+def _plain() -> Any:
+    import jinja2
+
+    return jinja2.Template(_PLAIN)
 
 
 def bytes_for_transformers() -> Any:

@@ -127,7 +127,7 @@ def _price_hopeful(job: Job, profile: Profile, layouts: list[ParallelConfig], li
     def least_seconds(layout: ParallelConfig) -> float:
         count, times = layout.most_microbatches(job.config.train.microbatches), [b.work for b in blocks[layout.tensor]]
         share = sum(times) / layout.pipeline
-        filling = (layout.pipeline - 1) * share * (_schedule(job) in ("1f1b", "gpipe"))
+        filling = (layout.pipeline - 1) * share if _schedule(job) in ("1f1b", "gpipe") else 0
         return max(count * share + filling, count * max(times))
 
     def least_bytes(layout: ParallelConfig) -> float:

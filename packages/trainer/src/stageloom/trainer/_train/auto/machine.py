@@ -56,7 +56,7 @@ def describe_devices(machine: Machine, ranks: int) -> list[str]:
     """A line for each host whose devices are shared or idle."""
     lines = []
     for host, (devices, used) in enumerate(zip(machine.accelerators, machine.started or [ranks], strict=True)):
-        where = f" of host {host}" * (len(machine.accelerators) > 1)
+        where = f" of host {host}" if len(machine.accelerators) > 1 else ""
         if used > devices > 0:
             lines.append(
                 f"{_numbered(0, min(devices, used - devices), where)} shared: {used} ranks on {devices} divide the "

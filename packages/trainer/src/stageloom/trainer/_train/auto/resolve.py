@@ -2,14 +2,47 @@
 
 import socket
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.profiler import read_plan
 from stageloom.trainer._distributed import torchrun
-from stageloom.trainer._train.auto.earlier import EarlierRun, earlier_run
+from stageloom.trainer._precision.config import DTYPES
+from stageloom.trainer._run.folder import PREDICTION
+from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._train.auto.machine import Machine, describe_devices, of_ranks, this_host
 from stageloom.trainer._train.configs.parallel import SIZES, ParallelConfig
+from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, Reasons
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """What the run in the folder was trained with. Empty if it has no checkpoint, since it then starts afresh."""
+
+    dtype: str | None = None
+    #: The `parallel` section's sizes and sharding, if they were planned on this hardware for this batch.
+    layout: dict[str, Any] | None = None
+    #: The dtype that the layout was planned in.
+    planned_in: str | None = None
+
+
+def earlier_run(config: Config, hardware: str) -> EarlierRun:
+    dtype = saved_value(config.run.folder, "config", "precision", "dtype")
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        return EarlierRun()
+    try:
+        plan = read_plan(config.run.folder / PREDICTION)
+    except UsageError:
+        return EarlierRun(dtype)
+    train, about, limit = config.train, plan.profile.about, config.pipeline.memory_bytes
+    batch = train.global_batch, min(train.micro_batch, train.global_batch)
+    is_alike = about.get("hardware") == hardware and (plan.global_batch, plan.layout.micro_batch) == batch
+    if not is_alike or (limit and max(plan.peak_bytes) > limit):
+        return EarlierRun(dtype)
+    layout = {key: getattr(plan.layout, key) for key in ("pipeline", "data", "tensor", "shard")}
+    return EarlierRun(dtype, layout, about.get("dtype"))
 
 
 def resolve(job: Job, smaller: Sequence[Job] = ()) -> Job:

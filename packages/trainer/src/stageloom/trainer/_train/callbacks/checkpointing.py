@@ -10,7 +10,7 @@ from stageloom.trainer._checkpoint.extra import ExtraState, Stateful, stateful_m
 from stageloom.trainer._checkpoint.state import TrainingState
 from stageloom.trainer._data.batches import TrainingBatches
 from stageloom.trainer._distributed.collectives import on_first_rank
-from stageloom.trainer._export.description import describe
+from stageloom.trainer._export.save import describe
 from stageloom.trainer._log import log
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._model.revisions import write_revisions

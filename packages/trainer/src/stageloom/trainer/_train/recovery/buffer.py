@@ -1,7 +1,7 @@
 """A snapshot buffer: one rank's share of one step, in a mapped file that outlives the rank.
 
 The file has a header, the step's progress, an index of the chunks, and their bytes. The progress's length is set to
-zero before any byte changes and is written last, so a slot holds a whole snapshot or none.
+zero before any byte changes and is written last, so a buffer holds a whole snapshot or none.
 """
 
 import json
@@ -21,7 +21,7 @@ from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._checkpoint.chunks import Chunk, Held, Record
 
 _KIND = b"stageloom slot "
-#: It ends with the version. In version 1 a slot had all of its rank's state, and not a share of it.
+#: It ends with the version. In version 1 a buffer had all of its rank's state, and not a share of it.
 _MAGIC = _KIND + b"2"
 _READABLE = (_KIND + b"1", _MAGIC)
 #: The magic, the progress's length, the room for it, and the index's length.
@@ -31,7 +31,7 @@ _ALIGNMENT = 64
 
 
 class NoRoomError(UsageError):
-    """A slot could not be allocated."""
+    """A buffer could not be allocated."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class _Layout:
-    """Where a snapshot's parts lie in its slot."""
+    """Where a snapshot's parts lie in its buffer."""
 
     about: Record
     chunks: list[Chunk]
@@ -137,7 +137,7 @@ class SnapshotBuffer:
         return torch.frombuffer(self._mapped, dtype=torch.uint8).data_ptr()
 
     def _lay_out(self, about: Record, chunks: list[Chunk], room: int) -> None:
-        if self.size < (size := slot_size(about, chunks, room)):
+        if self.size < (size := buffer_size(about, chunks, room)):
             self.reserve(size, self._copier)
         assert self._mapped
         index = _index(about, chunks)
@@ -175,7 +175,7 @@ class SnapshotBuffer:
             self._progress = json.loads(mapped[_HEADER.size : _HEADER.size + length])
 
 
-def slot_size(about: Record, chunks: list[Chunk], room: int) -> int:
+def buffer_size(about: Record, chunks: list[Chunk], room: int) -> int:
     """In whole pages, which is how memory is pinned. `room` is for the progress."""
     data = sum(_aligned(math.prod(chunk.sizes) * chunk.dtype.itemsize) for chunk in chunks)
     return _aligned(_aligned(_HEADER.size + room + len(_index(about, chunks))) + data, mmap.PAGESIZE)

@@ -23,9 +23,9 @@ from stageloom.trainer._log import log
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.recovery.buffer import Snapshot
+from stageloom.trainer._train.recovery.capacity import check_disk, claim_buffers, describe_capacity
 from stageloom.trainer._train.recovery.interval import SnapshotInterval
 from stageloom.trainer._train.recovery.resume import ResumePoint
-from stageloom.trainer._train.recovery.room import check_disk, claim_slots, describe_room
 from stageloom.trainer._train.recovery.saver import Saver, SaveStatus
 
 #: How long a stop waits for a step to end. torchrun kills after 30 s, and the snapshot has still to reach the disk.
@@ -62,13 +62,10 @@ class InMemoryCheckpointer:
         may_write: bool,
     ) -> None:
         self._config, self._pipe, self._state, self._start, self._last_step = config, pipe, state, start, last_step
-        # As a slot reads it back, so that a restarted rank can keep its slots.
+        # As a buffer reads it back, so that a restarted rank can keep its buffers.
         self._about = json.loads(json.dumps(about))
-        self._own, self._copier, self._checkpoints = (
-            start.own,
-            get_backend().host_copier(),
-            CheckpointManager(config.run.folder),
-        )
+        self._own, self._copier = start.own, get_backend().host_copier()
+        self._checkpoints = CheckpointManager(config.run.folder)
         self._saver = Saver(self._checkpoints, start.watchdog)
         self._interval = SnapshotInterval(config.recovery.snapshot_every)
         self._stop, self._stopping, self._cleanup = DeferredStop(start.stop_file), False, ExitStack()
@@ -89,16 +86,15 @@ class InMemoryCheckpointer:
         self._name = on_first_rank(lambda: uuid.uuid4().hex)
         self._cleanup.callback(self._saver.close)
         # After a restart from memory, the step may be in no checkpoint.
-        restored = (
-            self._own.snapshots().get(start.step) if on_first_rank(self._checkpoints.newest) < start.step else None
-        )
+        is_unsaved = on_first_rank(self._checkpoints.newest) < start.step
+        restored = self._own.snapshots().get(start.step) if is_unsaved else None
         flush = partial(self._saver.stream, restored) if restored else None
-        room = claim_slots(config, self._pipe, self._state, self._about, start, self._copier, flush)
-        self._slots = room.slots
-        if not room.slots and start.step < self._last_step:
+        capacity = claim_buffers(config, self._pipe, self._state, self._about, start, self._copier, flush)
+        self._buffers = capacity.buffers
+        if not capacity.buffers and start.step < self._last_step:
             check_disk(self._checkpoints, self._state)
-        if not start.is_restart or room.slots < 2:
-            log.info(describe_room(room, config, self._interval.steps))
+        if not start.is_restart or capacity.buffers < 2:
+            log.info(describe_capacity(capacity, config, self._interval.steps))
         # Write the checkpoint that the failure cut short.
         every = config.checkpoint.every
         due = start.step if start.step == self._last_step else every and start.step - start.step % every
@@ -138,11 +134,11 @@ class InMemoryCheckpointer:
         due = is_last or bool(every and step % every == 0)
         self._step_seconds = progress["metrics"]["step_seconds"] - self._waited_seconds
         finished = self._unkept = Snapshot(self._about, progress, self._state.capture())
-        if self._stopping or (due and not self._slots):
+        if self._stopping or (due and not self._buffers):
             self._stop.patience = math.inf
-        if due or (self._stopping and self._slots == 1):
+        if due or (self._stopping and self._buffers == 1):
             self._saver.wait()
-        if self._slots and (due or self._stopping or step - self._kept_step >= self._interval.steps):
+        if self._buffers and (due or self._stopping or step - self._kept_step >= self._interval.steps):
             self._copy(finished, wait=due or self._stopping or self._may_write)
         elif due or self._stopping:
             self._unkept = None
@@ -151,16 +147,16 @@ class InMemoryCheckpointer:
         if self._stopping:
             wait_for_all()
             self._stop.deliver()
-        elif due and self._slots:
+        elif due and self._buffers:
             self._saver.start(self._own.snapshots()[step])
         self._stop.patience = self._patience()
 
     def _copy(self, finished: Snapshot, *, wait: bool) -> None:
-        """A checkpoint's slot stays as it is on every rank until all have written, so a fault can go back to it."""
-        if slot := self._own.oldest_slot(but=self._saver.step):
+        """A checkpoint's buffer stays as it is on every rank until all have written, so a fault can go back to it."""
+        if buffer := self._own.oldest_buffer(but=self._saver.step):
             begun = time.perf_counter()
             with self._pipe.deadline():
-                slot.write(finished.about, finished.progress, finished.held())
+                buffer.write(finished.about, finished.progress, finished.held())
                 if wait:
                     self._copier.wait()
             self._copy_seconds = time.perf_counter() - begun
@@ -168,9 +164,9 @@ class InMemoryCheckpointer:
 
     def _patience(self) -> float:
         """How long a stop signal may wait for the next step to end."""
-        if not self._slots:
+        if not self._buffers:
             return _STOP_SECONDS + 3 * self._longest_seconds
-        return _STOP_SECONDS if self._slots == 1 or self._interval.steps > 1 or self._saver.step else 0
+        return _STOP_SECONDS if self._buffers == 1 or self._interval.steps > 1 or self._saver.step else 0
 
     def _keep_after(self, error: Exception) -> None:
         """A mistake, divergence or a lack of memory leaves the weights whole until the update. A crash may not."""
@@ -194,9 +190,9 @@ class InMemoryCheckpointer:
         try:
             with self._pipe.deadline():
                 get_backend().synchronize()
-            if self._slots == 1:
+            if self._buffers == 1:
                 self._saver.release()
-            if self._slots:
+            if self._buffers:
                 self._copy(finished, wait=True)
             else:
                 self._saver.write_part(finished)

@@ -15,23 +15,23 @@ from stageloom.trainer._train.recovery.memory import HostMemory
 class _Step:
     """One step's snapshots on this host, by rank."""
 
-    draft: PartialCheckpoint
+    partial: PartialCheckpoint
     snapshots: dict[int, Snapshot]
 
     def is_covered(self) -> bool:
-        present, about = self.draft.present(), next(iter(self.snapshots.values())).about
+        present, about = self.partial.present(), next(iter(self.snapshots.values())).about
         return all(present.intersection(ranks) for ranks in about["groups"])
 
     def write(self, follow: Callable[[], None] | None) -> None:
-        present = self.draft.present() | self.snapshots.keys()
+        present = self.partial.present() | self.snapshots.keys()
 
         def add(rank: int, snapshot: Snapshot) -> None:
             groups = groups_to_write(snapshot.about, rank, present)
-            self.draft.add(rank, groups, snapshot.held(), snapshot.about, snapshot.progress)
+            self.partial.add(rank, groups, snapshot.held(), snapshot.about, snapshot.progress)
 
         with ThreadPoolExecutor(initializer=follow) as pool:
             list(pool.map(add, self.snapshots, self.snapshots.values()))
-        self.draft.finish()
+        self.partial.finish()
 
 
 def flush_snapshots(
@@ -51,21 +51,21 @@ def flush_snapshots(
     """
     with ExitStack() as cleanup:
         claimed = [found for rank in memory.ranks() if (found := memory.claim(rank, wait=False))]
-        by_draft: dict[tuple[int, str], dict[int, Snapshot]] = defaultdict(dict)
+        by_step: dict[tuple[int, str], dict[int, Snapshot]] = defaultdict(dict)
         for own in claimed:
             cleanup.callback(own.close)
             for step, snapshot in own.snapshots().items():
                 if step > checkpoints.newest() and (only is None or step in only):
-                    by_draft[step, snapshot.about["lineage"]][own.rank] = snapshot
-        steps = [_Step(checkpoints.draft(lineage, step), by_draft[step, lineage]) for step, lineage in sorted(by_draft)]
+                    by_step[step, snapshot.about["lineage"]][own.rank] = snapshot
+        steps = [_Step(checkpoints.partial(lineage, step), by_step[step, lineage]) for step, lineage in sorted(by_step)]
         try:
             for each in steps:
                 for rank in each.snapshots:
-                    each.draft.announce(rank)
+                    each.partial.announce(rank)
         finally:
             everyone_came = meet()
         for each in reversed(steps):
-            if each.draft.step > checkpoints.newest() and (not everyone_came or each.is_covered()):
+            if each.partial.step > checkpoints.newest() and (not everyone_came or each.is_covered()):
                 each.write(follow)
                 if everyone_came:
                     break

@@ -1,4 +1,4 @@
-"""A run's folder in host memory, where each of the host's ranks keeps its slots."""
+"""A run's folder in host memory, where each of the host's ranks keeps its buffers."""
 
 import fcntl
 import hashlib
@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 from stageloom.core import UsageError
@@ -25,6 +25,12 @@ class HostMemory:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        #: Where a supervisor tells the ranks that it restarts that the last ones ran out of memory.
+        self.failure_file = folder / "failure.note"
+        #: It exists once the kernel has killed one of this command's ranks for lack of memory.
+        self.kill_file = folder / "kill.note"
+        #: Ranks touch it while they put off a stop signal.
+        self.stop_file = folder / "stop.note"
 
     @classmethod
     def of(cls, config: Config, run_id: str) -> "HostMemory":
@@ -38,7 +44,7 @@ class HostMemory:
         return [cls(path) for path in matching(folder, "stageloom-*") if _is_own_folder(path)]
 
     def ranks(self) -> list[int]:
-        """Those that have a slot here."""
+        """Those that have a buffer here."""
         return sorted({int(path.name.partition(".")[0]) for path in matching(self.folder, "*.slot")})
 
     def claim(self, rank: int, *, wait: bool) -> "RankMemory | None":
@@ -78,21 +84,6 @@ class HostMemory:
             return [entry for each in found if (each.step, each.about["lineage"]) == wanted for entry in each.held()]
 
         return replace(own, held=held)
-
-    @property
-    def failure_file(self) -> Path:
-        """Where a supervisor tells the ranks that it restarts that the last ones ran out of memory."""
-        return self.folder / "failure.note"
-
-    @property
-    def kill_file(self) -> Path:
-        """It exists once the kernel has killed one of this command's ranks for lack of memory."""
-        return self.folder / "kill.note"
-
-    @property
-    def stop_file(self) -> Path:
-        """Ranks touch it while they put off a stop signal."""
-        return self.folder / "stop.note"
 
     def stack_file(self, rank: int) -> Path:
         """Where a rank that hangs leaves its stack."""
@@ -144,48 +135,47 @@ class HostMemory:
 
 
 class RankMemory:
-    """One rank's slots."""
+    """One rank's buffers."""
 
     def __init__(self, folder: Path, rank: int, lock: int) -> None:
         self.folder, self.rank = folder, rank
         self._lock: int | None = lock
-        self._slots = [SnapshotBuffer(path) for path in matching(folder, f"{rank}.*.slot")]
+        self._buffers = [SnapshotBuffer(path) for path in matching(folder, f"{rank}.*.slot")]
 
     @property
     def size(self) -> int:
-        return sum(slot.size for slot in self._slots)
+        return sum(buffer.size for buffer in self._buffers)
 
     def snapshots(self) -> dict[int, Snapshot]:
-        return {snapshot.step: snapshot for slot in self._slots if (snapshot := slot.snapshot)}
+        return {snapshot.step: snapshot for buffer in self._buffers if (snapshot := buffer.snapshot)}
 
-    def reserve(self, slots: int, size: int, copier: HostCopier) -> bool:
+    def reserve(self, buffers: int, size: int, copier: HostCopier) -> bool:
         """Have just this many, with the newest snapshots among them. Returns whether all are pinned."""
-        self._slots.sort(key=lambda slot: -slot.step)
-        while len(self._slots) > slots:
-            self._slots.pop().remove()
+        self._buffers.sort(key=lambda buffer: -buffer.step)
+        while len(self._buffers) > buffers:
+            self._buffers.pop().remove()
         paths = (self.folder / f"{self.rank}.{number}.slot" for number in count())
-        while len(self._slots) < slots:
-            self._slots.append(
-                SnapshotBuffer(next(path for path in paths if all(path != slot.path for slot in self._slots)))
-            )
-        pinned = [slot.reserve(size, copier) for slot in self._slots]
+        taken = {buffer.path for buffer in self._buffers}
+        unused = (path for path in paths if path not in taken)
+        self._buffers += map(SnapshotBuffer, islice(unused, buffers - len(taken)))
+        pinned = [buffer.reserve(size, copier) for buffer in self._buffers]
         return all(pinned)
 
-    def oldest_slot(self, but: int = 0) -> SnapshotBuffer | None:
+    def oldest_buffer(self, but: int = 0) -> SnapshotBuffer | None:
         """`but` is a step that has to stay."""
-        return min((s for s in self._slots if not but or s.step != but), key=lambda slot: slot.step, default=None)
+        return min((b for b in self._buffers if not but or b.step != but), key=lambda b: b.step, default=None)
 
     def keep_only(self, step: int) -> None:
-        for slot in self._slots:
-            if slot.step != step:
-                slot.clear()
+        for buffer in self._buffers:
+            if buffer.step != step:
+                buffer.clear()
 
     def free(self) -> None:
-        while self._slots:
-            self._slots.pop().remove()
+        while self._buffers:
+            self._buffers.pop().remove()
 
     def close(self) -> None:
-        self._slots.clear()
+        self._buffers.clear()
         if self._lock is not None:
             os.close(self._lock)
         self._lock = None

@@ -60,15 +60,15 @@ def earlier_plan(job: Job, memory: HostMemory) -> EarlierPlan:
     """Every rank calls this. Hosts may differ, and the plan is the first rank's."""
     stored = on_first_rank(lambda: _stored_plan(job))
     usable = stored if on_first_rank(lambda: stored is not None and _still_fits(stored, job)) else None
-    has_slots = any(gather(memory.ranks()))
+    has_buffers = any(gather(memory.ranks()))
     if failure := on_first_rank(lambda: _take_failure(memory)):
-        frees_slots = has_slots and on_first_rank(lambda: not memory.kill_file.exists())
-        leaner = on_first_rank(lambda: _leaner(job, usable, failure, frees_slots))
+        frees_buffers = has_buffers and on_first_rank(lambda: not memory.kill_file.exists())
+        leaner = on_first_rank(lambda: _leaner(job, usable, failure, frees_buffers))
         if failure.cause == Cause.OOM_KILL:
             on_first_rank(memory.kill_file.touch)
         return EarlierPlan(stored, leaner)
-    # Slots hide how much memory the host has, and a run that left them has only just had room.
-    if usable and not has_slots:
+    # Buffers hide how much memory the host has, and a run that left them has only just had room.
+    if usable and not has_buffers:
         free = min(gather(get_backend().memory_capacity()))
         if free < min(max(usable.peak_bytes), 0.9 * usable.profile.device_memory):
             return EarlierPlan(stored, None)
@@ -101,7 +101,7 @@ def _take_failure(memory: HostMemory) -> Failure | None:
     return Failure.from_json(text)
 
 
-def _leaner(job: Job, plan: profiler.Plan | None, failure: Failure, frees_slots: bool) -> profiler.Plan | None:
+def _leaner(job: Job, plan: profiler.Plan | None, failure: Failure, frees_buffers: bool) -> profiler.Plan | None:
     """Each call gives up something or raises, but for a few after a kill, so a run cannot go round for ever."""
     killed, remedies = failure.cause == Cause.OOM_KILL, []
     # An accelerator's plan does not bear on the host's memory.
@@ -111,7 +111,7 @@ def _leaner(job: Job, plan: profiler.Plan | None, failure: Failure, frees_slots:
         with suppress(DoesNotFit):
             plan = _noting(predict(job, plan.profile, layout, below=peak), _REPLANNED, "out of memory")
             remedies.append(f"a plan for {format_bytes(max(plan.peak_bytes))} in place of {format_bytes(peak)}")
-    if killed and frees_slots:
+    if killed and frees_buffers:
         remedies.append("less room for snapshots")
     if remedies:
         log.info(f"replanned    {failure.message}. The run goes on with {', and '.join(remedies)}.")
@@ -133,7 +133,7 @@ def _why_not(job: Job, reason: str) -> str:
     if _is_pinned(job):
         return ", and pipeline.schedule pins the schedule. Leave that out, so that a leaner one can be planned."
     fixed = job.config.pipeline.schedule != "auto" or job.config.pipeline.recompute is not None
-    return f", {reason}. {'Leave out pipeline.schedule and pipeline.recompute. ' * fixed}{MEMORY_ADVICE}"
+    return f", {reason}. {'Leave out pipeline.schedule and pipeline.recompute. ' if fixed else ''}{MEMORY_ADVICE}"
 
 
 def _stored_plan(job: Job) -> profiler.Plan | None:

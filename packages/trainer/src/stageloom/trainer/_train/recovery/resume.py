@@ -22,8 +22,8 @@ from stageloom.trainer._train.identity import changed_settings, check_same_job, 
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.recovery.buffer import Snapshot
 from stageloom.trainer._train.recovery.flush import flush_snapshots
-from stageloom.trainer._train.recovery.leftovers import adopt_leftovers
 from stageloom.trainer._train.recovery.memory import HostMemory, RankMemory
+from stageloom.trainer._train.recovery.moved_runs import adopt_moved_steps, meet_ranks
 from stageloom.trainer._train.recovery.watchdog import Watchdog
 
 _VISIBLE_WITHIN = 60
@@ -68,7 +68,13 @@ class ResumePoint:
 
 def open_memory(job: Job) -> HostMemory:
     """Every rank calls this."""
-    return HostMemory.of(job.config, _shared_run_id(job.config.run.folder))
+    folder = job.config.run.folder
+    run_id, deadline = on_first_rank(partial(make_run_id, folder)), time.monotonic() + _VISIBLE_WITHIN
+    while read_run_id(folder) != run_id:
+        if time.monotonic() > deadline:
+            raise UsageError(f"rank {dist.get_rank()} does not see rank 0's {folder}. All hosts must share run.dir.")
+        time.sleep(0.2)
+    return HostMemory.of(job.config, run_id)
 
 
 @contextmanager
@@ -97,36 +103,29 @@ def _start_in(memory: HostMemory, job: Job, same_plan: bool) -> Iterator[ResumeP
         watchdog = cleanup.enter_context(Watchdog(memory.stack_file(own.rank), config.pipeline.timeout))
         memory.note_origin(config.run.folder)
         hosts, was_killed = gather(memory.name()), any(gather(memory.kill_file.exists()))
-        adopt_leftovers(config, memory, hosts, watchdog.follow)
+        adopt_moved_steps(config, memory, hosts, watchdog.follow)
         common = _common_snapshot(own, job, checkpoints) if same_plan else None
         saved: Snapshot | Checkpoint | None = common and memory.whole(common, own.rank)
         if saved is None and any(gather(memory.ranks())):
             own.close()
             gather(None)
-            on_all(
-                partial(flush_snapshots, memory, checkpoints, lambda: bool(gather(None)), watchdog.follow), patient=True
-            )
+            on_all(partial(flush_snapshots, memory, checkpoints, meet_ranks, watchdog.follow), patient=True)
             own = _claim(memory)
         on_first_rank(checkpoints.tidy, patient=True)
         saved = saved or _newest_whole(checkpoints)
         if saved:
             about["config"] = _config_from(saved, job)
             check_same_job(saved.about, about["config"], identity, config.run.folder)
-            _check_steps(saved.progress["step"], about["config"]["train"]["steps"], config.run.folder)
+            if (step := saved.progress["step"]) > (steps := about["config"]["train"]["steps"]):
+                raise UsageError(
+                    f"{config.run.folder} holds a run at step {step}, past train.steps={steps}. "
+                    "Raise train.steps to go on with it, or start a new run with run.dir=..."
+                )
         if isinstance(saved, Snapshot):
             about["lineage"] = saved.about["lineage"]
         own.keep_only(saved.step if isinstance(saved, Snapshot) else 0)
         yield ResumePoint(own, hosts, watchdog, memory.stop_file, was_killed, about, saved)
         own.free()
-
-
-def _shared_run_id(folder: Path) -> str:
-    run_id, deadline = on_first_rank(partial(make_run_id, folder)), time.monotonic() + _VISIBLE_WITHIN
-    while read_run_id(folder) != run_id:
-        if time.monotonic() > deadline:
-            raise UsageError(f"rank {dist.get_rank()} does not see rank 0's {folder}. All hosts must share run.dir.")
-        time.sleep(0.2)
-    return run_id
 
 
 def _claim(memory: HostMemory) -> RankMemory:
@@ -177,11 +176,3 @@ def _newest_whole(checkpoints: CheckpointManager) -> Checkpoint | None:
             f"{'. '.join(damaged.values())}. No checkpoint is whole: restore one, or start a new run with run.dir=..."
         )
     return None
-
-
-def _check_steps(step: int, steps: int, folder: Path) -> None:
-    if step > steps:
-        raise UsageError(
-            f"{folder} holds a run at step {step}, past train.steps={steps}. "
-            "Raise train.steps to go on with it, or start a new run with run.dir=..."
-        )

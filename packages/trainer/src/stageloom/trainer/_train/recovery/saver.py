@@ -41,20 +41,17 @@ class Saver:
     def start(self, snapshot: Snapshot) -> None:
         self.step = snapshot.step
         self._all_written.clear()
-        self._jobs = [
-            self._pool.submit(self.write_part, snapshot),
-            self._pool.submit(self._finish, self._draft(snapshot)),
-        ]
+        self._jobs = [self._pool.submit(job, snapshot) for job in (self.write_part, self._finish)]
 
     def stream(self, snapshot: Snapshot) -> None:
         """On the calling thread, one tensor at a time, so they may be on the device."""
         on_all(lambda: self.write_part(snapshot), patient=True)
         self._all_written.set()
-        on_all(lambda: self._finish(self._draft(snapshot)), patient=True)
+        on_all(lambda: self._finish(snapshot), patient=True)
 
     def write_part(self, snapshot: Snapshot) -> None:
         groups = groups_to_write(snapshot.about, self._rank)
-        self._draft(snapshot).add(self._rank, groups, snapshot.held(), snapshot.about, snapshot.progress)
+        self._partial(snapshot).add(self._rank, groups, snapshot.held(), snapshot.about, snapshot.progress)
 
     def status(self) -> SaveStatus:
         done = [job.done() for job in self._jobs]
@@ -94,12 +91,14 @@ class Saver:
         self._closed.set()
         self._pool.shutdown(wait=False)
 
-    def _draft(self, snapshot: Snapshot) -> PartialCheckpoint:
-        return self._checkpoints.draft(snapshot.about["lineage"], snapshot.step)
+    def _partial(self, snapshot: Snapshot) -> PartialCheckpoint:
+        return self._checkpoints.partial(snapshot.about["lineage"], snapshot.step)
 
-    def _finish(self, draft: PartialCheckpoint) -> None:
-        pause, waited = 0.01, 0.0
-        while not self._rank and not draft.finish() and not self._closed.wait(pause := min(2 * pause, 1)):
-            waited += pause * self._all_written.is_set()
+    def _finish(self, snapshot: Snapshot) -> None:
+        partial, pause, waited = self._partial(snapshot), 0.01, 0.0
+        while not self._rank and not partial.finish() and not self._closed.wait(pause := min(2 * pause, 1)):
+            waited += pause if self._all_written.is_set() else 0
             if waited > _VISIBLE_WITHIN:
-                raise UsageError(f"the other ranks' files do not appear in {draft.path}. All hosts must share run.dir.")
+                raise UsageError(
+                    f"the other ranks' files do not appear in {partial.path}. All hosts must share run.dir."
+                )

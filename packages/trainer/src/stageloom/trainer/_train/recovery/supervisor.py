@@ -81,12 +81,8 @@ def _save_last_step(memory: HostMemory, checkpoints: CheckpointManager, supervis
 
 def _advice(checkpoints: CheckpointManager, at_start: int, diverged: bool) -> str:
     step, earlier = [*checkpoints.steps(), 0, 0][:2]
+    saved = f"Step {step} is saved in {checkpoints.path(step)}."
     if diverged and step:
         back = f"go back to step {earlier}" if earlier else "start again"
-        return (
-            f"Step {step} is saved in {checkpoints.path(step)}. "
-            f"If its weights have diverged, remove that folder to {back}."
-        )
-    return (
-        f"Step {step} is saved in {checkpoints.path(step)}. Run the same command to go on." if step > at_start else ""
-    )
+        return f"{saved} If its weights have diverged, remove that folder to {back}."
+    return f"{saved} Run the same command to go on." if step > at_start else ""

@@ -40,7 +40,7 @@ def check(request: Request) -> Result:
     status = pytest.main([*options, "-c", str(settings), f"--basetemp={request.folder}/tests", str(module)], [outcomes])
     facts = {"passed": outcomes.passed, "failed": outcomes.others}
     if failed := list(outcomes.others):
-        names = ", ".join(failed[:_NAMED]) + ", ..." * (len(failed) > _NAMED)
+        names = ", ".join(failed[:_NAMED]) + (", ..." if len(failed) > _NAMED else "")
         summary = f"{counted(len(failed), 'test')} failed and {outcomes.passed} passed: {names}"
         return Result(Status.FAIL, summary, facts=facts)
     if status != pytest.ExitCode.OK:

@@ -23,7 +23,7 @@ def check(request: Request) -> Result:
     choice = choose_backend()
     backend, count = choice.backend, choice.backend.device_count()
     ranks = request.ranks or max(1, count)
-    devices = launch(_on_every_device, None, ranks=ranks)
+    devices = launch(on_all, _on_own_device, ranks=ranks)
     dtypes = [name for name in _DTYPES if all(name in each["dtypes"] for each in devices)]
     facts = {"backend": backend.name, "reason": choice.reason, "count": count, "dtypes": dtypes, "ranks": devices}
     facts["backends"] = {state.name: state.problem or state.description for state in backend_states()}
@@ -39,10 +39,6 @@ def check(request: Request) -> Result:
         remedy = f"{devices[free.index(min(free))]['device']} has less free memory than the rest. End the job that "
         return Result(Status.WARN, summary, f"{remedy}holds it, or leave the device out.", facts)
     return Result(Status.OK, summary, facts=facts)
-
-
-def _on_every_device(_: None) -> list[dict[str, Any]]:
-    return on_all(_on_own_device)
 
 
 def _on_own_device() -> dict[str, Any]:

@@ -15,12 +15,11 @@ from pathlib import Path
 
 import psutil  # type: ignore[import-untyped, unused-ignore]
 
+from stageloom.trainer._files import write_whole
 from stageloom.trainer._workflows.doctor.result import Request, Result, Status
 
 _OUTPUT_BYTES = 50_000
 _STACK_SECONDS = 2
-# Under torchrun a check would take itself for one of its ranks.
-_TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
 def run_apart(module: str, request: Request, timeout: float) -> Result:
@@ -84,8 +83,6 @@ def _main(module: str, request: Request, output: Path, answer: Path) -> None:
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(2)
-    for name in [name for name in os.environ if name.startswith(_TORCHRUNS)]:
-        del os.environ[name]
     # On an accelerator ranks are spawned, and inherit only the environment.
     os.environ.update(PYTHONFAULTHANDLER="1", PYTHONUNBUFFERED="1")
     os.environ.update(STAGELOOM_CACHE=str(request.folder.parent / "cache"), HF_HUB_OFFLINE="1")
@@ -96,6 +93,4 @@ def _main(module: str, request: Request, output: Path, answer: Path) -> None:
         ours = type(error).__module__.startswith("stageloom")
         result = Result(Status.FAIL, ("" if ours else f"{type(error).__name__}: ") + str(error).partition("\n")[0])
     sys.stdout.flush()
-    partial = answer.with_suffix(".partial")
-    partial.write_bytes(pickle.dumps(result))
-    partial.rename(answer)
+    write_whole(answer, pickle.dumps(result))

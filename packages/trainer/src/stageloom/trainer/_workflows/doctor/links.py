@@ -18,6 +18,10 @@ _SMALL, _LARGE = 1024, 16 * 2**20
 _REPEATS = 3
 #: Bytes a second. Any bus between two devices does better, so a slower link goes through a socket.
 _SLOW = 2e9
+_REMEDY = (
+    "The devices seem to talk through the host's sockets. Unset any variable that turns off the collective library's "
+    "peer-to-peer or shared-memory transport."
+)
 
 
 def check(request: Request) -> Result:
@@ -31,15 +35,12 @@ def check(request: Request) -> Result:
     if wrong := [str(rank) for rank, own in enumerate(found) if not own["sum_is_right"]]:
         return Result(Status.FAIL, f"a sum over the ranks came out wrong on rank {', '.join(wrong)}", facts=facts)
     summary = f"{slowest['bytes_per_second'] / 1e9:.3g} GB/s and {slowest['latency_seconds'] * 1e6:,.0f} us "
-    summary += "between ranks {} and {}".format(*slowest["ranks"]) + ", the slowest pair" * (ranks > 2)
+    summary += "between ranks {} and {}".format(*slowest["ranks"]) + (", the slowest pair" if ranks > 2 else "")
     summary += f"; a sum over {ranks} ranks at {summing / 1e9:.3g} GB/s"
     if 0 < (devices := get_backend().device_count()) < ranks:
         summary += "; ranks share a device, so both pass through the host"
     elif devices and slowest["bytes_per_second"] < _SLOW:
-        remedy = (
-            "The devices seem to talk through the host's sockets. Unset any variable that turns off the collective "
-        )
-        return Result(Status.WARN, summary, f"{remedy}library's peer-to-peer or shared-memory transport.", facts)
+        return Result(Status.WARN, summary, _REMEDY, facts)
     return Result(Status.OK, summary, facts=facts)
 
 

@@ -12,8 +12,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stageloom.core import UsageError
-from stageloom.trainer._text import counted, printable
+from stageloom.core._internal import naming, write_text
+from stageloom.trainer._log import log
+from stageloom.trainer._text import counted
 from stageloom.trainer._workflows.doctor.result import Result, Status
 
 _VERSION = 1
@@ -46,9 +47,9 @@ class Report:
 
     def add(self, name: str, result: Result, seconds: float) -> None:
         status = result.status.upper() if result.status is Status.FAIL else result.status
-        _say(f"{status:<6}{name}", f"{result.summary} [{seconds:.0f} s]")
+        _show(f"{status:<6}{name}", f"{result.summary} [{seconds:.0f} s]")
         if result.remedy:
-            _say("", f"Remedy: {result.remedy}")
+            _show("", f"Remedy: {result.remedy}")
         self._checks.append({"name": name, "seconds": round(seconds, 1), **asdict(result)})
         self._write(passed=None)
 
@@ -56,21 +57,18 @@ class Report:
         failed = [check["name"] for check in self._checks if check["status"] is Status.FAIL]
         self._write(passed=not failed)
         verdict = f"{counted(len(failed), 'check')} failed: {', '.join(failed)}" if failed else "Nothing failed"
-        print(printable(f"\n{verdict}. The report is in {self._path}."))
+        log.info(f"\n{verdict}. The report is in {self._path}.")
         return not failed
 
     def _write(self, *, passed: bool | None) -> None:
         record = _scrubbed({**self._about, "passed": passed, "checks": self._checks}, _private_words())
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(json.dumps(record, indent=2) + "\n")
-        except OSError as error:
-            raise UsageError(f"the report {self._path} cannot be written: {error.strerror}. Choose --out.") from None
+        with naming("--out"):
+            write_text(self._path, json.dumps(record, indent=2) + "\n")
 
 
-def _say(label: str, text: str) -> None:
-    lines = textwrap.wrap(printable(text), _WIDTH - _INDENT, break_long_words=False, break_on_hyphens=False)
-    print(label.ljust(_INDENT) + f"\n{' ' * _INDENT}".join(lines), flush=True)
+def _show(label: str, text: str) -> None:
+    lines = textwrap.wrap(text, _WIDTH - _INDENT, break_long_words=False, break_on_hyphens=False)
+    log.info(label.ljust(_INDENT) + f"\n{' ' * _INDENT}".join(lines))
 
 
 def _private_words() -> dict[str, str]:

@@ -63,10 +63,8 @@ def train_and_compare(request: Request, train: Callable[[Job], object], recovery
 def _model(request: Request) -> Any:
     """Its embedding and head are tied, so that their gradients cross the link too. Its heads suit fused kernels."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-    layers = max(2, request.ranks or 0)
-    config = LlamaConfig.from_dict(
-        {"vocab_size": 320, "num_hidden_layers": layers, "tie_word_embeddings": True, **sizes}
-    )
+    sizes |= {"vocab_size": 320, "num_hidden_layers": max(2, request.ranks or 0)}
+    config = LlamaConfig.from_dict({**sizes, "tie_word_embeddings": True})
     torch.set_num_threads(1)  # Ranks may be forked from this process, and OpenMP's threads do not survive that.
     torch.default_generator.manual_seed(0)
     model = LlamaForCausalLM(config)  # type: ignore[no-untyped-call, unused-ignore]
@@ -115,9 +113,8 @@ def _train_unsplit(model: Any, job: Job) -> list[dict[str, float]]:
 def _summed_loss(model: Any, microbatch: Microbatch) -> Tensor:
     """Each document goes through the model alone."""
     total = torch.zeros((), dtype=torch.float64)
-    for inputs, labels, lengths in zip(
-        microbatch["input_ids"], microbatch["labels"], microbatch["lengths"], strict=True
-    ):
+    rows = zip(microbatch["input_ids"], microbatch["labels"], microbatch["lengths"], strict=True)
+    for inputs, labels, lengths in rows:
         for length, end in zip(lengths, accumulate(lengths), strict=True):
             logits = model(inputs[None, end - length : end], use_cache=False).logits[0]
             total = total + torch.nn.functional.cross_entropy(logits, labels[end - length : end], reduction="sum")

@@ -11,10 +11,9 @@ import yaml
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from stageloom.core import UsageError
 from stageloom.trainer._model.model import Size
 from stageloom.trainer._mup.config import MupConfig
-from stageloom.trainer._text import counted
+from stageloom.trainer._text import aligned, counted
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._workflows.mup.sweep import SweepRun
 
@@ -44,9 +43,8 @@ def describe(kind: str, curves: Curves) -> str:
     rows = [[f"{kind}: lr", *(_label(size, curves) for size in curves)]]
     for lr in rates:
         cells = zip(curves.values(), bests, strict=True)
-        rows.append([f"{lr:.3g}", *(_cell(curve[lr]) + " *" * (lr == best) for curve, best in cells)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        rows.append([f"{lr:.3g}", *(_cell(curve[lr]) + (" *" if lr == best else "") for curve, best in cells)])
+    lines = [aligned(rows, left=len(rows[0]))]
     places = [rates.index(best) for best in bests if best is not None]
     if len(places) > 1:
         lines.append(f"The best rate (*) moves by {counted(max(places) - min(places), 'step')} of the grid.")
@@ -88,10 +86,7 @@ def plot(found: dict[str, Curves], path: Path) -> None:
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("loss")
     panels[0].legend(fontsize="small")
-    try:
-        figure.savefig(path, dpi=100)
-    except OSError as error:
-        raise UsageError(f"the plot cannot be written to {path}: {error.strerror}") from None
+    figure.savefig(path, dpi=100)
 
 
 def _label(size: Size, curves: Curves) -> str:

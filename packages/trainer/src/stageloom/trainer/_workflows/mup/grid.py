@@ -1,10 +1,10 @@
 """The widths, depths and learning rates on a command line."""
 
 import math
-import re
 from typing import TYPE_CHECKING
 
 from stageloom.core import UsageError
+from stageloom.trainer._config.checks import whole_numbers
 
 if TYPE_CHECKING:
     from stageloom.trainer._model.model import Size
@@ -13,17 +13,17 @@ if TYPE_CHECKING:
 _MOST = 64
 
 
-def sizes(option: str, text: str, high: int) -> list[int]:
-    words = _words(option, text)
-    if not all(re.fullmatch(r"[0-9]{1,7}", word) and 1 <= int(word) <= high for word in words):
-        raise UsageError(f"{option} takes whole numbers from 1 to {high:,}, such as 64,128,256, not {text[:40]!r}")
-    return sorted({int(word) for word in words})
+def sizes(option: str, text: str | None, high: int) -> list[int]:
+    found = sorted(set(whole_numbers(option, text) or ()))
+    if len(found) > _MOST or max(found, default=1) > high:
+        raise UsageError(f"{option} takes at most {_MOST} whole numbers from 1 to {high:,}, such as 64,128,256")
+    return found
 
 
 def rates(option: str, text: str) -> list[float]:
     """Numbers, powers such as 2^-8, and ranges LOW:HIGH in steps of a factor of two."""
     found = set()
-    for word in _words(option, text):
+    for word in text.strip("[]() ").replace(",", " ").split() or [""]:
         low, colon, high = word.partition(":")
         first, last = sorted((rate(option, low), rate(option, high if colon else low)))
         found |= {first * 2**step for step in range(math.floor(math.log2(last / first) + 0.01) + 1)}
@@ -34,20 +34,13 @@ def rates(option: str, text: str) -> list[float]:
 
 def rate(option: str, word: str) -> float:
     try:
-        base, power, exponent = word.replace("**", "^").partition("^")
+        base, power, exponent = word.partition("^")
         value = math.pow(float(base), float(exponent)) if power else float(word)
     except (ValueError, OverflowError):
         value = math.nan
     if not 1e-12 <= value <= 1e3:
         raise UsageError(f"{option} takes rates from 1e-12 to 1000, such as 3e-3 or 2^-8, not {word[:40]!r}")
     return value
-
-
-def _words(option: str, text: str) -> list[str]:
-    words = text.strip("[]() ").replace(",", " ").split()
-    if not 1 <= len(words) <= _MOST:
-        raise UsageError(f"{option} takes from 1 to {_MOST} values, with commas between them")
-    return words
 
 
 def at_width(job: "Job", width: int, grow: str | None) -> "Size":

@@ -17,11 +17,11 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
+from stageloom.trainer._hub import read_json
 from stageloom.trainer._log import log
 from stageloom.trainer._model.model import Model, Size
 from stageloom.trainer._mup.config import MupConfig
 from stageloom.trainer._run.folder import hold, write_json
-from stageloom.trainer._text import read_text
 from stageloom.trainer._train.callbacks.evaluation import Evaluation
 from stageloom.trainer._train.identity import changed_settings, config_record
 from stageloom.trainer._train.job import Job
@@ -30,10 +30,9 @@ from stageloom.trainer._train.pipeline.build import build_pipeline
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.step import DivergedError, TrainStep
 
-RESULTS = "results.json"
+FOLDER, RESULTS = "sweep", "results.json"
 MUP, STANDARD = "muP", "standard"
 _VERSION = 1
-_MAX_CHARACTERS = 50_000_000
 #: What does not change a run's loss, beyond rounding.
 _IRRELEVANT = ("run.", "parallel.", "pipeline.", "checkpoint.", "recovery.", "sample.", "evaluation.", "data.cache_dir")
 
@@ -62,10 +61,6 @@ class SweepRun:
         return f"{self.kind}, {sizes}, lr {self.lr:.3g}, seed {self.job.config.run.seed}"
 
 
-def sweep_folder(job: Job) -> Path:
-    return job.config.run.folder / "sweep"
-
-
 def plan_trials(
     job: Job, sizes: Sequence[Size], rates: Sequence[float], seeds: int, compare: bool
 ) -> Iterator[SweepRun]:
@@ -79,31 +74,26 @@ def plan_trials(
             sized = sized.in_layout(job.config.parallel)
         except UsageError as error:
             raise UsageError(f"at a width of {size.width} and {size.layers} layers, {error}") from None
-        for (kind, mup), lr, seed in product(
-            kinds.items(), rates, range(job.config.run.seed, job.config.run.seed + seeds)
-        ):
+        for (kind, mup), lr, offset in product(kinds.items(), rates, range(seeds)):
             own = replace(sized, config=replace(sized.config, mup=mup)).with_settings("optimizer", lr=lr)
-            yield SweepRun(kind, size, lr, own.with_seed(seed % 2**32))
+            yield SweepRun(kind, size, lr, own.with_seed((job.config.run.seed + offset) % 2**32))
 
 
 def read_results(folder: Path) -> dict[str, dict[str, Any]]:
     if not (path := folder / RESULTS).exists():
         return {}
-    try:
-        record = json.loads(read_text(path, "the sweep's results", _MAX_CHARACTERS))
-    except (json.JSONDecodeError, RecursionError):
-        record = None
-    match record:
+    match read_json(path, "the sweep's results"):
         case {"version": version} if version != _VERSION:
             raise UsageError(f"{path} has version {version!r}, and this stageloom reads {_VERSION}")
-        case {"runs": dict(runs)} if all(map(_is_result, runs.values())):
-            return runs
+        case {"runs": dict(runs)}:
+            if all(isinstance(run, dict) and isinstance(run.get("loss", ""), float | None) for run in runs.values()):
+                return runs
     raise UsageError(f"{path} is damaged. Move it away to start the sweep again.")
 
 
 def sweep_rank(trials: Sequence[SweepRun]) -> list[float]:
     """Each trial's final loss, which is infinite if it diverged."""
-    folder, leads = sweep_folder(trials[0].job), dist.get_rank() == 0
+    folder, leads = trials[0].job.config.run.folder / FOLDER, dist.get_rank() == 0
     predictions: dict[Size, Plan] = {}
     with hold(folder) if leads else nullcontext():
         shared = [read_results(folder) if leads else {}]
@@ -139,7 +129,3 @@ def final_loss(job: Job, model: Model, pipe: PlannedPipeline) -> float | None:
             return statistics.fmean(losses[-max(1, steps // 10) :])
         loss = Evaluation(job.data.held_out, job.objective, job.config.train, 0).figures(pipe)["loss"]
     return loss if math.isfinite(loss) else None
-
-
-def _is_result(run: object) -> bool:
-    return isinstance(run, dict) and isinstance(run.get("loss", ""), float | None)

@@ -1,61 +1,44 @@
 """What `stageloom profile`, `plan` and `simulate` print."""
 
 import shlex
-import sys
 from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.profiler import Plan, Profile, Ranking, megatron_flags, megatron_plan
 from stageloom.profiler._internal import cluster_of
 from stageloom.schedules._internal import format_bytes
-from stageloom.trainer._text import counted, printable
+from stageloom.trainer._log import log
+from stageloom.trainer._text import aligned, counted
 from stageloom.trainer._workflows.profile import tables
 from stageloom.trainer._workflows.profile.runnable import check_runnable
 
 _SHOWN_A_CAUSE = 3
 
 
-def say(text: str = "") -> None:
-    print(printable(text), flush=True)
-
-
 def _show(table: tables.Table, left: int = 0) -> None:
-    """The first `left` columns are aligned as words, and the rest as figures."""
-    rows = [[printable(cell) for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(widths[at]) if at < left else cell.rjust(widths[at]) for at, cell in enumerate(row))
-        say("  ".join(cells).rstrip())
-    say()
+    log.info(aligned(table, left) + "\n")
 
 
 def show_profile(profile: Profile) -> None:
-    say(f"\n{profile.label}, {counted(len(profile.kinds), 'block')}, {tables.source(profile)}\n")
+    log.info(f"\n{profile.label}, {counted(len(profile.kinds), 'block')}, {tables.source(profile)}\n")
     _show(tables.blocks(profile), left=2)
     for setting in profile.out_of_memory:
-        say(f"Out of memory: {setting}")
-    for name, link in (
-        ("Within a node", profile.network.within_node),
-        ("Between nodes", profile.network.between_nodes),
-    ):
+        log.info(f"Out of memory: {setting}")
+    network = profile.network
+    for name, link in (("Within a node", network.within_node), ("Between nodes", network.between_nodes)):
         if link:
             size = link.points[-1].size
             reduction = size / max(link.all_reduce(size, 2), 1e-12)
             speeds = f"{link.bandwidth / 1e9:.3g} GB/s, all-reduce {reduction / 1e9:.3g} GB/s"
-            say(f"{name}: latency {tables.seconds(link.latency)}, {speeds}")
+            log.info(f"{name}: latency {tables.seconds(link.latency)}, {speeds}")
     if profile.source == "estimated" and profile.about.get("dtype") == "fp32":
-        say("Note: fp32 is several times slower than the usual bf16 on such a device. For that, add --dtype bf16.")
+        log.info("Note: fp32 is several times slower than the usual bf16 on such a device. For that, add --dtype bf16.")
 
 
 def show_heading(profile: Profile, devices: int, batch: int, length: int, limit: float | None) -> None:
     memory = "no memory limit" if limit is None else f"at most {format_bytes(limit)} each"
-    say(f"{profile.label}, {tables.source(profile)}")
-    say(f"{counted(devices, 'device')}, {memory}, a batch of {batch:,} x {length:,}. All figures are simulated.\n")
-
-
-def show_progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text[:79]}", end="", file=sys.stderr, flush=True)
+    log.info(f"{profile.label}, {tables.source(profile)}")
+    log.info(f"{counted(devices, 'device')}, {memory}, a batch of {batch:,} x {length:,}. All figures are simulated.\n")
 
 
 def show_ranking(ranking: Ranking, *, every_rejection: bool) -> None:
@@ -65,8 +48,8 @@ def show_ranking(ranking: Ranking, *, every_rejection: bool) -> None:
         _show(tables.rejections(ranking, None if every_rejection else _SHOWN_A_CAUSE), left=3)
     for best in ranking.plans[:1]:
         split = ",".join(map(str, best.schedule.split))
-        say(f"The best: {best.layout}, {tables.schedule_name(best.layout)}, split {split}")
-        say(f"Peak of each rank: {tables.peaks(best)}\n")
+        log.info(f"The best: {best.layout}, {tables.schedule_name(best.layout)}, split {split}")
+        log.info(f"Peak of each rank: {tables.peaks(best)}\n")
         _show_remarks(best)
 
 
@@ -85,28 +68,26 @@ def why_no_plan(ranking: Ranking, devices: int, blocks: int) -> str:
 def show_itemised(plan: Plan) -> None:
     _show(tables.plans([plan]))
     _show(tables.parts(plan), left=1)
-    say("A stage's times and activations are for one microbatch.")
+    log.info("A stage's times and activations are for one microbatch.")
     _show(tables.stages(plan))
     _show_remarks(plan)
     if not plan.fits:
         needs, has = format_bytes(max(plan.peak_bytes)), format_bytes(plan.memory_limit or 0)
-        say(f"This does not fit: it needs {needs} a device, and the limit is {has}.")
+        log.info(f"This does not fit: it needs {needs} a device, and the limit is {has}.")
 
 
 def _show_remarks(plan: Plan) -> None:
-    for note in plan.notes:
-        say(f"Note: {note}")
     if plan.notes:
-        say()
+        log.info("".join(f"Note: {note}\n" for note in plan.notes))
     try:
         nearest = megatron_plan(plan)
     except UsageError as refusal:
-        say(f"There are no flags for Megatron-LM. {refusal}\n")
+        log.info(f"There are no flags for Megatron-LM. {refusal}\n")
         return
-    peak = format_bytes(max(nearest.peak_bytes)) + ", over the limit" * (not nearest.fits)
+    peak = format_bytes(max(nearest.peak_bytes)) + ("" if nearest.fits else ", over the limit")
     time = tables.seconds(nearest.step_seconds)
-    say(f"Nearest in Megatron-LM ({tables.schedule_name(nearest.layout)}, {time} a step, {peak}):")
-    say(f"  {shlex.join(megatron_flags(nearest))}\n")
+    log.info(f"Nearest in Megatron-LM ({tables.schedule_name(nearest.layout)}, {time} a step, {peak}):")
+    log.info(f"  {shlex.join(megatron_flags(nearest))}\n")
 
 
 def show_written(path: Path, plan: Plan) -> None:
@@ -114,23 +95,25 @@ def show_written(path: Path, plan: Plan) -> None:
     try:
         check_runnable(path, plan)
     except UsageError as refusal:
-        remedy = " For a plan without sequence parallelism, add --no-sequence-parallel." * bool(
-            layout.sequence_parallel
+        remedy = " For a plan without sequence parallelism, add --no-sequence-parallel."
+        log.info(
+            f"Wrote {path}. It is not for `stageloom train`: {refusal}{remedy if layout.sequence_parallel else ''}"
         )
-        say(f"Wrote {path}. It is not for `stageloom train`: {refusal}{remedy}")
         return
     per_node = cluster_of(plan.profile.network, layout.devices)[0].devices_per_node
     if layout.devices <= per_node:
-        say(f"Wrote {path}. Run it with: stageloom {arguments}")
+        log.info(f"Wrote {path}. Run it with: stageloom {arguments}")
     else:
         nodes, rest = divmod(layout.devices, per_node)
-        say(f"Wrote {path}. Run it with this on each node{f', but with {rest} ranks on the last' * bool(rest)}:")
-        say(
+        log.info(
+            f"Wrote {path}. Run it with this on each node{f', but with {rest} ranks on the last' if rest else ''}:"
+        )
+        log.info(
             f"  torchrun --nnodes {nodes + bool(rest)} --nproc-per-node {per_node} --rdzv-backend c10d "
             f"--rdzv-endpoint FIRST_HOST:29500 -m stageloom.trainer {arguments}"
         )
     if layout.sequence_parallel:
-        say(
+        log.info(
             "`stageloom train` runs it without sequence parallelism (sp), and recomputes more if it must. "
             "For a plan that it runs as priced, add --no-sequence-parallel."
         )

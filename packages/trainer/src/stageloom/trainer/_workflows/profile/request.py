@@ -1,14 +1,30 @@
-"""What `stageloom profile` is asked for, and the files that it leaves."""
+"""`stageloom profile`: a profile that is estimated from a device's sheet or measured on ranks, and its files."""
 
+import json
 import os
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from stageloom.core import UsageError
-from stageloom.profiler import Profile, Repeats, read_profile, write_profile
+from stageloom.core import UsageError, get_backend
+from stageloom.profiler import Profile, Repeats, estimate_profile, read_profile, write_profile
+from stageloom.trainer._distributed.torchrun import is_rank
+from stageloom.trainer._hub import locate, read_json
+from stageloom.trainer._log import log
+from stageloom.trainer._train import parts
+from stageloom.trainer._train.configs.load import load_config
+from stageloom.trainer._train.configs.schema import Config
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.trainer import prepare_job
+from stageloom.trainer._workflows.profile.runnable import MODEL_CONFIG
 
 JSON, CSV = "profile.json", "profiled_data.csv"
 _USUAL_SIZES = (1, 2, 4, 8)
+#: A profile is of the blocks, however the config would schedule them. Any batch then has a microbatch for each replica.
+_ANY_LAYOUT = ["pipeline.schedule=auto", "pipeline.plan=null", "train.global_batch=4096", "train.micro_batch=1"]
 
 
 @dataclass(frozen=True)
@@ -30,15 +46,15 @@ class ProfileRequest:
         if found and (found.name == CSV or read_profile(found).source != source):
             raise UsageError(f"{found} holds a profile that was not {source} here. Use another --out.")
 
-    def save(self, profile: Profile) -> list[str]:
-        """Returns a line for each file."""
+    def save(self, profile: Profile) -> None:
         write_profile(self.folder / JSON, profile)
         try:
             write_profile(self.folder / CSV, profile)
         except UsageError as refusal:
-            stale = " The CSV that is there is from an earlier profile." * (self.folder / CSV).exists()
-            return [f"Wrote {self.folder / JSON}, and no CSV. {refusal}{stale}"]
-        return [f"Wrote {self.folder / JSON}", f"Wrote {self.folder / CSV}, for Tinker"]
+            stale = " The CSV that is there is from an earlier profile." if (self.folder / CSV).exists() else ""
+            log.info(f"Wrote {self.folder / JSON}, and no CSV. {refusal}{stale}")
+        else:
+            log.info(f"Wrote {self.folder / JSON}\nWrote {self.folder / CSV}, for Tinker")
 
 
 def micro_batches(listed: list[int] | None, limit: int | None) -> list[int]:
@@ -49,3 +65,97 @@ def micro_batches(listed: list[int] | None, limit: int | None) -> list[int]:
     if not sizes:
         raise UsageError(f"--prof-mbs-limit {limit} leaves no microbatch size, since only those below it are tried.")
     return sizes
+
+
+def estimate(
+    source: Path,
+    overrides: Sequence[str],
+    sweep: ProfileRequest,
+    lengths: list[int] | None,
+    device: str,
+    dtype: str | None,
+    attention: str,
+) -> Profile:
+    """`source` is a run's config, or a transformers config.json or its folder."""
+    name = ""
+    if source.is_dir() or source.suffix.lower() == ".json":
+        if overrides:
+            raise UsageError(f"{overrides[0]} is a setting for a run's YAML file, and {source} is a model's config.")
+        if lengths is None:
+            raise UsageError("A model's config has no sequence length. Give one with --sequence-lengths 4096.")
+        settings = read_json(source / "config.json" if source.is_dir() else source, "the model's config")
+    else:
+        config = load_config(source, [*overrides, "parallel.data=1", "parallel.tensor=1"])
+        lengths, dtype = lengths or [config.data.length], dtype or config.precision.dtype
+        settings, name = _settings(config, max(lengths)), config.model.name or ""
+    profile = estimate_profile(
+        settings,
+        device,
+        lengths,
+        micro_batches=sweep.micro_batches,
+        dtype="bf16" if dtype in (None, "auto") else dtype,
+        attention=attention,
+        name=sweep.name or name,
+        size=sweep.size,
+    )
+    return replace(profile, about={**profile.about, MODEL_CONFIG: json.dumps(settings)})
+
+
+def _settings(config: Config, length: int) -> dict[str, Any]:
+    model, objective = config.model, config.objective
+    for key, used in (
+        ("model.function", model.function),
+        ("model.lora_rank", model.lora_rank),
+        ("a hiddens section", config.hiddens.enabled),
+        ("objective.mtp_depth", objective.mtp_depth),
+        (f"objective.kind={objective.kind}", objective.kind not in ("pretrain", "sft")),
+    ):
+        if used:
+            raise UsageError(f"An estimate does not cover {key}. Leave it out, or measure without --device.")
+    if model.name:
+        return read_json(locate(model.name, ["config.json"], model.revision) / "config.json", "the model's config")
+    spec = parts.describe_model(config, parts.build_objective(config), parts.load_tokenizer(config))
+    return spec.settings | {"max_position_embeddings": length}
+
+
+def measure(config: Path, overrides: list[str], sweep: ProfileRequest, lengths: list[int] | None) -> Profile:
+    each_length = [[f"data.sequence_length={length}"] for length in sorted(set(lengths))] if lengths else [[]]
+    overrides = [*overrides, *_ANY_LAYOUT]
+    if not is_rank():
+        # Where the layout is left open, two devices are enough to measure the link.
+        asked = load_config(config, overrides).parallel
+        linked = "pipeline" in asked.auto and asked.tensor == 1 and get_backend().device_count() > 1
+        overrides += ["parallel.data=1", "parallel.pipeline=2"] if linked else ["parallel.data=1"]
+    jobs = [prepare_job(load_config(config, [*overrides, *length]), weights=False) for length in each_length]
+    if (sweep.folder / JSON).exists():
+        log.info(f"Resuming {sweep.folder / JSON}: the sizes that it has are not measured again.")
+
+    from stageloom.trainer._launch.ranks import launch
+
+    return launch(partial(_measure_on_rank, sweep), jobs, ranks=jobs[0].config.parallel.ranks)
+
+
+def _measure_on_rank(sweep: ProfileRequest, jobs: Sequence[Job]) -> Profile:
+    """The jobs rise in sequence length."""
+    from stageloom.trainer._train.pipeline.blocks import build_blocks
+    from stageloom.trainer._train.pipeline.measure import profile_model
+
+    start, tensor = time.monotonic(), jobs[0].config.parallel.tensor
+
+    def progress(text: str) -> None:
+        log.info(f"{time.monotonic() - start:6.1f} s  {text}")
+
+    model, blocks = build_blocks(jobs[-1])
+    progress(", ".join([*map(str.strip, model.describe().splitlines()), f"in {jobs[-1].config.precision.dtype}"]))
+    return profile_model(
+        jobs,
+        model,
+        blocks,
+        sweep.micro_batches,
+        sweep.repeats,
+        tensor=[ways for ways in range(1, tensor + 1) if not tensor % ways],
+        path=sweep.folder / JSON,
+        name=sweep.name,
+        size=sweep.size,
+        progress=progress,
+    )

@@ -38,8 +38,9 @@ def _check_model(settings: dict[str, Any], plan: Plan) -> None:
     kind, positions = settings["model_type"], settings.get("max_position_embeddings", settings.get("n_positions"))
     if plan.sequence_length > (positions if isinstance(positions, int) else _DEFAULT_POSITIONS):
         raise UsageError(f"the model's config does not allow {plan.sequence_length:,} positions.")
-    needed = ["num_key_value_heads"] * (kind not in ("llama", "gpt2"))
-    needed += ["moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"] * bool(FAMILIES[kind].experts)
+    needed = [] if kind in ("llama", "gpt2") else ["num_key_value_heads"]
+    if FAMILIES[kind].experts:
+        needed.append("moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size")
     for key in needed:
         if plan.layout.tensor > 1 and key not in settings:
             raise UsageError(f"the tensor size must divide {key}, which the model's config leaves out.")

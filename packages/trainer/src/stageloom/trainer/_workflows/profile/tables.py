@@ -64,8 +64,8 @@ def plans(ranked: Sequence[Plan]) -> Table:
     rows = [[*header, "step", "tokens/s", "bubble", "peak a rank"]]
     for plan in ranked:
         layout = plan.layout
-        tensor = f"{layout.tensor}{' sp' * bool(layout.sequence_parallel)}"
-        data = f"{layout.data}{f' ep{layout.expert}' * (layout.expert > 1)}"
+        tensor = f"{layout.tensor}{' sp' if layout.sequence_parallel else ''}"
+        data = f"{layout.data}{f' ep{layout.expert}' if layout.expert > 1 else ''}"
         sizes = [str(layout.pipeline), data, tensor, str(layout.micro_batch), layout.shard]
         order = [layout.schedule, str(len(plan.stages)), f"{plan.recomputed:.0%}"]
         speed = [seconds(plan.step_seconds), f"{plan.tokens_per_second:,.0f}", f"{plan.bubble_rate:.1%}"]
@@ -92,7 +92,7 @@ def parts(plan: Plan) -> Table:
     return [["part of the step", "time", "share"], *rows]
 
 
-def rejections(ranking: Ranking, most: int | None = None) -> Table:
+def rejections(ranking: Ranking, most: int | None) -> Table:
     """With `most`, only so many for each cause."""
     rows = [["rejected", "layout", "why"]]
     for cause in dict.fromkeys([*_CAUSES, *(each.cause for each in ranking.rejected)]):

@@ -27,10 +27,8 @@ def run_page(folder: Path) -> str:
     steps = round(max((step for step, _ in run.series.get("step", ())), default=0))
     state = f"{counted(steps, 'step')}{'' if run.step_seconds else ' so far'}."
     notes = [f"{state} {_describe(run.plan)}" if run.plan else state]
-    title = f"Run {folder.resolve().name}"
-    return _page(
-        run.plan, title=title, notes=notes, figures=_run_figures(run), charts=_run_charts(run), config=run.config
-    )
+    parts = {"figures": _run_figures(run), "charts": _run_charts(run), "config": run.config}
+    return _page(run.plan, title=f"Run {folder.resolve().name}", notes=notes, **parts)
 
 
 def plan_page(path: Path) -> str:
@@ -41,7 +39,7 @@ def plan_page(path: Path) -> str:
         "Step": (tables.seconds(plan.step_seconds), f"a batch of {plan.global_batch:,} x {plan.sequence_length:,}"),
         "Tokens a second": (f"{plan.tokens_per_second:,.0f}", f"on {counted(plan.layout.devices, 'device')}"),
         "Bubble": (f"{plan.bubble_rate:.1%}", f"{plan.recomputed:.0%} of the forward is recomputed"),
-        "Peak memory": (format_bytes(max(plan.peak_bytes)), limit + ", which it exceeds" * (not plan.fits)),
+        "Peak memory": (format_bytes(max(plan.peak_bytes)), limit if plan.fits else f"{limit}, which it exceeds"),
     }
     notes = [f"{_describe(plan)} All figures are simulated.", *plan.notes]
     parts: dict[str, object] = {"figures": figures, "charts": [*_trade_off(ranking), _memory(plan, [])]}
@@ -58,11 +56,8 @@ def _page(plan: Plan | None, **parts: object) -> str:
         with tempfile.TemporaryDirectory() as folder:
             picture = Path(folder) / "timeline.svg"
             write_svg(picture, {tables.schedule_name(plan.layout): plan.simulation}, memory_limit=plan.memory_limit)
-            parts |= {
-                "timeline": picture.read_text("utf-8"),
-                "parts": tables.parts(plan),
-                "stages": tables.stages(plan),
-            }
+            parts["timeline"] = picture.read_text("utf-8")
+        parts |= {"parts": tables.parts(plan), "stages": tables.stages(plan)}
     environment = Environment(
         loader=PackageLoader(__package__, ""),
         autoescape=True,

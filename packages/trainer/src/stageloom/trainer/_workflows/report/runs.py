@@ -1,7 +1,6 @@
 """What a run's folder holds, whether or not the run has finished."""
 
 import json
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +74,5 @@ def _object(text: str) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def _is_number(value: object) -> bool:
-    return (
-        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100 and math.isfinite(value)
-    )
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e100

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch.distributed as dist
@@ -19,12 +19,12 @@ from stageloom.trainer._distributed.collectives import gather, on_all, on_first_
 from stageloom.trainer._text import counted
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
-from stageloom.trainer._train.recovery.buffer import NoRoomError, slot_size
+from stageloom.trainer._train.recovery.buffer import NoRoomError, buffer_size
 from stageloom.trainer._train.recovery.interval import describe_interval
 from stageloom.trainer._train.recovery.resume import ResumePoint
 
 #: With two, a failure in the middle of a copy leaves the snapshot before it whole.
-_SLOTS = 2
+_BUFFERS = 2
 #: Of the free memory, what snapshots may take even when the plan fills the rest. An adapter's fit in it.
 _ALWAYS_SPARED = 0.01
 #: NCCL and the CPU backend's channels use shared memory too, and take theirs later.
@@ -37,15 +37,15 @@ _PROGRESS_BYTES, _PROGRESS_BYTES_A_RANK = 64 * 2**10, 64
 class SnapshotCapacity:
     """What every rank has claimed."""
 
-    slots: int
+    buffers: int
     #: Of one snapshot, on the host that has the least room.
     size: int = 0
-    #: Why there are not more slots.
+    #: Why there are not more buffers.
     reason: str = ""
     pinned: bool = False
 
 
-def claim_slots(
+def claim_buffers(
     config: Config,
     pipe: PlannedPipeline,
     state: TrainingState,
@@ -56,32 +56,32 @@ def claim_slots(
 ) -> SnapshotCapacity:
     """Every rank calls this. The pages are allocated, and pinned if the device can.
 
-    `flush` saves the snapshot that the run started from, and is called if that is to lose its slot.
+    `flush` saves the snapshot that the run started from, and is called if that is to lose its buffer.
     """
-    size = slot_size(about, state.chunks_to_keep(), _PROGRESS_BYTES + _PROGRESS_BYTES_A_RANK * dist.get_world_size())
-    wait_for_all()  # A rank may still be reading another's slot, or a checkpoint.
+    size = buffer_size(about, state.chunks_to_keep(), _PROGRESS_BYTES + _PROGRESS_BYTES_A_RANK * dist.get_world_size())
+    wait_for_all()  # A rank may still be reading another's buffer, or a checkpoint.
     if not config.recovery.keep_last_step:
-        room = SnapshotCapacity(0, reason="recovery.keep_last_step is false")
+        capacity = SnapshotCapacity(0, reason="recovery.keep_last_step is false")
     else:
-        room = min(gather(_affordable(pipe, state, start, size)), key=lambda room: (room.slots, -room.size))
+        capacity = min(gather(_affordable(pipe, state, start, size)), key=lambda each: (each.buffers, -each.size))
 
-    def reserve(slots: int) -> bool | str:
+    def reserve(buffers: int) -> bool | str:
         try:
-            return start.own.reserve(slots, size, copier)
+            return start.own.reserve(buffers, size, copier)
         except NoRoomError as error:  # Another program has taken it since, or there is a quota.
             return str(error)
 
     while True:
-        if flush and not room.slots:
+        if flush and not capacity.buffers:
             flush()
-        outcomes = on_all(partial(reserve, room.slots), patient=True)
+        outcomes = on_all(partial(reserve, capacity.buffers), patient=True)
         if not (refusal := next((each for each in outcomes if isinstance(each, str)), None)):
-            return SnapshotCapacity(room.slots, room.size, room.reason, all(outcomes))
-        room = SnapshotCapacity(room.slots - 1, room.size, refusal)
+            return replace(capacity, pinned=all(outcomes))
+        capacity = SnapshotCapacity(capacity.buffers - 1, capacity.size, refusal)
 
 
 def _affordable(pipe: PlannedPipeline, state: TrainingState, start: ResumePoint, size: int) -> SnapshotCapacity:
-    """For this rank's host. Slots that are there already count as free."""
+    """For this rank's host. Buffers that are there already count as free."""
     layout, growth = pipe.prediction.layout, 0
     if not get_backend().device_count():
         peak = pipe.prediction.peak_bytes[dist.get_rank() // (layout.data * layout.tensor)]
@@ -95,14 +95,14 @@ def _affordable(pipe: PlannedPipeline, state: TrainingState, start: ResumePoint,
     in_folder = int(max(0, usage.free + held - min(_LEFT_IN_THE_FOLDER, _LEFT_SHARE * usage.total)))
     if in_memory < in_folder:
         reason = f"the host has {format_bytes(in_memory)} of memory to spare"
-        reason += ", since the kernel has killed a rank" * start.was_killed
+        reason += ", since the kernel has killed a rank" if start.was_killed else ""
     else:
         reason = f"{folder.parent} has {format_bytes(in_folder)} to spare. Enlarge it, or set recovery.memory_dir"
-    return SnapshotCapacity(min(_SLOTS, min(in_memory, in_folder) // size), size, reason)
+    return SnapshotCapacity(min(_BUFFERS, min(in_memory, in_folder) // size), size, reason)
 
 
 def check_disk(checkpoints: CheckpointManager, state: TrainingState) -> None:
-    """With no slot, nothing would hold a step that the disk refuses. Every rank calls this."""
+    """With no buffer, nothing would hold a step that the disk refuses. Every rank calls this."""
     written = (chunk for chunk in state.chunks_to_keep() if state.groups[chunk.group][0] == dist.get_rank())
     size = sum(gather(sum(math.prod(chunk.sizes) * chunk.dtype.itemsize for chunk in written)))
     total, free = on_first_rank(lambda: ((usage := shutil.disk_usage(checkpoints.folder)).total, usage.free))
@@ -113,16 +113,17 @@ def check_disk(checkpoints: CheckpointManager, state: TrainingState) -> None:
         )
 
 
-def describe_room(room: SnapshotCapacity, config: Config, interval: int) -> str:
-    lines = [f"{room.slots} of {format_bytes(room.size)} on a host" if room.slots else "none"]
-    if room.slots and get_backend().device_count():
-        lines[0] += ", pinned" if room.pinned else ", which cannot be pinned, so each copy blocks"
-    if room.slots < _SLOTS:
-        needs = f"one takes {format_bytes(room.size)}, and " if room.size and not room.slots else ""
-        lines[0] += f": {needs}{room.reason}"
-    if room.slots:
+def describe_capacity(capacity: SnapshotCapacity, config: Config, interval: int) -> str:
+    lines = [f"{capacity.buffers} of {format_bytes(capacity.size)} on a host" if capacity.buffers else "none"]
+    if capacity.buffers and get_backend().device_count():
+        lines[0] += ", pinned" if capacity.pinned else ", which cannot be pinned, so each copy blocks"
+    if capacity.buffers < _BUFFERS:
+        needs = f"one takes {format_bytes(capacity.size)}, and " if capacity.size and not capacity.buffers else ""
+        lines[0] += f": {needs}{capacity.reason}"
+    if capacity.buffers:
         lines.append(describe_interval(interval))
-    if room.slots < _SLOTS:
+    if capacity.buffers < _BUFFERS:
         most = counted(min(config.checkpoint.every or config.train.steps, config.train.steps), "step")
-        lines.append(f"a fault{' during a copy' * room.slots} goes back to the last checkpoint, and can cost {most}")
+        fault = "a fault during a copy" if capacity.buffers else "a fault"
+        lines.append(f"{fault} goes back to the last checkpoint, and can cost {most}")
     return "snapshots    " + "\n             ".join(lines)

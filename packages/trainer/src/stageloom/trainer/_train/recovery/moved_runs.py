@@ -26,7 +26,7 @@ from stageloom.trainer._train.recovery.memory import HostMemory
 
 
 @dataclass(frozen=True)
-class _Leftover:
+class _OtherMemory:
     """Memory that is not under this folder's name."""
 
     memory: HostMemory
@@ -38,7 +38,7 @@ class _Leftover:
     origin: Path
 
 
-def adopt_leftovers(config: Config, own: HostMemory, hosts: list[str], follow: Callable[[], None]) -> None:
+def adopt_moved_steps(config: Config, own: HostMemory, hosts: list[str], follow: Callable[[], None]) -> None:
     """Every rank calls this. The newest such step becomes a checkpoint. What no other folder needs is freed."""
     folder, looks = config.run.folder, hosts.index(hosts[dist.get_rank()]) == dist.get_rank()
     found = [each for memory in _others(config, own) if (each := _examine(memory, folder))] if looks else []
@@ -51,7 +51,7 @@ def adopt_leftovers(config: Config, own: HostMemory, hosts: list[str], follow: C
         taken = [again for each in taken if (again := _examine(each.memory, folder))]
         for turn in range(max(gather(len(taken)))):
             # The other ranks only come to the writers' meeting.
-            work = partial(_write, taken[turn], CheckpointManager(folder), follow) if turn < len(taken) else _meet
+            work = partial(_write, taken[turn], CheckpointManager(folder), follow) if turn < len(taken) else meet_ranks
             on_all(work, patient=True)
     for each in found:
         if each.is_shared and (each in taken or each.origin == folder.resolve()):
@@ -61,14 +61,14 @@ def adopt_leftovers(config: Config, own: HostMemory, hosts: list[str], follow: C
             )
 
 
-def _meet() -> bool:
+def meet_ranks() -> bool:
     return bool(gather(None))
 
 
-def _write(leftover: _Leftover, checkpoints: CheckpointManager, follow: Callable[[], None]) -> None:
-    flush_snapshots(leftover.memory, checkpoints, _meet, follow, only=leftover.steps, keep=leftover.is_shared)
-    if not leftover.is_shared:
-        leftover.memory.remove_if_empty()
+def _write(other: _OtherMemory, checkpoints: CheckpointManager, follow: Callable[[], None]) -> None:
+    flush_snapshots(other.memory, checkpoints, meet_ranks, follow, only=other.steps, keep=other.is_shared)
+    if not other.is_shared:
+        other.memory.remove_if_empty()
 
 
 def _others(config: Config, own: HostMemory) -> list[HostMemory]:
@@ -82,7 +82,7 @@ def _others(config: Config, own: HostMemory) -> list[HostMemory]:
     return [memory for memory in found if memory.folder != own.folder.resolve()]
 
 
-def _examine(memory: HostMemory, folder: Path) -> _Leftover | None:
+def _examine(memory: HostMemory, folder: Path) -> _OtherMemory | None:
     try:
         snapshots = memory.snapshots()
     except (OSError, ValueError, UsageError):  # Another run is changing it, or a newer release wrote it.
@@ -91,13 +91,13 @@ def _examine(memory: HostMemory, folder: Path) -> _Leftover | None:
         return None
     origin = memory.origin() or Path(snapshots[0].about["config"]["run"]["dir"]).absolute()
     if not (steps := _led_up_to(folder, snapshots)):
-        return _Leftover(memory, steps, True, origin)
+        return _OtherMemory(memory, steps, True, origin)
     # A backup has only the older of two steps, and the run's own folder is elsewhere.
     is_shared = max(snapshot.step for snapshot in snapshots) > max(steps) + 1
     with suppress(OSError):  # The folder has gone, or its disk has.
         if not origin.samefile(folder):
             is_shared |= max(_led_up_to(origin, snapshots), default=0) > CheckpointManager(origin).newest()
-    return _Leftover(memory, steps, is_shared, origin)
+    return _OtherMemory(memory, steps, is_shared, origin)
 
 
 def _led_up_to(folder: Path, snapshots: Collection[Snapshot]) -> set[int]:

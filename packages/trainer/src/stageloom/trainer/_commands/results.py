@@ -1,4 +1,4 @@
-"""`stageloom export`."""
+"""`stageloom export` and `report`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,16 +6,15 @@ from typing import Annotated
 import typer
 
 from stageloom.core import UsageError
+from stageloom.core._internal import write_text
+from stageloom.trainer._commands._arguments import positional
 from stageloom.trainer._config.checks import byte_size, choose, exists
-from stageloom.trainer._text import printable
+from stageloom.trainer._log import log
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False, readable=False)],
-    out: Annotated[
-        Path,
-        typer.Argument(metavar="OUT", help="The folder to write. New, or empty.", show_default=False, readable=False),
-    ],
+    run: Annotated[Path, positional("RUN", "A run's folder.")],
+    out: Annotated[Path, positional("OUT", "The folder to write. New, or empty.")],
     lora: Annotated[str, typer.Option(help="merged into the weights, or apart as a peft adapter.")] = "merged",
     dtype: Annotated[
         str | None, typer.Option(help="fp32, bf16 or fp16. By default the narrowest that keeps the update.")
@@ -49,4 +48,30 @@ def export(
 
     options = ExportOptions(apart, Policy(name).dtype if name else None, base, shard_bytes, step)
     notes, code = exporting.export(run, out, options)
-    typer.echo(printable("\n".join([*notes, f"Wrote {out}. Load it with", f"  {code}"])))
+    log.info("\n".join([*notes, f"Wrote {out}. Load it with", f"  {code}"]))
+
+
+def report(
+    source: Annotated[Path, positional("SOURCE", "A run's folder, or a plan's file.")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default report.html in the folder, or the plan's name with .html.")
+    ] = None,
+) -> None:
+    """Make one HTML page of a run or a plan.
+
+    The page has no scripts and loads nothing, so it can be sent as it is. A run need not have finished.
+
+    \b
+    Example:
+      stageloom train examples/quickstart.yaml
+      stageloom report runs/quickstart --out quickstart.html
+    """
+    from stageloom.trainer._run.folder import REPORT
+    from stageloom.trainer._workflows.report.pages import plan_page, run_page
+
+    page = run_page(source) if source.is_dir() else plan_page(source)
+    out = out or (source / REPORT if source.is_dir() else source.with_suffix(".html"))
+    if out.suffix.lower() not in (".html", ".htm") or out.resolve() == source.resolve():
+        raise UsageError(f"The page will not be written over {out}. Give --out a new name that ends in .html.")
+    write_text(out, page)
+    log.info(f"Wrote {out}")

@@ -1,0 +1,230 @@
+"""`stageloom plan`, `simulate` and `schedule`. Nothing here imports torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stageloom.core import UsageError
+from stageloom.trainer._commands._arguments import positional
+from stageloom.trainer._config.checks import choose, whole_numbers
+from stageloom.trainer._log import show_status
+
+# Written out, so that --help does not wait for stageloom.schedules. A test compares them.
+SCHEDULES = "auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, v-min, dualpipe-v"
+MODES = "none, full, advance, bubble"
+
+ProfileFile = Annotated[Path, positional("PROFILE", "A profile's folder, its JSON, or Tinker's CSV.")]
+GlobalBatch = Annotated[int, typer.Option(help="Sequences in a step.", show_default=False)]
+Memory = Annotated[
+    str | None,
+    typer.Option(
+        "--memory",
+        "--memory-limit",
+        metavar="SIZE",
+        help="For each device, such as 64GiB, or none. By default, the profiled one's, less a reserve.",
+    ),
+]
+SequenceLength = Annotated[int | None, typer.Option(help="Needed if the profile has several.")]
+Recompute = Annotated[str | None, typer.Option(help=f"{MODES} or layers. By default, what the memory forces.")]
+StagesPerRank = Annotated[int | None, typer.Option(help="For interleaved (by default 2) and auto.")]
+Split = Annotated[
+    str | None, typer.Option(metavar="N,...", help="The blocks in each stage, embedding and head included.")
+]
+PerNode = Annotated[int | None, typer.Option(help="Replaces the profile's.")]
+WithinNode = Annotated[str | None, typer.Option(metavar="RATE", help="A device's bandwidth, such as 300GB/s.")]
+BetweenNodes = Annotated[str | None, typer.Option(metavar="RATE", help="A device's bandwidth, such as 25GB/s.")]
+Sizes = Annotated[str | None, typer.Option(metavar="N,...", help="Try only these sizes.")]
+
+
+def plan(
+    profile: ProfileFile,
+    devices: Annotated[int, typer.Option(help="How many to use.", show_default=False)],
+    global_batch: GlobalBatch,
+    memory: Memory = None,
+    out: Annotated[Path, typer.Option(help="Where the best plan goes.", readable=False)] = Path("plan.json"),
+    sequence_length: SequenceLength = None,
+    headroom: Annotated[float, typer.Option(help="The share of the memory to leave free.")] = 0.02,
+    top: Annotated[int, typer.Option(help="How many plans to show.")] = 5,
+    pipeline: Sizes = None,
+    data: Sizes = None,
+    tensor: Sizes = None,
+    micro_batch: Sizes = None,
+    sequence_parallel: Annotated[
+        bool | None, typer.Option(help="By default both are tried. Megatron-LM has it, and `stageloom train` has not.")
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Of none, optimizer and weights. By default the first two.")
+    ] = None,
+    schedule: Annotated[str | None, typer.Option(metavar="NAME,...", help="Try only these schedules.")] = None,
+    recompute: Recompute = None,
+    devices_per_node: PerNode = None,
+    within_node: WithinNode = None,
+    between_nodes: BetweenNodes = None,
+    rejected: Annotated[bool, typer.Option("--rejected", help="List every layout that was rejected.")] = False,
+) -> None:
+    """Find the fastest way to divide a model among devices.
+
+    Searches the pipeline, data and tensor sizes, the microbatch size, optimizer sharding, the split, recomputation and
+    the schedule.
+
+    \b
+    Example:
+      stageloom profile examples/llama-70b.json --device h100 --sequence-lengths 8192 --out runs/70b
+      stageloom plan runs/70b --devices 64 --memory 72GiB --global-batch 64 --tensor 8 --no-sequence-parallel
+    """
+    from stageloom.profiler import find_plans, write_plan
+    from stageloom.trainer._workflows.profile import cluster, printing
+
+    read = cluster.on_cluster(profile, devices_per_node, within_node, between_nodes)
+    limit, length = cluster.memory_limit(memory, read), read.sequence_length(sequence_length)
+    cluster.check_plan_path(out)
+    ranking = find_plans(
+        read,
+        devices=devices,
+        global_batch=global_batch,
+        memory_limit=limit,
+        sequence_length=length,
+        headroom=headroom,
+        top=top,
+        pipeline=whole_numbers("--pipeline", pipeline),
+        data=whole_numbers("--data", data),
+        tensor=whole_numbers("--tensor", tensor),
+        micro_batch=whole_numbers("--micro-batch", micro_batch),
+        sequence_parallel=sequence_parallel,
+        shard=_names(shard),
+        schedules=_names(schedule),
+        recompute=recompute,
+        progress=show_status,
+    )
+    show_status("")
+    printing.show_heading(read, devices, global_batch, length, limit)
+    printing.show_ranking(ranking, every_rejection=rejected)
+    if not ranking.plans:
+        raise UsageError(printing.why_no_plan(ranking, devices, len(read.kinds)))
+    write_plan(out, ranking.plans[0], ranking=ranking)
+    printing.show_written(out, ranking.plans[0])
+
+
+def _names(text: str | None) -> list[str] | None:
+    return text.replace(",", " ").split() if text else None
+
+
+def simulate(
+    profile: ProfileFile,
+    global_batch: GlobalBatch,
+    pipeline: Annotated[int, typer.Option(help="Pipeline ranks.")] = 1,
+    data: Annotated[int, typer.Option(help="Data-parallel replicas.")] = 1,
+    tensor: Annotated[int, typer.Option(help="Tensor-parallel ranks.")] = 1,
+    expert: Annotated[int, typer.Option(help="Expert-parallel ranks, for Tinker's profiles.")] = 1,
+    micro_batch: Annotated[int, typer.Option(help="Sequences in a microbatch.")] = 1,
+    sequence_parallel: Annotated[bool | None, typer.Option(help="By default, wherever the profile has it.")] = None,
+    shard: Annotated[str, typer.Option(help="What the replicas share out: none, optimizer or weights.")] = "none",
+    schedule: Annotated[str, typer.Option(help=f"{SCHEDULES}.")] = "auto",
+    recompute: Recompute = None,
+    stages_per_rank: StagesPerRank = None,
+    split: Split = None,
+    memory: Memory = None,
+    sequence_length: SequenceLength = None,
+    devices_per_node: PerNode = None,
+    within_node: WithinNode = None,
+    between_nodes: BetweenNodes = None,
+    out: Annotated[Path | None, typer.Option(help="Write it as a plan.", readable=False)] = None,
+) -> None:
+    """Price one layout of a model, stage by stage.
+
+    \b
+    Example:
+      stageloom profile examples/llama-70b.json --device h100 --sequence-lengths 8192 --out runs/70b
+      stageloom simulate runs/70b --global-batch 64 --pipeline 4 --data 4 --tensor 8 --shard optimizer --schedule 1f1b
+    """
+    from stageloom.profiler import Layout, price, write_plan
+    from stageloom.trainer._workflows.profile import cluster, printing
+
+    counts = whole_numbers("--split", split)
+    layout = Layout(
+        pipeline=pipeline,
+        data=data,
+        tensor=tensor,
+        expert=expert,
+        micro_batch=micro_batch,
+        sequence_parallel=sequence_parallel,
+        shard=shard,
+        schedule=schedule,
+        recompute=recompute,
+        stages_per_rank=stages_per_rank,
+        split=tuple(counts) if counts else None,
+    )
+    read = cluster.on_cluster(profile, devices_per_node, within_node, between_nodes)
+    limit = cluster.memory_limit(memory, read)
+    if out:
+        cluster.check_plan_path(out)
+    plan = price(read, layout, global_batch=global_batch, sequence_length=sequence_length, memory_limit=limit)
+    printing.show_heading(read, layout.devices, global_batch, plan.sequence_length, limit)
+    printing.show_itemised(plan)
+    if out:
+        write_plan(out, plan)
+        printing.show_written(out, plan)
+
+
+def schedule(
+    case_file: Annotated[
+        Path | None, typer.Argument(metavar="CASE", help="A JSON file of block costs and a limit.")
+    ] = None,
+    kind: Annotated[str | None, typer.Option(help=f"{SCHEDULES}. By default auto.")] = None,
+    recompute: Annotated[str | None, typer.Option(help=f"{MODES}. By default none, or searched for auto.")] = None,
+    ranks: Annotated[int | None, typer.Option(help="Replaces the case's. Without a case, costs are 1.")] = None,
+    microbatches: Annotated[int | None, typer.Option(help="Replaces the case's.")] = None,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For each rank, such as 64GiB, or none.")
+    ] = None,
+    stages_per_rank: StagesPerRank = None,
+    split: Split = None,
+    source: Annotated[Path | None, typer.Option("--from", help="Price this schedule: JSON, text or CSV.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Tabulate every kind; --out gets the best.")] = False,
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="<path>", help="Write the schedule: JSON, or torch's .csv, or .txt. May be repeated."),
+    ] = None,
+    svg: Annotated[Path | None, typer.Option(help="Draw the step, with each rank's memory.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the simulated step as a Perfetto trace.")] = None,
+) -> None:
+    """Find, price and draw a pipeline schedule.
+
+    All figures are simulated.
+
+    \b
+    Examples:
+      stageloom schedule examples/case.json --out answer.json --svg answer.svg
+      stageloom schedule --ranks 4 --microbatches 8 --kind zb-v
+      stageloom schedule examples/case.json --compare
+    """
+    from stageloom import schedules
+    from stageloom.trainer._workflows import schedule as scheduling
+
+    if sum((kind is not None, source is not None, compare)) > 1:
+        raise UsageError("--kind, --from and --compare each choose the schedule. Give one of them.")
+    if source and stages_per_rank is not None:
+        raise UsageError("The schedule in --from already has its stages. Leave out --stages-per-rank.")
+    if compare and split is not None:
+        raise UsageError("One --split cannot suit every kind. Leave it out, or name a --kind.")
+    scheduling.check_outputs([*(out or ()), svg, trace], [case_file, source])
+    name = choose("--kind", kind or "auto", ("auto", *schedules.KINDS))
+    mode = None if recompute is None else choose("--recompute", recompute, schedules.RECOMPUTE_MODES)
+    options = scheduling.ScheduleOptions(mode, stages_per_rank, whole_numbers("--split", split))
+    case = schedules.read_case(case_file) if case_file else None
+    if source:
+        given = schedules.read_schedule(source, costs=case.costs if case else None, split=options.split)
+        case = case or scheduling.unit_case(given.ranks, given.microbatches, sum(given.split))
+    elif case is None:
+        case = scheduling.unit_case(ranks, microbatches, options.unit_blocks(name, ranks or 1))
+    case = scheduling.overridden(case, ranks, microbatches, memory_limit)
+    report = scheduling.ScheduleReport(case, units=case_file is not None)
+    if source:
+        plans = [options.price(source.name, given, case)]
+    else:
+        plans = report.compare(options) if compare else [options.plan(name, case)]
+    best = min(plans, key=lambda plan: (not report.fits(plan), plan.result.step_time))
+    if not compare:
+        report.describe(best)
+    report.write(best, plans, out or [], svg, trace)

@@ -1,0 +1,94 @@
+"""`stageloom train`, `check` and `prepare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stageloom.trainer._commands._arguments import ConfigFile, Overrides, read_config
+from stageloom.trainer._config.trees import escaped
+from stageloom.trainer._text import printable
+
+
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    plan: Annotated[Path | None, typer.Option(help="Run a plan that `stageloom plan` wrote.", readable=False)] = None,
+) -> None:
+    """Train a model across a pipeline.
+
+    Starts the ranks on this machine or, under torchrun, joins its ranks. With no layout given, the planner picks one
+    for the accelerators. Results go to run.dir, and running the same command again resumes.
+
+    \b
+    Examples:
+      stageloom train examples/quickstart.yaml
+      stageloom train examples/sft.yaml train.epochs=2 optimizer.lr=3e-3
+      stageloom train data.path=README.md train.steps=100 parallel.pipeline=2
+      torchrun --standalone --nproc-per-node 2 -m stageloom.trainer train examples/dpo.yaml
+    """
+    from stageloom.trainer._train.trainer import CommandTrainer
+
+    planned = [f"pipeline.plan={escaped(str(plan))}"] if plan else []
+    CommandTrainer(read_config(config, overrides, *planned)).fit()
+
+
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Compare pipelined gradients with the unsplit model's.
+
+    Runs the config's first batch through the pipeline and through the unsplit model, in float64 where the
+    backend has it. Prints the worst differences, and exits 1 if any is more than rounding. Leaves run.dir alone.
+
+    \b
+    Example:
+      stageloom check examples/quickstart.yaml parallel.pipeline=4 pipeline.schedule=1f1b
+    """
+    from stageloom.trainer._train.trainer import CommandTrainer
+
+    if not CommandTrainer(read_config(config, overrides)).check():
+        raise typer.Exit(1)
+
+
+def prepare(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many training examples to print.")] = 1,
+    megatron: Annotated[
+        Path | None,
+        typer.Option(metavar="PREFIX", help="Also write the tokens as Megatron's .bin and .idx.", readable=False),
+    ] = None,
+) -> None:
+    """Tokenise a run's data, and show what will be learnt.
+
+    Training does the same for itself. Run this first to check a chat template, or to prepare a large corpus once.
+
+    \b
+    Examples:
+      stageloom prepare examples/sft.yaml --show 3
+      stageloom prepare data.path=README.md --megatron corpus/readme
+    """
+    from rich.console import Console
+
+    from stageloom.trainer._data.megatron.stores import check_prefix, write_store
+    from stageloom.trainer._data.preview import LEGEND, preview
+    from stageloom.trainer._train import parts
+
+    settings = read_config(config, overrides)
+    prefix = megatron and check_prefix(megatron)
+    parts.pin_commits(settings)
+    objective = parts.build_objective(settings)
+    data = parts.prepare_tokens(settings, objective)
+    tokenizer, store = data.tokenizer, data.train.store
+    rows = [("tokenizer", f"{tokenizer.name}, {tokenizer.vocabulary:,} tokens")]
+    rows += [("" if index else "data", line) for index, line in enumerate(data.lines)]
+    rows.append(("cache", str(store.entry.folder)))
+    if prefix:
+        written = write_store(store, prefix, tokenizer.vocabulary, objective.task(settings.objective.kind))
+        rows += [("" if index else "wrote", str(file)) for index, file in enumerate(written)]
+    console = Console(soft_wrap=True)
+    for label, line in rows:
+        console.out(printable(f"{label:13}{line}"), highlight=False)
+    if show:
+        console.out(f"\n{LEGEND}", highlight=False)
+    for example in range(min(show, len(data.train))):
+        console.print(*preview(data.train, example, tokenizer), sep="\n")

@@ -1,1 +1,0 @@
-"""The parts of `stageloom schedule`. Nothing here imports torch."""
