@@ -229,3 +229,11 @@ def test_a_second_writer_waits_and_uses_the_work_of_the_first(tmp_path, root, wr
     assert "300 records" in outputs[0]
     data = prepared(tmp_path / "data.jsonl")
     assert (stored(data), folders(root)) == (DOCUMENTS, [entry(data)])
+
+
+def test_tokenised_records_are_written_in_order_and_not_held(tmp_path, monkeypatch):
+    held, flush = [], RecordEncoder.flush
+    monkeypatch.setattr(RecordEncoder, "flush", lambda self: held.append(len(self._waiting)) or flush(self))
+    records = [{"text": "first"}, *[{"input_ids": list(b"then")}] * 50, {"text": "last"}]
+    assert stored(prepared(jsonl(tmp_path, records), length=4)) == ["first<|end|>", *["then"] * 50, "last<|end|>"]
+    assert max(held) <= 2

@@ -125,4 +125,4 @@ def test_a_doctor_that_is_stopped_ends_its_check_and_leaves_what_it_has(doctor, 
 def test_a_report_that_cannot_be_written_is_refused_before_any_check(doctor):
     command = doctor("--out", ".").wait()
     assert (command.status, command.out) == (2, "")
-    assert "cannot be written: Is a directory" in command.err
+    assert "--out: Cannot write .: Is a directory" in command.err

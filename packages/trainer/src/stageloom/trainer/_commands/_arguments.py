@@ -21,8 +21,12 @@ _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)")
 _SPACED_LISTS = ("--prof-mbs-list", "--prof-repeat-times", "--sequence-lengths", "--widths", "--layers")
 
 
+def option(meaning: str, metavar: str | None = None, *, names: str = "", **limits: Any) -> Any:
+    """A path is not checked here, since what opens it says better what is wrong."""
+    return typer.Option(*names.split(), help=meaning, metavar=metavar, readable=False, **limits)
+
+
 def positional(name: str, meaning: str) -> Any:
-    """A path is not checked here, since what reads it says better what is wrong."""
     return typer.Argument(metavar=name, help=meaning, show_default=False, readable=False)
 
 

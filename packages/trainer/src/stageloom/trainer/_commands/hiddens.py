@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import positional
+from stageloom.trainer._commands._arguments import option, positional
 from stageloom.trainer._latent.lines import latent_line, read_latents, read_texts
 from stageloom.trainer._text import printable
 
@@ -27,20 +27,17 @@ app = typer.Typer(
 
 Run = Annotated[Path, positional("RUN", "A finished run's folder, or its export.")]
 Classes = Annotated[
-    list[str] | None,
-    typer.Option("--class", metavar="NAME=FILE.py:CLASS", help="A transform of your own that the run uses."),
+    list[str] | None, option("A transform of your own that the run uses.", "NAME=FILE.py:CLASS", names="--class")
 ]
-Temperature = Annotated[
-    float, typer.Option(min=0, metavar="T", help="For drawing tokens. At 0, each is the likeliest.")
-]
-Seed = Annotated[int, typer.Option(min=0, max=(1 << 32) - 1, metavar="N", help="For the random draws.")]
+Temperature = Annotated[float, option("For drawing tokens. At 0, each is the likeliest.", "T", min=0)]
+Seed = Annotated[int, option("For the random draws.", "N", min=0, max=(1 << 32) - 1)]
 
 
 @app.command()
 def encode(
     run: Run,
     texts: Annotated[list[str] | None, positional("TEXT", "The texts to encode.")] = None,
-    file: Annotated[Path | None, typer.Option(help="A text on each line, or - for stdin.", readable=False)] = None,
+    file: Annotated[Path | None, option("A text on each line, or - for stdin.")] = None,
     classes: Classes = None,
 ) -> None:
     """Print each text's latent, as a line of JSON.
@@ -85,9 +82,9 @@ def decode(
 @app.command()
 def sample(
     run: Run,
-    count: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="How many texts.")] = 8,
+    count: Annotated[int, option("How many texts.", "N", min=1, max=100_000)] = 8,
     positions: Annotated[
-        int | None, typer.Option(min=1, max=4096, metavar="N", help="Latents in each, if no Perceiver fixes that.")
+        int | None, option("Latents in each, if no Perceiver fixes that.", "N", min=1, max=4096)
     ] = None,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
@@ -108,7 +105,7 @@ def interpolate(
     run: Run,
     start: Annotated[str, positional("START", "The first text.")],
     end: Annotated[str, positional("END", "The last text.")],
-    steps: Annotated[int, typer.Option(min=2, max=100_000, metavar="N", help="How many points, with both ends.")] = 7,
+    steps: Annotated[int, option("How many points, with both ends.", "N", min=2, max=100_000)] = 7,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     classes: Classes = None,

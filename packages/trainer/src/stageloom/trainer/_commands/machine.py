@@ -8,7 +8,7 @@ import typer
 
 from stageloom.core import UsageError
 from stageloom.core._internal import backend_states, choose_backend
-from stageloom.trainer._commands._arguments import positional
+from stageloom.trainer._commands._arguments import option, positional
 from stageloom.trainer._log import log
 from stageloom.trainer._text import aligned
 
@@ -33,11 +33,10 @@ def backends() -> None:
 
 def doctor(
     ranks: Annotated[
-        int | None,
-        typer.Option(min=1, max=64, help="For every check. By default one on each device, and two for training."),
+        int | None, option("For every check. By default one on each device, and two for training.", min=1, max=64)
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The report.", readable=False)] = Path("doctor.json"),
-    timeout: Annotated[int, typer.Option(min=1, max=86400, metavar="SECONDS", help="For each check.")] = 240,
+    out: Annotated[Path, option("The report.", "FILE")] = Path("doctor.json"),
+    timeout: Annotated[int, option("For each check.", "SECONDS", min=1, max=86400)] = 240,
 ) -> None:
     """Test this machine's devices, links, training and recovery.
 
@@ -56,10 +55,8 @@ def doctor(
 
 def cache(
     folder: Annotated[Path | None, positional("FOLDER", "A config's data.cache_dir, if it has one.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove the entries, but for those in use.")] = False,
-    older_than: Annotated[
-        float, typer.Option(min=0, metavar="DAYS", help="Only entries that have not been used for so long.")
-    ] = 0,
+    clear: Annotated[bool, option("Remove the entries, but for those in use.", names="--clear")] = False,
+    older_than: Annotated[float, option("Only entries that have not been used for so long.", "DAYS", min=0)] = 0,
 ) -> None:
     """List the tokenised data in the cache, or clear it.
 

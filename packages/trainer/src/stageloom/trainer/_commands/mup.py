@@ -14,6 +14,7 @@ from stageloom.trainer._commands._arguments import (
     ConfigFile,
     Overrides,
     TakesSettings,
+    option,
     read_config,
 )
 from stageloom.trainer._config.checks import check_range, choose
@@ -35,11 +36,9 @@ app = typer.Typer(
     """,
 )
 
-Grow = Annotated[
-    str | None, typer.Option(help="heads or head-size. By default, as the model has grown from its muP base.")
-]
-PlotFile = Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file. By default, in run.dir.")]
-Seeds = Annotated[int, typer.Option(help="How many seeds to average over.")]
+Grow = Annotated[str | None, option("heads or head-size. By default, as the model has grown from its muP base.")]
+PlotFile = Annotated[Path | None, option("A .png, .svg or .pdf file. By default, in run.dir.")]
+Seeds = Annotated[int, option("How many seeds to average over.", "N", min=1, max=1024)]
 
 _WIDEST = 1 << 17
 _PLOTS = (".png", ".svg", ".pdf")
@@ -49,14 +48,12 @@ _PLOTS = (".png", ".svg", ".pdf")
 def check(
     config: ConfigFile,
     overrides: Overrides = None,
-    widths: Annotated[
-        str | None, typer.Option(metavar="N,...", help="By default 1, 2, 4 and 8 times the base width, or 64.")
-    ] = None,
-    layers: Annotated[int, typer.Option(help="The most layers to build.")] = 2,
-    lr: Annotated[str, typer.Option(help="Large, so that a few updates outweigh the initial values.")] = "0.01",
-    steps: Annotated[int, typer.Option(help="Updates, all on one microbatch.")] = 3,
+    widths: Annotated[str | None, option("By default 1, 2, 4 and 8 times the base width, or 64.", "N,...")] = None,
+    layers: Annotated[int, option("The most layers to build.", "N", min=1, max=1024)] = 2,
+    lr: Annotated[str, option("Large, so that a few updates outweigh the initial values.")] = "0.01",
+    steps: Annotated[int, option("Updates, all on one microbatch.", "N", min=1, max=1024)] = 3,
     seeds: Seeds = 1,
-    tolerance: Annotated[float, typer.Option(help="The steepest slope against width that counts as flat.")] = 0.25,
+    tolerance: Annotated[float, option("The steepest slope against width that counts as flat.")] = 0.25,
     grow: Grow = None,
     plot: PlotFile = None,
 ) -> None:
@@ -74,8 +71,6 @@ def check(
     if chosen and chosen[-1] < 2 * chosen[0]:
         raise UsageError("--widths must span at least a factor of 2 to show a slope, as 64,128,256 does")
     rate, grow = grid.rate("--lr", lr), _growth(grow)
-    for option, value in (("--layers", layers), ("--steps", steps), ("--seeds", seeds)):
-        check_range(option, value, 1, 1024)
     check_range("--tolerance", tolerance, 0.01, 1)
 
     if torchrun.is_rank():
@@ -102,16 +97,12 @@ def check(
 def sweep(
     config: ConfigFile,
     overrides: Overrides = None,
-    widths: Annotated[
-        str | None, typer.Option(metavar="N,...", help="By default 1, 2 and 4 times the base width.")
-    ] = None,
-    layers: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Depths to try. By default the base's, or the model's.")
-    ] = None,
-    lrs: Annotated[str, typer.Option(help="Rates with commas between, or LOW:HIGH by factors of 2.")] = "2^-10:2^-4",
+    widths: Annotated[str | None, option("By default 1, 2 and 4 times the base width.", "N,...")] = None,
+    layers: Annotated[str | None, option("Depths to try. By default the base's, or the model's.", "N,...")] = None,
+    lrs: Annotated[str, option("Rates with commas between, or LOW:HIGH by factors of 2.")] = "2^-10:2^-4",
     seeds: Seeds = 1,
-    compare: Annotated[bool, typer.Option("--compare", help="Also run the standard parametrization.")] = False,
-    target_width: Annotated[int | None, typer.Option(help="For the printed config. By default the model's.")] = None,
+    compare: Annotated[bool, option("Also run the standard parametrization.", names="--compare")] = False,
+    target_width: Annotated[int | None, option("For the printed config. By default the model's.")] = None,
     grow: Grow = None,
     plot: PlotFile = None,
 ) -> None:
@@ -128,7 +119,6 @@ def sweep(
     chosen = grid.sizes("--widths", widths, _WIDEST)
     depths = grid.sizes("--layers", layers, 1024)
     rates, grow = grid.rates("--lrs", lrs), _growth(grow)
-    check_range("--seeds", seeds, 1, 64)
     if target_width is not None:
         check_range("--target-width", target_width, 2, _WIDEST)
     job = _prepare(config, overrides, plot)

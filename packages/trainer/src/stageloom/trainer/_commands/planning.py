@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import positional
+from stageloom.trainer._commands._arguments import option, positional
 from stageloom.trainer._config.checks import choose, whole_numbers
 from stageloom.trainer._log import show_status
 
@@ -15,53 +13,50 @@ SCHEDULES = "auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, v-min, 
 MODES = "none, full, advance, bubble"
 
 ProfileFile = Annotated[Path, positional("PROFILE", "A profile's folder, its JSON, or Tinker's CSV.")]
-GlobalBatch = Annotated[int, typer.Option(help="Sequences in a step.", show_default=False)]
+GlobalBatch = Annotated[int, option("Sequences in a step.")]
 Memory = Annotated[
     str | None,
-    typer.Option(
-        "--memory",
-        "--memory-limit",
-        metavar="SIZE",
-        help="For each device, such as 64GiB, or none. By default, the profiled one's, less a reserve.",
+    option(
+        "For each device, such as 64GiB, or none. By default, the profiled one's, less a reserve.",
+        "SIZE",
+        names="--memory --memory-limit",
     ),
 ]
-SequenceLength = Annotated[int | None, typer.Option(help="Needed if the profile has several.")]
-Recompute = Annotated[str | None, typer.Option(help=f"{MODES} or layers. By default, what the memory forces.")]
-StagesPerRank = Annotated[int | None, typer.Option(help="For interleaved (by default 2) and auto.")]
-Split = Annotated[
-    str | None, typer.Option(metavar="N,...", help="The blocks in each stage, embedding and head included.")
-]
-PerNode = Annotated[int | None, typer.Option(help="Replaces the profile's.")]
-WithinNode = Annotated[str | None, typer.Option(metavar="RATE", help="A device's bandwidth, such as 300GB/s.")]
-BetweenNodes = Annotated[str | None, typer.Option(metavar="RATE", help="A device's bandwidth, such as 25GB/s.")]
-Sizes = Annotated[str | None, typer.Option(metavar="N,...", help="Try only these sizes.")]
+SequenceLength = Annotated[int | None, option("Needed if the profile has several.")]
+Recompute = Annotated[str | None, option(f"{MODES} or layers. By default, what the memory forces.")]
+StagesPerRank = Annotated[int | None, option("For interleaved (by default 2) and auto.")]
+Split = Annotated[str | None, option("The blocks in each stage, embedding and head included.", "N,...")]
+PerNode = Annotated[int | None, option("Replaces the profile's.")]
+WithinNode = Annotated[str | None, option("A device's bandwidth, such as 300GB/s.", "RATE")]
+BetweenNodes = Annotated[str | None, option("A device's bandwidth, such as 25GB/s.", "RATE")]
+Sizes = Annotated[str | None, option("Try only these sizes.", "N,...")]
 
 
 def plan(
     profile: ProfileFile,
-    devices: Annotated[int, typer.Option(help="How many to use.", show_default=False)],
+    devices: Annotated[int, option("How many to use.")],
     global_batch: GlobalBatch,
     memory: Memory = None,
-    out: Annotated[Path, typer.Option(help="Where the best plan goes.", readable=False)] = Path("plan.json"),
+    out: Annotated[Path, option("Where the best plan goes.")] = Path("plan.json"),
     sequence_length: SequenceLength = None,
-    headroom: Annotated[float, typer.Option(help="The share of the memory to leave free.")] = 0.02,
-    top: Annotated[int, typer.Option(help="How many plans to show.")] = 5,
+    headroom: Annotated[float, option("The share of the memory to leave free.")] = 0.02,
+    top: Annotated[int, option("How many plans to show.")] = 5,
     pipeline: Sizes = None,
     data: Sizes = None,
     tensor: Sizes = None,
     micro_batch: Sizes = None,
     sequence_parallel: Annotated[
-        bool | None, typer.Option(help="By default both are tried. Megatron-LM has it, and `stageloom train` has not.")
+        bool | None, option("By default both are tried. Megatron-LM has it, and `stageloom train` has not.")
     ] = None,
     shard: Annotated[
-        str | None, typer.Option(metavar="NAME,...", help="Of none, optimizer and weights. By default the first two.")
+        str | None, option("Of none, optimizer and weights. By default the first two.", "NAME,...")
     ] = None,
-    schedule: Annotated[str | None, typer.Option(metavar="NAME,...", help="Try only these schedules.")] = None,
+    schedule: Annotated[str | None, option("Try only these schedules.", "NAME,...")] = None,
     recompute: Recompute = None,
     devices_per_node: PerNode = None,
     within_node: WithinNode = None,
     between_nodes: BetweenNodes = None,
-    rejected: Annotated[bool, typer.Option("--rejected", help="List every layout that was rejected.")] = False,
+    rejected: Annotated[bool, option("List every layout that was rejected.", names="--rejected")] = False,
 ) -> None:
     """Find the fastest way to divide a model among devices.
 
@@ -113,14 +108,14 @@ def _names(text: str | None) -> list[str] | None:
 def simulate(
     profile: ProfileFile,
     global_batch: GlobalBatch,
-    pipeline: Annotated[int, typer.Option(help="Pipeline ranks.")] = 1,
-    data: Annotated[int, typer.Option(help="Data-parallel replicas.")] = 1,
-    tensor: Annotated[int, typer.Option(help="Tensor-parallel ranks.")] = 1,
-    expert: Annotated[int, typer.Option(help="Expert-parallel ranks, for Tinker's profiles.")] = 1,
-    micro_batch: Annotated[int, typer.Option(help="Sequences in a microbatch.")] = 1,
-    sequence_parallel: Annotated[bool | None, typer.Option(help="By default, wherever the profile has it.")] = None,
-    shard: Annotated[str, typer.Option(help="What the replicas share out: none, optimizer or weights.")] = "none",
-    schedule: Annotated[str, typer.Option(help=f"{SCHEDULES}.")] = "auto",
+    pipeline: Annotated[int, option("Pipeline ranks.")] = 1,
+    data: Annotated[int, option("Data-parallel replicas.")] = 1,
+    tensor: Annotated[int, option("Tensor-parallel ranks.")] = 1,
+    expert: Annotated[int, option("Expert-parallel ranks, for Tinker's profiles.")] = 1,
+    micro_batch: Annotated[int, option("Sequences in a microbatch.")] = 1,
+    sequence_parallel: Annotated[bool | None, option("By default, wherever the profile has it.")] = None,
+    shard: Annotated[str, option("What the replicas share out: none, optimizer or weights.")] = "none",
+    schedule: Annotated[str, option(f"{SCHEDULES}.")] = "auto",
     recompute: Recompute = None,
     stages_per_rank: StagesPerRank = None,
     split: Split = None,
@@ -129,7 +124,7 @@ def simulate(
     devices_per_node: PerNode = None,
     within_node: WithinNode = None,
     between_nodes: BetweenNodes = None,
-    out: Annotated[Path | None, typer.Option(help="Write it as a plan.", readable=False)] = None,
+    out: Annotated[Path | None, option("Write it as a plan.")] = None,
 ) -> None:
     """Price one layout of a model, stage by stage.
 
@@ -168,26 +163,21 @@ def simulate(
 
 
 def schedule(
-    case_file: Annotated[
-        Path | None, typer.Argument(metavar="CASE", help="A JSON file of block costs and a limit.")
-    ] = None,
-    kind: Annotated[str | None, typer.Option(help=f"{SCHEDULES}. By default auto.")] = None,
-    recompute: Annotated[str | None, typer.Option(help=f"{MODES}. By default none, or searched for auto.")] = None,
-    ranks: Annotated[int | None, typer.Option(help="Replaces the case's. Without a case, costs are 1.")] = None,
-    microbatches: Annotated[int | None, typer.Option(help="Replaces the case's.")] = None,
-    memory_limit: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For each rank, such as 64GiB, or none.")
-    ] = None,
+    case_file: Annotated[Path | None, positional("CASE", "A JSON file of block costs and a limit.")] = None,
+    kind: Annotated[str | None, option(f"{SCHEDULES}. By default auto.")] = None,
+    recompute: Annotated[str | None, option(f"{MODES}. By default none, or searched for auto.")] = None,
+    ranks: Annotated[int | None, option("Replaces the case's. Without a case, costs are 1.")] = None,
+    microbatches: Annotated[int | None, option("Replaces the case's.")] = None,
+    memory_limit: Annotated[str | None, option("For each rank, such as 64GiB, or none.", "SIZE")] = None,
     stages_per_rank: StagesPerRank = None,
     split: Split = None,
-    source: Annotated[Path | None, typer.Option("--from", help="Price this schedule: JSON, text or CSV.")] = None,
-    compare: Annotated[bool, typer.Option("--compare", help="Tabulate every kind; --out gets the best.")] = False,
+    source: Annotated[Path | None, option("Price this schedule: JSON, text or CSV.", names="--from")] = None,
+    compare: Annotated[bool, option("Tabulate every kind; --out gets the best.", names="--compare")] = False,
     out: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="<path>", help="Write the schedule: JSON, or torch's .csv, or .txt. May be repeated."),
+        list[Path] | None, option("Write the schedule: JSON, or torch's .csv, or .txt. May be repeated.", "<path>")
     ] = None,
-    svg: Annotated[Path | None, typer.Option(help="Draw the step, with each rank's memory.")] = None,
-    trace: Annotated[Path | None, typer.Option(help="Write the simulated step as a Perfetto trace.")] = None,
+    svg: Annotated[Path | None, option("Draw the step, with each rank's memory.")] = None,
+    trace: Annotated[Path | None, option("Write the simulated step as a Perfetto trace.")] = None,
 ) -> None:
     """Find, price and draw a pipeline schedule.
 

@@ -4,10 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import Overrides, file_and_settings, positional
+from stageloom.trainer._commands._arguments import Overrides, file_and_settings, option, positional
 from stageloom.trainer._config.checks import whole_numbers
 from stageloom.trainer._distributed.torchrun import leads_host
 from stageloom.trainer._log import log
@@ -16,31 +14,21 @@ from stageloom.trainer._log import log
 def profile(
     config: Annotated[str, positional("CONFIG", "A run's YAML file or, with --device, a model's config.json.")],
     overrides: Overrides = None,
-    prof_path: Annotated[
-        Path, typer.Option("--out", "--prof-path", help="The folder to write to, or to resume.")
-    ] = Path("runs/profile"),
-    prof_model_name: Annotated[str, typer.Option(help="A label. By default model.name.", show_default=False)] = "",
-    prof_model_size: Annotated[str, typer.Option(help="A label, such as 7b.", show_default=False)] = "",
-    prof_warmup_times: Annotated[
-        int, typer.Option(min=0, max=10**6, metavar="N", help="Untimed laps, beyond the first.")
-    ] = 0,
-    prof_repeat_times: Annotated[
-        str | None, typer.Option(metavar="N", help="Timed laps. By default, until the mean is steady.")
-    ] = None,
-    prof_mbs_list: Annotated[
-        str | None, typer.Option(metavar="N ...", help="Microbatch sizes. By default 1 2 4 8.")
-    ] = None,
-    prof_mbs_limit: Annotated[int | None, typer.Option(help="Try only the sizes below this.")] = None,
-    sequence_lengths: Annotated[
-        str | None, typer.Option(metavar="N ...", help="By default data.sequence_length.")
-    ] = None,
+    prof_path: Annotated[Path, option("The folder to write to, or to resume.", names="--out --prof-path")] = Path(
+        "runs/profile"
+    ),
+    prof_model_name: Annotated[str, option("A label. By default model.name.")] = "",
+    prof_model_size: Annotated[str, option("A label, such as 7b.")] = "",
+    prof_warmup_times: Annotated[int, option("Untimed laps, beyond the first.", "N", min=0, max=10**6)] = 0,
+    prof_repeat_times: Annotated[str | None, option("Timed laps. By default, until the mean is steady.", "N")] = None,
+    prof_mbs_list: Annotated[str | None, option("Microbatch sizes. By default 1 2 4 8.", "N ...")] = None,
+    prof_mbs_limit: Annotated[int | None, option("Try only the sizes below this.")] = None,
+    sequence_lengths: Annotated[str | None, option("By default data.sequence_length.", "N ...")] = None,
     device: Annotated[
-        str | None, typer.Option(help="Estimate, without measuring: a100, h100, ascend-910b, or a sheet's file.")
+        str | None, option("Estimate, without measuring: a100, h100, ascend-910b, or a sheet's file.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="By default precision.dtype. In an estimate, auto is bf16.")] = None,
-    attention: Annotated[
-        str | None, typer.Option(help="For an estimate: flash (the default), explicit or selective.")
-    ] = None,
+    dtype: Annotated[str | None, option("By default precision.dtype. In an estimate, auto is bf16.")] = None,
+    attention: Annotated[str | None, option("For an estimate: flash (the default), explicit or selective.")] = None,
 ) -> None:
     """Measure a model's blocks, or estimate them for a device.
 

@@ -3,27 +3,22 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from stageloom.core import UsageError
 from stageloom.core._internal import write_text
-from stageloom.trainer._commands._arguments import positional
+from stageloom.trainer._commands._arguments import option, positional
 from stageloom.trainer._config.checks import byte_size, choose, exists
 from stageloom.trainer._log import log
+from stageloom.trainer._run.folder import REPORT
 
 
 def export(
     run: Annotated[Path, positional("RUN", "A run's folder.")],
     out: Annotated[Path, positional("OUT", "The folder to write. New, or empty.")],
-    lora: Annotated[str, typer.Option(help="merged into the weights, or apart as a peft adapter.")] = "merged",
-    dtype: Annotated[
-        str | None, typer.Option(help="fp32, bf16 or fp16. By default the narrowest that keeps the update.")
-    ] = None,
-    base: Annotated[
-        str | None, typer.Option(help="The adapters' base model, if it has moved or has another name.")
-    ] = None,
-    shard_size: Annotated[str, typer.Option(help="The size of each weights file.")] = "5GB",
-    step: Annotated[int | None, typer.Option(help="A kept checkpoint's step. By default the newest.")] = None,
+    lora: Annotated[str, option("merged into the weights, or apart as a peft adapter.")] = "merged",
+    dtype: Annotated[str | None, option("fp32, bf16 or fp16. By default the narrowest that keeps the update.")] = None,
+    base: Annotated[str | None, option("The adapters' base model, if it has moved or has another name.")] = None,
+    shard_size: Annotated[str, option("The size of each weights file.")] = "5GB",
+    step: Annotated[int | None, option("A kept checkpoint's step. By default the newest.")] = None,
 ) -> None:
     """Write a run's model and tokenizer for from_pretrained.
 
@@ -53,9 +48,7 @@ def export(
 
 def report(
     source: Annotated[Path, positional("SOURCE", "A run's folder, or a plan's file.")],
-    out: Annotated[
-        Path | None, typer.Option(help="By default report.html in the folder, or the plan's name with .html.")
-    ] = None,
+    out: Annotated[Path | None, option("By default report.html in the folder, or the plan's name with .html.")] = None,
 ) -> None:
     """Make one HTML page of a run or a plan.
 
@@ -66,7 +59,6 @@ def report(
       stageloom train examples/quickstart.yaml
       stageloom report runs/quickstart --out quickstart.html
     """
-    from stageloom.trainer._run.folder import REPORT
     from stageloom.trainer._workflows.report.pages import plan_page, run_page
 
     page = run_page(source) if source.is_dir() else plan_page(source)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides, read_config
+from stageloom.trainer._commands._arguments import ConfigFile, Overrides, option, read_config
 from stageloom.trainer._config.trees import escaped
 from stageloom.trainer._text import printable
 
@@ -13,7 +13,7 @@ from stageloom.trainer._text import printable
 def train(
     config: ConfigFile,
     overrides: Overrides = None,
-    plan: Annotated[Path | None, typer.Option(help="Run a plan that `stageloom plan` wrote.", readable=False)] = None,
+    plan: Annotated[Path | None, option("Run a plan that `stageloom plan` wrote.")] = None,
 ) -> None:
     """Train a model across a pipeline.
 
@@ -52,11 +52,8 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 def prepare(
     config: ConfigFile,
     overrides: Overrides = None,
-    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many training examples to print.")] = 1,
-    megatron: Annotated[
-        Path | None,
-        typer.Option(metavar="PREFIX", help="Also write the tokens as Megatron's .bin and .idx.", readable=False),
-    ] = None,
+    show: Annotated[int, option("How many training examples to print.", "N", min=0)] = 1,
+    megatron: Annotated[Path | None, option("Also write the tokens as Megatron's .bin and .idx.", "PREFIX")] = None,
 ) -> None:
     """Tokenise a run's data, and show what will be learnt.
 

@@ -168,6 +168,7 @@ def _build(folder: Path, about: str, build: Callable[[Path], dict[str, Any]]) ->
 
 
 def _noted(path: Path) -> dict[str, Any] | None:
+    """What a manifest has for the file."""
     if not path.is_file():
         return None
     size = path.stat().st_size

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
+from stageloom.trainer._distributed.collectives import on_first_rank
 from stageloom.trainer._hub import read_json
 from stageloom.trainer._log import log
 from stageloom.trainer._model.model import Model, Size
@@ -96,9 +97,7 @@ def sweep_rank(trials: Sequence[SweepRun]) -> list[float]:
     folder, leads = trials[0].job.config.run.folder / FOLDER, dist.get_rank() == 0
     predictions: dict[Size, Plan] = {}
     with hold(folder) if leads else nullcontext():
-        shared = [read_results(folder) if leads else {}]
-        dist.broadcast_object_list(shared, src=0)
-        results = shared[0]
+        results = on_first_rank(lambda: read_results(folder))
         waiting = [trial for trial in trials if trial.key() not in results]
         log.info(f"{len(trials)} runs, of which {len(trials) - len(waiting)} are in {folder / RESULTS} already")
         initial = deepcopy(trials[0].job.objective.state_dict())
