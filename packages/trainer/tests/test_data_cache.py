@@ -12,9 +12,10 @@ import pytest
 
 from packages.trainer.tests.data_samples import CHATML, chat, jsonl, prepared, saved_tokenizer, seen, stored
 from stageloom.core import UsageError
-from stageloom.trainer._commands.cache import cache as cache_command
+from stageloom.trainer._commands.machine import cache as cache_command
 from stageloom.trainer._data.stores import cache
 from stageloom.trainer._data.stores.encoder import RecordEncoder
+from stageloom.trainer._log import show_log
 
 RECORDS = [{"text": f"Document {number}"} for number in range(300)]
 DOCUMENTS = [f"{record['text']}<|end|>" for record in RECORDS]
@@ -148,6 +149,7 @@ def test_an_entry_with_a_changed_token_or_version_is_built_again(tmp_path):
 
 def test_clearing_spares_what_is_in_use_being_built_recent_or_not_ours(tmp_path, root, writer, capsys):
     def command(**options):
+        show_log()
         cache_command(**options)
         return capsys.readouterr().out
 
@@ -227,3 +229,11 @@ def test_a_second_writer_waits_and_uses_the_work_of_the_first(tmp_path, root, wr
     assert "300 records" in outputs[0]
     data = prepared(tmp_path / "data.jsonl")
     assert (stored(data), folders(root)) == (DOCUMENTS, [entry(data)])
+
+
+def test_tokenised_records_are_written_in_order_and_not_held(tmp_path, monkeypatch):
+    held, flush = [], RecordEncoder.flush
+    monkeypatch.setattr(RecordEncoder, "flush", lambda self: held.append(len(self._waiting)) or flush(self))
+    records = [{"text": "first"}, *[{"input_ids": list(b"then")}] * 50, {"text": "last"}]
+    assert stored(prepared(jsonl(tmp_path, records), length=4)) == ["first<|end|>", *["then"] * 50, "last<|end|>"]
+    assert max(held) <= 2

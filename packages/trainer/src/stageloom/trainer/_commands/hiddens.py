@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stageloom.core import UsageError
+from stageloom.trainer._commands._arguments import option, positional
+from stageloom.trainer._latent.lines import latent_line, read_latents, read_texts
+from stageloom.trainer._text import printable
 
 if TYPE_CHECKING:
     from stageloom.trainer._latent.latent_model import LatentModel
@@ -22,27 +25,19 @@ app = typer.Typer(
     """,
 )
 
-Run = Annotated[
-    Path,
-    typer.Argument(metavar="RUN", help="A finished run's folder, or its export.", show_default=False, readable=False),
-]
+Run = Annotated[Path, positional("RUN", "A finished run's folder, or its export.")]
 Classes = Annotated[
-    list[str] | None,
-    typer.Option("--class", metavar="NAME=FILE.py:CLASS", help="A transform of your own that the run uses."),
+    list[str] | None, option("A transform of your own that the run uses.", "NAME=FILE.py:CLASS", names="--class")
 ]
-Temperature = Annotated[
-    float, typer.Option(min=0, metavar="T", help="For drawing tokens. At 0, each is the likeliest.")
-]
-Seed = Annotated[int, typer.Option(min=0, max=(1 << 32) - 1, metavar="N", help="For the random draws.")]
+Temperature = Annotated[float, option("For drawing tokens. At 0, each is the likeliest.", "T", min=0)]
+Seed = Annotated[int, option("For the random draws.", "N", min=0, max=(1 << 32) - 1)]
 
 
 @app.command()
 def encode(
     run: Run,
-    texts: Annotated[
-        list[str] | None, typer.Argument(metavar="TEXT", help="The texts to encode.", show_default=False)
-    ] = None,
-    file: Annotated[Path | None, typer.Option(help="A text on each line, or - for stdin.", readable=False)] = None,
+    texts: Annotated[list[str] | None, positional("TEXT", "The texts to encode.")] = None,
+    file: Annotated[Path | None, option("A text on each line, or - for stdin.")] = None,
     classes: Classes = None,
 ) -> None:
     """Print each text's latent, as a line of JSON.
@@ -52,8 +47,6 @@ def encode(
       stageloom hiddens encode runs/sentence_vae "To be, or not to be"
       stageloom hiddens encode runs/sentence_vae --file README.md > latents.jsonl
     """
-    from stageloom.trainer._latent.lines import latent_line, read_texts
-
     if not (given := [*(texts or []), *(read_texts(file) if file else [])]):
         raise UsageError("there is nothing to encode; give texts after the run's folder, or a --file with some")
     for text, latent in zip(given, _open(run, classes).encode(given), strict=True):
@@ -63,12 +56,7 @@ def encode(
 @app.command()
 def decode(
     run: Run,
-    latents: Annotated[
-        Path,
-        typer.Argument(
-            metavar="LATENTS", help="What `encode` printed, or - for stdin.", show_default=False, readable=False
-        ),
-    ],
+    latents: Annotated[Path, positional("LATENTS", "What `encode` printed, or - for stdin.")],
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     classes: Classes = None,
@@ -80,8 +68,6 @@ def decode(
       stageloom hiddens encode runs/sentence_vae "To be, or not to be" > latents.jsonl
       stageloom hiddens decode runs/sentence_vae latents.jsonl
     """
-    from stageloom.trainer._latent.lines import read_latents
-
     given, model = read_latents(latents), _open(run, classes)
     for where, rows in given:
         if len(rows[0]) != model.latent_size:
@@ -89,17 +75,16 @@ def decode(
 
     import torch
 
-    _show(
-        model.decode([torch.tensor(rows, dtype=torch.float32) for _, rows in given], temperature=temperature, seed=seed)
-    )
+    tensors = [torch.tensor(rows, dtype=torch.float32) for _, rows in given]
+    _show(model.decode(tensors, temperature=temperature, seed=seed))
 
 
 @app.command()
 def sample(
     run: Run,
-    count: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="How many texts.")] = 8,
+    count: Annotated[int, option("How many texts.", "N", min=1, max=100_000)] = 8,
     positions: Annotated[
-        int | None, typer.Option(min=1, max=4096, metavar="N", help="Latents in each, if no Perceiver fixes that.")
+        int | None, option("Latents in each, if no Perceiver fixes that.", "N", min=1, max=4096)
     ] = None,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
@@ -118,9 +103,9 @@ def sample(
 @app.command()
 def interpolate(
     run: Run,
-    start: Annotated[str, typer.Argument(metavar="START", help="The first text.", show_default=False)],
-    end: Annotated[str, typer.Argument(metavar="END", help="The last text.", show_default=False)],
-    steps: Annotated[int, typer.Option(min=2, max=100_000, metavar="N", help="How many points, with both ends.")] = 7,
+    start: Annotated[str, positional("START", "The first text.")],
+    end: Annotated[str, positional("END", "The last text.")],
+    steps: Annotated[int, option("How many points, with both ends.", "N", min=2, max=100_000)] = 7,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     classes: Classes = None,
@@ -147,7 +132,5 @@ def _open(run: Path, classes: list[str] | None) -> "LatentModel":
 
 
 def _show(texts: list[str]) -> None:
-    from stageloom.trainer._latent.lines import text_line
-
     for text in texts:
-        print(text_line(text))
+        print(printable(text).replace("\n", "\\n"))

@@ -1,7 +1,5 @@
 """`stageloom mup`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,9 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import ConfigFile, Overrides, TakesSettings, file_and_settings
+from stageloom.trainer._commands._arguments import (
+    ConfigFile,
+    Overrides,
+    TakesSettings,
+    option,
+    read_config,
+)
 from stageloom.trainer._config.checks import check_range, choose
 from stageloom.trainer._distributed import torchrun
+from stageloom.trainer._run.folder import check_writable
 from stageloom.trainer._workflows.mup import grid
 
 if TYPE_CHECKING:
@@ -31,11 +36,9 @@ app = typer.Typer(
     """,
 )
 
-Grow = Annotated[
-    str | None, typer.Option(help="heads or head-size. By default, as the model has grown from its muP base.")
-]
-PlotFile = Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file. By default, in run.dir.")]
-Seeds = Annotated[int, typer.Option(help="How many seeds to average over.")]
+Grow = Annotated[str | None, option("heads or head-size. By default, as the model has grown from its muP base.")]
+PlotFile = Annotated[Path | None, option("A .png, .svg or .pdf file. By default, in run.dir.")]
+Seeds = Annotated[int, option("How many seeds to average over.", "N", min=1, max=1024)]
 
 _WIDEST = 1 << 17
 _PLOTS = (".png", ".svg", ".pdf")
@@ -45,14 +48,12 @@ _PLOTS = (".png", ".svg", ".pdf")
 def check(
     config: ConfigFile,
     overrides: Overrides = None,
-    widths: Annotated[
-        str | None, typer.Option(metavar="N,...", help="By default 1, 2, 4 and 8 times the base width, or 64.")
-    ] = None,
-    layers: Annotated[int, typer.Option(help="The most layers to build.")] = 2,
-    lr: Annotated[str, typer.Option(help="Large, so that a few updates outweigh the initial values.")] = "0.01",
-    steps: Annotated[int, typer.Option(help="Updates, all on one microbatch.")] = 3,
+    widths: Annotated[str | None, option("By default 1, 2, 4 and 8 times the base width, or 64.", "N,...")] = None,
+    layers: Annotated[int, option("The most layers to build.", "N", min=1, max=1024)] = 2,
+    lr: Annotated[str, option("Large, so that a few updates outweigh the initial values.")] = "0.01",
+    steps: Annotated[int, option("Updates, all on one microbatch.", "N", min=1, max=1024)] = 3,
     seeds: Seeds = 1,
-    tolerance: Annotated[float, typer.Option(help="The steepest slope against width that counts as flat.")] = 0.25,
+    tolerance: Annotated[float, option("The steepest slope against width that counts as flat.")] = 0.25,
     grow: Grow = None,
     plot: PlotFile = None,
 ) -> None:
@@ -66,12 +67,10 @@ def check(
       stageloom mup check examples/mup.yaml
       stageloom mup check examples/mup.yaml --widths 64,128,256,512,1024 --grow head-size
     """
-    chosen = grid.sizes("--widths", widths, _WIDEST) if widths is not None else None
+    chosen = grid.sizes("--widths", widths, _WIDEST)
     if chosen and chosen[-1] < 2 * chosen[0]:
         raise UsageError("--widths must span at least a factor of 2 to show a slope, as 64,128,256 does")
     rate, grow = grid.rate("--lr", lr), _growth(grow)
-    for option, value in (("--layers", layers), ("--steps", steps), ("--seeds", seeds)):
-        check_range(option, value, 1, 1024)
     check_range("--tolerance", tolerance, 0.01, 1)
 
     if torchrun.is_rank():
@@ -79,13 +78,13 @@ def check(
     job = _prepare(config, overrides, plot)
 
     from stageloom.trainer._launch.ranks import launch
-    from stageloom.trainer._workflows.mup.check import CoordCheckRequest, check_rank, on_one_rank
+    from stageloom.trainer._workflows.mup.check import check_rank, on_one_rank
 
     jobs = {}
     for width in chosen or [(job.config.mup.base_width or 64) * times for times in (1, 2, 4, 8)]:
         size = grid.at_width(job, width, grow)
         jobs[width] = on_one_rank(job.resized(size._replace(layers=min(size.layers, layers))), rate)
-    result = launch(check_rank, CoordCheckRequest(jobs, steps, seeds, tolerance), ranks=1)
+    result = launch(partial(check_rank, steps=steps, seeds=seeds, tolerance=tolerance), jobs, ranks=1)
     typer.echo(str(result))
     if job.config.mup.base_width is None:
         typer.echo("The config has no mup.base_width, so this is the standard parametrization.")
@@ -98,16 +97,12 @@ def check(
 def sweep(
     config: ConfigFile,
     overrides: Overrides = None,
-    widths: Annotated[
-        str | None, typer.Option(metavar="N,...", help="By default 1, 2 and 4 times the base width.")
-    ] = None,
-    layers: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Depths to try. By default the base's, or the model's.")
-    ] = None,
-    lrs: Annotated[str, typer.Option(help="Rates with commas between, or LOW:HIGH by factors of 2.")] = "2^-10:2^-4",
+    widths: Annotated[str | None, option("By default 1, 2 and 4 times the base width.", "N,...")] = None,
+    layers: Annotated[str | None, option("Depths to try. By default the base's, or the model's.", "N,...")] = None,
+    lrs: Annotated[str, option("Rates with commas between, or LOW:HIGH by factors of 2.")] = "2^-10:2^-4",
     seeds: Seeds = 1,
-    compare: Annotated[bool, typer.Option("--compare", help="Also run the standard parametrization.")] = False,
-    target_width: Annotated[int | None, typer.Option(help="For the printed config. By default the model's.")] = None,
+    compare: Annotated[bool, option("Also run the standard parametrization.", names="--compare")] = False,
+    target_width: Annotated[int | None, option("For the printed config. By default the model's.")] = None,
     grow: Grow = None,
     plot: PlotFile = None,
 ) -> None:
@@ -121,10 +116,9 @@ def sweep(
       stageloom mup sweep examples/mup.yaml --widths 32,64,128 --target-width 1024
       stageloom mup sweep examples/mup.yaml --widths 64 --layers 2,4,8 --lrs 1e-3:3.2e-2 --compare
     """
-    chosen = grid.sizes("--widths", widths, _WIDEST) if widths is not None else None
-    depths = grid.sizes("--layers", layers, 1024) if layers is not None else None
+    chosen = grid.sizes("--widths", widths, _WIDEST)
+    depths = grid.sizes("--layers", layers, 1024)
     rates, grow = grid.rates("--lrs", lrs), _growth(grow)
-    check_range("--seeds", seeds, 1, 64)
     if target_width is not None:
         check_range("--target-width", target_width, 2, _WIDEST)
     job = _prepare(config, overrides, plot)
@@ -135,7 +129,7 @@ def sweep(
     from stageloom.trainer._launch.ranks import launch
     from stageloom.trainer._train.auto.resolve import resolve
     from stageloom.trainer._workflows.mup import curves
-    from stageloom.trainer._workflows.mup.sweep import MUP, plan_trials, sweep_folder, sweep_rank
+    from stageloom.trainer._workflows.mup.sweep import FOLDER, MUP, plan_trials, sweep_rank
 
     target = job.model.size() if target_width is None else grid.at_width(job, target_width, grow)
     if job.config.model.name and target != job.model.size():
@@ -159,7 +153,7 @@ def sweep(
     for kind, own in found.items():
         typer.echo(f"\n{curves.describe(kind, own)}")
     typer.echo()
-    _write_plot(partial(curves.plot, found), plot or sweep_folder(job) / "sweep.png")
+    _write_plot(partial(curves.plot, found), plot or job.config.run.folder / FOLDER / "sweep.png")
     if MUP in found:
         typer.echo(f"\n{curves.target_config(job, found[MUP], target)}")
 
@@ -174,10 +168,9 @@ def show(config: ConfigFile, overrides: Overrides = None) -> None:
     Example:
       stageloom mup show examples/mup.yaml model.hidden_size=1024 model.num_attention_heads=64
     """
-    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.job import read_job
 
-    job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
+    job = read_job(read_config(config, overrides), weights=False)
     if job.config.mup.base_width is None:
         raise UsageError("the config does not use muP; set mup.base_width and mup.base_heads")
 
@@ -192,15 +185,13 @@ def _growth(grow: str | None) -> str | None:
     return None if grow is None else choose("--grow", grow, ("heads", "head-size"))
 
 
-def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> Job:
+def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> "Job":
     if plot and plot.suffix.lower() not in _PLOTS:
         raise UsageError(f"--plot {plot} must end in {', '.join(_PLOTS)}")
 
-    from stageloom.trainer._run.folder import check_writable
-    from stageloom.trainer._train.configs.load import load_config
     from stageloom.trainer._train.job import read_job
 
-    job = read_job(load_config(*file_and_settings(config, overrides)), weights=False)
+    job = read_job(read_config(config, overrides), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:
         raise UsageError("pretrained weights have only one width; set model.from_scratch=true to use the architecture")
     check_writable(job.config.run.folder)

@@ -4,47 +4,31 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from stageloom.core import UsageError
-from stageloom.trainer._commands._arguments import Overrides, file_and_settings
+from stageloom.trainer._commands._arguments import Overrides, file_and_settings, option, positional
 from stageloom.trainer._config.checks import whole_numbers
 from stageloom.trainer._distributed.torchrun import leads_host
+from stageloom.trainer._log import log
 
 
 def profile(
-    config: Annotated[
-        str,
-        typer.Argument(
-            metavar="CONFIG", help="A run's YAML file or, with --device, a model's config.json.", show_default=False
-        ),
-    ],
+    config: Annotated[str, positional("CONFIG", "A run's YAML file or, with --device, a model's config.json.")],
     overrides: Overrides = None,
-    prof_path: Annotated[
-        Path, typer.Option("--out", "--prof-path", help="The folder to write to, or to resume.")
-    ] = Path("runs/profile"),
-    prof_model_name: Annotated[str, typer.Option(help="A label. By default model.name.", show_default=False)] = "",
-    prof_model_size: Annotated[str, typer.Option(help="A label, such as 7b.", show_default=False)] = "",
-    prof_warmup_times: Annotated[
-        int, typer.Option(min=0, max=10**6, metavar="N", help="Untimed laps, beyond the first.")
-    ] = 0,
-    prof_repeat_times: Annotated[
-        str | None, typer.Option(metavar="N", help="Timed laps. By default, until the mean is steady.")
-    ] = None,
-    prof_mbs_list: Annotated[
-        str | None, typer.Option(metavar="N ...", help="Microbatch sizes. By default 1 2 4 8.")
-    ] = None,
-    prof_mbs_limit: Annotated[int | None, typer.Option(help="Try only the sizes below this.")] = None,
-    sequence_lengths: Annotated[
-        str | None, typer.Option(metavar="N ...", help="By default data.sequence_length.")
-    ] = None,
+    prof_path: Annotated[Path, option("The folder to write to, or to resume.", names="--out --prof-path")] = Path(
+        "runs/profile"
+    ),
+    prof_model_name: Annotated[str, option("A label. By default model.name.")] = "",
+    prof_model_size: Annotated[str, option("A label, such as 7b.")] = "",
+    prof_warmup_times: Annotated[int, option("Untimed laps, beyond the first.", "N", min=0, max=10**6)] = 0,
+    prof_repeat_times: Annotated[str | None, option("Timed laps. By default, until the mean is steady.", "N")] = None,
+    prof_mbs_list: Annotated[str | None, option("Microbatch sizes. By default 1 2 4 8.", "N ...")] = None,
+    prof_mbs_limit: Annotated[int | None, option("Try only the sizes below this.")] = None,
+    sequence_lengths: Annotated[str | None, option("By default data.sequence_length.", "N ...")] = None,
     device: Annotated[
-        str | None, typer.Option(help="Estimate, without measuring: a100, h100, ascend-910b, or a sheet's file.")
+        str | None, option("Estimate, without measuring: a100, h100, ascend-910b, or a sheet's file.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="By default precision.dtype. In an estimate, auto is bf16.")] = None,
-    attention: Annotated[
-        str | None, typer.Option(help="For an estimate: flash (the default), explicit or selective.")
-    ] = None,
+    dtype: Annotated[str | None, option("By default precision.dtype. In an estimate, auto is bf16.")] = None,
+    attention: Annotated[str | None, option("For an estimate: flash (the default), explicit or selective.")] = None,
 ) -> None:
     """Measure a model's blocks, or estimate them for a device.
 
@@ -59,9 +43,8 @@ def profile(
       stageloom profile model.name=HuggingFaceTB/SmolLM2-135M --device a100 --dtype bf16 --out runs/smol
     """
     from stageloom.profiler import Repeats
-    from stageloom.trainer._workflows.profile.launching import measure
-    from stageloom.trainer._workflows.profile.printing import say, show_profile
-    from stageloom.trainer._workflows.profile.request import ProfileRequest, micro_batches
+    from stageloom.trainer._workflows.profile.printing import show_profile
+    from stageloom.trainer._workflows.profile.request import ProfileRequest, estimate, measure, micro_batches
 
     file, settings = file_and_settings(config, overrides)
     sizes = micro_batches(whole_numbers("--prof-mbs-list", prof_mbs_list), prof_mbs_limit)
@@ -71,11 +54,7 @@ def profile(
     sweep = ProfileRequest(prof_path, prof_model_name, prof_model_size, sizes, repeats)
     sweep.check_folder("measured" if device is None else "estimated")
     if device is not None:
-        from stageloom.trainer._workflows.profile.estimating import estimate
-
-        found = estimate(
-            file, settings, sweep, device=device, lengths=lengths, dtype=dtype, attention=attention or "flash"
-        )
+        found = estimate(file, settings, sweep, lengths, device, dtype, attention or "flash")
     elif attention is not None or file.is_dir() or file.name == "config.json":
         what = "--attention" if attention is not None else "A model's own config"
         raise UsageError(f"{what} is for an estimate. Add --device, or measure a run's YAML file as it is.")
@@ -85,5 +64,5 @@ def profile(
         if not found.measurements:
             raise UsageError(f"One block ran out of memory at {min(found.out_of_memory)}. Try a smaller size.")
         show_profile(found)
-        say("\n".join(sweep.save(found)))
-        say(f"Next: stageloom plan {shlex.quote(str(prof_path))} --devices N --global-batch B")
+        sweep.save(found)
+        log.info(f"Next: stageloom plan {shlex.quote(str(prof_path))} --devices N --global-batch B")
