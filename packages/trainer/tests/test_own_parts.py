@@ -13,7 +13,10 @@ from packages.trainer.tests.forked import read_metrics
 from stageloom.core import UsageError, collect_auxiliary
 from stageloom.trainer import Callback, Objective, Trainer, load_config
 from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._optimizer.build import class_name
+from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.pipeline.measure import _optimizer
 from stageloom.trainer._workflows.export import export
 
 PARTS = own_parts.__name__
@@ -146,3 +149,16 @@ class Lossless(Objective):
 def test_a_wrong_part_is_named_before_any_rank_starts(config_file, parts, message):
     with pytest.raises(UsageError, match=message):
         Trainer(load_config(config_file, ["optimizer.lr=null", "pipeline.schedule=1f1b"]), **parts).fit()
+
+
+def trainer_of(tmp_path, *settings, **parts):
+    """With a small regression's for each part that is not given."""
+    usual = [f"run.dir={tmp_path}", f"recovery.memory_dir={tmp_path}", "train.steps=2", "pipeline.kernels=torch"]
+    own = {"model": own_parts.network(), "data": own_parts.Points(), "objective": own_parts.Regression()}
+    return Trainer(load_config(None, [*usual, "optimizer.lr=0.1", *settings]), **own | parts)
+
+
+def test_muon_is_measured_though_it_takes_only_matrices():
+    muon = OptimizerConfig(name="torch.optim:Muon")
+    for shape, name in (((1,), "AdamW"), ((2, 2), "Muon")):
+        assert class_name(_optimizer(muon, [nn.Parameter(torch.ones(shape))])) == name

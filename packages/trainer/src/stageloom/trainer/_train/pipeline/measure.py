@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Profile, Repeats, profile_blocks
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._optimizer.build import build_optimizer
+from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.layout_checks import tensor_sizes
 
@@ -48,7 +50,7 @@ def profile_model(
         micro_batches=micro_batches,
         sequence_lengths=splits,
         repeats=repeats,
-        optimizer=partial(build_optimizer, config.optimizer),
+        optimizer=partial(_optimizer, config.optimizer),
         path=path,
         labels=["embedding", *map(_label, blocks[1:-1]), "head"],
         name=name or config.model.name or config.model.function or job.model.settings["model_type"],
@@ -66,6 +68,14 @@ def profile_model(
     )
     objective.load_state_dict(state)  # How often its loss was called depends on the clock.
     return profile
+
+
+def _optimizer(config: OptimizerConfig, parameters: Sequence[Tensor]) -> Optimizer:
+    """AdamW stands in where the user's refuses a few made-up parameters, as Muon does a vector."""
+    try:
+        return build_optimizer(config, parameters)
+    except UsageError:
+        return build_optimizer(OptimizerConfig(), parameters)
 
 
 def _label(block: nn.Module) -> str:
