@@ -162,3 +162,8 @@ def test_muon_is_measured_though_it_takes_only_matrices():
     muon = OptimizerConfig(name="torch.optim:Muon")
     for shape, name in (((1,), "AdamW"), ((2, 2), "Muon")):
         assert class_name(_optimizer(muon, [nn.Parameter(torch.ones(shape))])) == name
+
+
+def test_a_partial_with_no_rate_gets_the_configs(tmp_path):
+    for options, rate in (({"momentum": 0.9}, 0.1), ({"lr": 0.5}, None)):
+        assert trainer_of(tmp_path, optimizer=partial(torch.optim.SGD, **options)).config.optimizer.lr == rate

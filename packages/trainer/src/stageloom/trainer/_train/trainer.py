@@ -74,7 +74,8 @@ class Trainer:
                     "functools.partial(torch.optim.SGD, lr=0.1)"
                 )
             usual = {key: getattr(OptimizerConfig, key) for key in ADAMW_KEYS}
-            lr = config.optimizer.lr if isinstance(optimizer, type) else None
+            is_class = isinstance(getattr(optimizer, "func", optimizer), type)
+            lr = config.optimizer.lr if is_class and "lr" not in getattr(optimizer, "keywords", ()) else None
             config.optimizer = replace(
                 config.optimizer, name=name_of(optimizer), args={}, lr=lr, given=optimizer, **usual
             )
