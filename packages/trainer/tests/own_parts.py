@@ -145,3 +145,12 @@ class KillOnce(Callback):
         if state.step == self.at and state.rank == 1 and not (mark := Path(state.folder, "killed")).exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Recall(Regression):
+    """A metric whose count is not the loss's, and which `count` does not give."""
+
+    def loss(self, output, microbatch):
+        found = microbatch["y"][:, 0] > 0
+        add_metric("positive", microbatch["y"][found, 1].sum(), found.sum())
+        return super().loss(output, microbatch)

@@ -167,3 +167,12 @@ def test_muon_is_measured_though_it_takes_only_matrices():
 def test_a_partial_with_no_rate_gets_the_configs(tmp_path):
     for options, rate in (({"momentum": 0.9}, 0.1), ({"lr": 0.5}, None)):
         assert trainer_of(tmp_path, optimizer=partial(torch.optim.SGD, **options)).config.optimizer.lr == rate
+
+
+def test_a_held_out_metric_is_weighted_by_its_own_count(on_ranks):
+    own = [*OWN, f"objective.kind={PARTS}:Recall", f"data.held_out_function={PARTS}:Points", "train.steps=1"]
+    own += ["train.global_batch=7", "train.micro_batch=2"]  # One replica has nothing of the last batch.
+    runs = on_ranks("train", 2, {"pipeline": own, "sharded": [*own, *SHARDED], "tensor": [*own, *TENSOR]})
+    targets = torch.stack([own_parts.Points()[index]["y"] for index in range(23)])
+    expected = targets[targets[:, 0] > 0, 1].mean().item()
+    assert [run.metrics[-1]["held_out_positive"] for run in runs.values()] == pytest.approx([expected] * 3, rel=1e-5)

@@ -37,14 +37,12 @@ class Evaluation(Callback):
 
     def figures(self, pipe: Pipeline) -> dict[str, float]:
         """The loss and the metrics, with each example counted once."""
-        objective, accumulator = self._objective, MetricAccumulator(self._objective)
+        accumulator = MetricAccumulator(self._objective)
         with _evaluating(pipe):
             for microbatches in self._held_out.sweep(
                 self._train.global_batch, self._train.micro_batch, get_backend().device
             ):
-                accumulator.add(
-                    pipe.evaluate(objective.prepare(microbatches, "held_out"), objective.loss), microbatches
-                )
+                accumulator.evaluate(pipe, microbatches)
         return accumulator.means()
 
 
