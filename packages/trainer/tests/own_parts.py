@@ -154,3 +154,21 @@ class Recall(Regression):
         found = microbatch["y"][:, 0] > 0
         add_metric("positive", microbatch["y"][found, 1].sum(), found.sum())
         return super().loss(output, microbatch)
+
+
+class Meddle(Callback):
+    def __init__(self, how):
+        self.how = how
+
+    def on_before_update(self, state):
+        for group in state.optimizer.param_groups:
+            group["lr"] *= 0.5 if self.how == "halve" else 1
+
+    def on_step_end(self, state):
+        if self.how == "rate":
+            state.optimizer.param_groups[0]["lr"] = 0
+        if self.how == "unfreeze":
+            state.pipeline.block(0).requires_grad_()
+
+    def on_log(self, state):
+        state.metrics["late"] = torch.ones(())

@@ -176,3 +176,16 @@ def test_a_held_out_metric_is_weighted_by_its_own_count(on_ranks):
     targets = torch.stack([own_parts.Points()[index]["y"] for index in range(23)])
     expected = targets[targets[:, 0] > 0, 1].mean().item()
     assert [run.metrics[-1]["held_out_positive"] for run in runs.values()] == pytest.approx([expected] * 3, rel=1e-5)
+
+
+def test_a_callbacks_change_takes_effect_or_is_refused(on_ranks):
+    def meddling(how):
+        return [*OWN, "optimizer.lr=0.1", f"train.callbacks.meddle={{class: '{PARTS}:Meddle', how: {how}}}"]
+
+    runs = on_ranks(
+        "train", 1, {"half": meddling("halve")} | {f"refused {n}": meddling(n) for n in ("rate", "unfreeze")}
+    )
+    assert max(line["learning_rate"] for line in runs["half"].metrics) == pytest.approx(0.05)
+    assert runs["half"].metrics[-1]["late"] == 1
+    assert "Change them in on_before_update" in runs["refused rate"].refusal
+    assert "0.weight was unfrozen" in runs["refused unfreeze"].refusal

@@ -50,7 +50,7 @@ class TrainStep:
         self._pipe, self._objective, self._tokens = pipe, job.objective, job.data.train.tokens
         self._steps, self._precision, self._backend = job.config.train.steps, job.config.precision, get_backend()
         self.optimizer = optimizer_for(job, model, pipe)
-        rates = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+        rates = self._rates()
         self._config = job.config.optimizer
         if self._config.lr is None:  # A user's optimizer has brought its own.
             self._config = replace(self._config, lr=max(pipe.gather(max(rates))))
@@ -58,6 +58,8 @@ class TrainStep:
         self._ratios = [rate / (self._config.peak or 1) for rate in rates]
         self._scaler, self._skips_in_a_row = build_scaler(self._precision), 0
         self._untrained = _parameters_of(self._objective, but=set(pipe.parameters()))
+        self._frozen = {name: each for name, each in pipe.named_parameters() if not each.requires_grad}
+        self._last_rates = rates
 
     def loss_scale(self) -> dict[str, Any] | None:
         return {**self._scaler.state_dict(), "fixed": self._precision.loss_scale} if self._scaler else None
@@ -79,11 +81,15 @@ class TrainStep:
         microbatches = microbatches() if callable(microbatches) else microbatches
         scale = self._scaler.scale if self._scaler else None
         figures = self._backpropagate(step, microbatches, scale or 1.0, trace)
+        self._refuse_lost_changes()
         rate = learning_rate(self._config, step, self._steps)
         for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=True):
             if group.get("lr") is not None:
                 group["lr"] = rate * ratio
+        scheduled = max(self._rates())
         norm = self._update(step, before_update)
+        self._last_rates = self._rates()
+        rate *= max(self._last_rates) / scheduled if scheduled else 1  # A callback may have scaled it.
         self.optimizer.zero_grad()
         self._backend.synchronize()
 
@@ -99,6 +105,21 @@ class TrainStep:
         if self._scaler:
             metrics |= {"loss_scale": scale, "skipped_steps": self._scaler.skipped_steps}
         return metrics | json_figures(figures, but=metrics)
+
+    def _rates(self) -> list[float]:
+        return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+
+    def _refuse_lost_changes(self) -> None:
+        if name := next((name for name, each in self._frozen.items() if each.requires_grad), None):
+            raise UsageError(
+                f"{name} was unfrozen during the run, and the optimizer does not have it. Leave it trainable from the "
+                "start, and set its grad to None in on_before_update until its time comes."
+            )
+        if self._rates() != self._last_rates:
+            raise UsageError(
+                "a callback has changed the optimizer's rates or groups, and the schedule sets the rates anew on each "
+                "step. Change them in on_before_update, on every step."
+            )
 
     def _backpropagate(self, step: int, microbatches: list[Any], scale: float, trace: Path | None) -> dict[str, float]:
         objective, microbatches = self._objective, self._objective.prepare(microbatches, "train")

@@ -19,6 +19,7 @@ from stageloom.trainer._optimizer.build import class_name
 from stageloom.trainer._train.callback import Callback, TrainerState
 from stageloom.trainer._train.identity import check_same_model, identify_model
 from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.metrics import json_figures
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.progress import Progress
 from stageloom.trainer._train.recovery.checkpointer import InMemoryCheckpointer
@@ -104,7 +105,7 @@ class Checkpointing(Callback):
         )
         examples, scale = self._batches.consumed(state.step), self._train_step.loss_scale()
         self.progress = Progress(
-            dict(state.metrics), examples, scale, self._figures, self._extra.record(), previous, state.stopping
+            json_figures(state.metrics), examples, scale, self._figures, self._extra.record(), previous, state.stopping
         )
         self._checkpointer.keep(self.progress.record(), is_last=state.is_last_step)
 

@@ -13,7 +13,7 @@ from stageloom.trainer._files import write_whole
 from stageloom.trainer._log import log
 from stageloom.trainer._run import folder
 from stageloom.trainer._train.callback import Callback, TrainerState
-from stageloom.trainer._train.metrics import MetricsLog
+from stageloom.trainer._train.metrics import MetricsLog, json_figures
 from stageloom.trainer._train.plan_request import kernels_record
 from stageloom.trainer._train.summary import Summary
 
@@ -47,7 +47,7 @@ class RunLogger(Callback):
     def on_log(self, state: TrainerState) -> None:
         assert self._log
         with _writing(state.folder):
-            self._log.write(state.metrics)
+            self._log.write(json_figures(state.metrics))
 
     def close(self) -> None:
         if self._log:
