@@ -172,3 +172,17 @@ class Meddle(Callback):
 
     def on_log(self, state):
         state.metrics["late"] = torch.ones(())
+
+
+class Counting(nn.Identity):
+    calls = 0
+
+    def forward(self, hidden):
+        self.calls += self.training
+        return hidden
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state

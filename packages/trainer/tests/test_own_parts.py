@@ -189,3 +189,14 @@ def test_a_callbacks_change_takes_effect_or_is_refused(on_ranks):
     assert runs["half"].metrics[-1]["late"] == 1
     assert "Change them in on_before_update" in runs["refused rate"].refusal
     assert "0.weight was unfrozen" in runs["refused unfreeze"].refusal
+
+
+def test_fit_hands_back_extra_state_and_leaves_frozen_weights_unrounded(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGELOOM_BACKEND", "cpu")
+    model = own_parts.network()
+    model.insert(1, own_parts.Counting())
+    frozen, trained = model[0].weight.clone(), model[-1].weight.clone()
+    trainer_of(tmp_path, "precision.dtype=bf16", model=model).fit()
+    assert torch.equal(model[0].weight, frozen)
+    assert not torch.equal(model[-1].weight, trained)
+    assert model[1].calls == 8

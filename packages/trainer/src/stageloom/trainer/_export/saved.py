@@ -62,15 +62,17 @@ class SavedWeights:
 
 
 @torch.no_grad()
-def load_weights(blocks: Any, folder: Path) -> None:
+def load_weights(model: nn.Module, folder: Path) -> None:
     """Copy a run's final weights into the user's blocks that it began from."""
     saved = SavedWeights.read(folder)
-    model = blocks if isinstance(blocks, nn.Module) else nn.ModuleList(blocks)
     for name, tensor in model.state_dict(keep_vars=True).items():
         entry = saved.tensors.entries.get(name)
         # A reward model's score has taken the last block's place.
         if entry and not tensor.is_meta and entry.shape == tensor.shape:
-            tensor.copy_(saved.tensors.read(name))
+            values = saved.tensors.read(name)
+            # A frozen weight comes back rounded to the run's dtype, and the user's own is better.
+            if not torch.equal(values, tensor.to(values)):
+                tensor.copy_(values)
 
 
 def digest(manifest: Mapping[str, Any]) -> str:

@@ -54,6 +54,12 @@ class ModelConfig:
         """Whether the Trainer was given modules, and not a function."""
         return hasattr(self.given, "named_parameters") or not (self.given is None or callable(self.given))
 
+    def given_module(self) -> Any:
+        """Those modules as one, with the names that a run gives their weights."""
+        from torch import nn
+
+        return self.given if isinstance(self.given, nn.Module) else nn.ModuleList(self.given)
+
     def check(self) -> None:
         self._check_source()
         self._check_sizes()

@@ -97,11 +97,12 @@ class Trainer:
         from stageloom.trainer._train.recovery.supervisor import run_supervised
 
         summary, states = run_supervised(train_rank, job, from_script=self._from_script)
-        for name, part in stateful_parts(job.objective, job.callbacks).items():
-            if name in states:
-                part.load_state_dict(decode(states[name], torch.device("cpu")))
+        loaders = {name: part.load_state_dict for name, part in stateful_parts(job.objective, job.callbacks).items()}
         if job.config.model.is_built:
-            load_weights(job.config.model.given, job.config.run.folder / WEIGHTS)
+            load_weights(model := job.config.model.given_module(), job.config.run.folder / WEIGHTS)
+            loaders |= {name: module.set_extra_state for name, module in model.named_modules()}
+        for name in filter(states.__contains__, loaders):
+            loaders[name](decode(states[name], torch.device("cpu")))
         return summary
 
     def check(self) -> bool:
