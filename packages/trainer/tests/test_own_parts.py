@@ -200,3 +200,18 @@ def test_fit_hands_back_extra_state_and_leaves_frozen_weights_unrounded(tmp_path
     assert torch.equal(model[0].weight, frozen)
     assert not torch.equal(model[-1].weight, trained)
     assert model[1].calls == 8
+
+
+def test_what_a_copy_of_the_given_blocks_would_lose_is_kept_or_refused(tmp_path):
+    model, holder = own_parts.network(), own_parts.Stop()
+    holder.head, model[-1].weight.decays = model[-1], False
+    assert not read_job(trainer_of(tmp_path, model=model).config).model.build().module[-1].weight.decays
+    for parts, message in (
+        ({"callbacks": [holder]}, "Stop refers to the weights of model="),
+        ({"optimizer": lambda _: model}, "the optimizer's function refers"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            trainer_of(tmp_path, model=model, **parts).fit()
+    model[-1].weight.register_hook(torch.zeros_like)
+    with pytest.raises(UsageError, match=r"3\.weight has a hook"):
+        trainer_of(tmp_path, model=model).fit()

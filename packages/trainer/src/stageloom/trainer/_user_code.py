@@ -1,10 +1,11 @@
 """A user's own code: named in a config as FILE.py:NAME or MODULE:NAME, or given to the Trainer."""
 
 import importlib
+import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,3 +74,22 @@ def blaming(what: str) -> Iterator[None]:
 
 def _is_library(file: str) -> bool:
     return file.startswith("<") or any(part in file for part in ("/src/stageloom/", "-packages/", "/lib/python"))
+
+
+def holds_any(part: object, tensors: Iterable[object]) -> bool:
+    """Through its attributes, its closures or its script's globals. What cannot be pickled is refused elsewhere."""
+    import cloudpickle
+    from torch import Tensor
+
+    reached: set[int] = set()
+
+    class Search(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
+        def persistent_id(self, value: object) -> int | None:
+            if not isinstance(value, Tensor):
+                return None
+            reached.add(id(value))
+            return 0
+
+    with suppress(Exception), Path(os.devnull).open("wb") as nowhere:
+        Search(nowhere).dump(part)
+    return not reached.isdisjoint(map(id, tensors))

@@ -84,6 +84,8 @@ class CustomSpec(ModelSpec):
         with blaming(what):
             if self.config.is_built:
                 blocks = deepcopy(self.config.given)  # Casting and placing change them.
+                for mine, theirs in zip(_parameters(blocks), _parameters(self.config.given), strict=True):
+                    vars(mine).update(vars(theirs))  # torch's copy drops marks such as `_no_weight_decay`.
             else:
                 function = self.config.given or import_named(self.config.function or "", "model.function")
                 blocks = function(**self._arguments(function))
@@ -114,6 +116,11 @@ class CustomSpec(ModelSpec):
                     f"The values that it can be given are {', '.join(offered)}."
                 )
         return arguments
+
+
+def _parameters(blocks: Any) -> list[nn.Parameter]:
+    modules = [blocks] if isinstance(blocks, nn.Module) else [each for each in blocks if isinstance(each, nn.Module)]
+    return [parameter for module in modules for parameter in module.parameters()]
 
 
 def _checksum(parameter: nn.Parameter) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, read_job
-from stageloom.trainer._user_code import name_of
+from stageloom.trainer._user_code import holds_any, name_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -127,11 +128,31 @@ class CommandTrainer(Trainer):
 def prepare_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: bool = True) -> Job:
     """With a real dtype and a whole layout. Under torchrun every rank calls this."""
     job = read_job(config, callbacks, weights=weights)
+    if config.model.is_built:
+        _refuse_references(job)
     from stageloom.trainer._train.auto.resolve import (
         resolve,
     )  # It needs torch, and a mistake above should not wait for that.
 
     return resolve(job)
+
+
+def _refuse_references(job: Job) -> None:
+    """A rank trains a copy of the given blocks, so whatever refers to them would see their first weights for ever."""
+    from stageloom.trainer._torch_private import has_gradient_hooks
+
+    model = job.config.model.given_module()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    parts = {type(each).__name__: each for each in (job.objective, *job.callbacks)}
+    parts |= {"the optimizer's function": job.config.optimizer.given, "a block's function or hook": deepcopy(model)}
+    if name := next((name for name, part in parts.items() if holds_any(part, trained)), None):
+        raise UsageError(
+            f"{name} refers to the weights of model=, and the ranks train copies of those. A callback finds the live "
+            "ones in state.pipeline, and an optimizer's function can go by an attribute that you set on a parameter. "
+            "For the initial weights, use a copy.deepcopy."
+        )
+    if name := next((name for name, each in model.named_parameters() if has_gradient_hooks(each)), None):
+        raise UsageError(f"{name} has a hook, which a copy of it would lose. Change its grad in on_before_update.")
 
 
 def _require(what: str, value: object, kind: type, advice: str) -> None:
