@@ -16,7 +16,9 @@ from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._optimizer.build import class_name
 from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline.measure import _optimizer
+from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.export import export
 
 PARTS = own_parts.__name__
@@ -215,3 +217,22 @@ def test_what_a_copy_of_the_given_blocks_would_lose_is_kept_or_refused(tmp_path)
     model[-1].weight.register_hook(torch.zeros_like)
     with pytest.raises(UsageError, match=r"3\.weight has a hook"):
         trainer_of(tmp_path, model=model).fit()
+
+
+def refit(job):
+    """A finished run, and then a script that has changed. Gives each refusal."""
+    refusals = []
+    for rate, width in ((0.1, 8), (0.1, 8), (0.2, 8), (0.1, 4)):
+        model = [own_parts.Entry(6, width), nn.Linear(width, 8), nn.Linear(8, 3)]
+        trainer = Trainer(job.config, model=model, optimizer=partial(torch.optim.SGD, lr=rate))
+        try:
+            train_rank(prepare_job(trainer.config))
+        except UsageError as error:
+            refusals.append(str(error))
+    return refusals
+
+
+def test_a_finished_run_does_not_pass_for_that_of_other_parts(on_ranks):
+    rate, width = on_ranks(refit, 1, {"run": [*OWN, "train.steps=1"]})["run"].value
+    assert "the script's optimizer has changed" in rate
+    assert "the script's model has changed" in width

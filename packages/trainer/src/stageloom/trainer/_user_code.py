@@ -1,11 +1,13 @@
 """A user's own code: named in a config as FILE.py:NAME or MODULE:NAME, or given to the Trainer."""
 
 import importlib
+import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +28,23 @@ def name_of(given: Any) -> str:
     """What the run's config says in its place, so that no command can resume the run without it."""
     given = getattr(given, "func", given)
     return f"{_GIVEN}:{getattr(given, '__name__', type(given).__name__)}"
+
+
+def settings_of(given: Any) -> str:
+    """The plain values in a partial, a function or an object, as far as they can be seen without calling it."""
+    if isinstance(given, partial):
+        return f"{settings_of(given.func)} {_plain(dict(enumerate(given.args)) | given.keywords)}"
+    if inspect.isfunction(given):
+        used, numbers = inspect.getclosurevars(given), [n for n in given.__code__.co_consts if isinstance(n, float)]
+        return _plain({**used.globals, **used.nonlocals, "": (*numbers, *(given.__defaults__ or ()))})
+    return "" if isinstance(given, type) else _plain(getattr(given, "__dict__", {}))
+
+
+def _plain(values: Mapping[Any, object]) -> str:
+    def is_plain(value: object) -> bool:
+        return all(map(is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+
+    return repr(sorted((str(name), repr(value)) for name, value in values.items() if is_plain(value)))
 
 
 def import_named(name: str, key: str) -> Callable[..., Any]:

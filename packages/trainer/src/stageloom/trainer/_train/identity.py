@@ -14,9 +14,11 @@ from stageloom.trainer._checkpoint.chunks import Record
 from stageloom.trainer._config.load import values_of
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._mup.scaling import scaling_record
+from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._train.configs.load import config_text
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job
+from stageloom.trainer._user_code import settings_of
 
 _ALWAYS_THE_SAME = ("run.seed", "objective.kind", "objective.mtp_depth", "hiddens.transform", "hiddens.enc_output_name")
 # The weights and the architecture are compared themselves, so a model's folder may move.
@@ -55,7 +57,29 @@ def identify(job: Job) -> Record:
         "weights": _sample_weights(job),
         "whole_weights": job.model.fingerprint(),
         "data": job.data.train.fingerprint,
+        "given": _identify_given(job),
     }
+
+
+def _identify_given(job: Job) -> dict[str, str]:
+    """The config has only the names of a script's parts."""
+    model, objective = job.config.model, job.config.objective.given
+    found = {"model": settings_of(model.given), "optimizer": settings_of(job.config.optimizer.given)}
+    if model.is_built:
+        module = model.given_module()
+        kinds, shapes = (type(each).__name__ for each in module.modules()), (p.shape for p in module.parameters())
+        found["model"] = repr([*kinds, *map(tuple, shapes)])
+    if objective is not None:
+        # The attributes of one with state change as it trains.
+        own = settings_of(objective) if type(objective).state_dict is Objective.state_dict else ""
+        found["objective"] = own + settings_of(type(objective).loss)
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in found.items()}
+
+
+def changed_parts(saved: Record, now: Record) -> list[str]:
+    """Of those that a script gives, in words."""
+    was, given = (each["identity"].get("given", {}) for each in (saved, now))
+    return [f"the script's {name} has changed" for name, mark in given.items() if was.get(name, mark) != mark]
 
 
 def identify_model(model: Model) -> Record:

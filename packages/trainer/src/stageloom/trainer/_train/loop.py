@@ -24,7 +24,7 @@ from stageloom.trainer._train.callbacks.display import Display
 from stageloom.trainer._train.callbacks.evaluation import Evaluation, write_sample
 from stageloom.trainer._train.callbacks.logger import RunLogger, store_plan, store_summary
 from stageloom.trainer._train.configs.load import config_text
-from stageloom.trainer._train.identity import result_changes
+from stageloom.trainer._train.identity import changed_parts, result_changes
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.metrics import json_figures
 from stageloom.trainer._train.pipeline.blocks import build_blocks
@@ -76,13 +76,14 @@ def _is_restart() -> bool:
 
 def _leave_finished(job: Job, start: ResumePoint) -> None:
     """With other settings it is a mistake, or a loop over learning rates would pass for a success."""
-    changes = start.changes()
+    assert start.saved
+    changes, parts = start.changes(), changed_parts(start.saved.about, start.about)
     message = (
         f"{job.config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
-        f"{''.join(f'; {change}' for change in changes.values())}. "
+        f"{''.join(f'; {change}' for change in (*changes.values(), *parts))}. "
         "Raise train.steps to go on with it, or start a new run with run.dir=..."
     )
-    if result_changes(changes, by_token=job.objective.reduction == "token"):
+    if parts or result_changes(changes, by_token=job.objective.reduction == "token"):
         raise UsageError(message)
     log.info(message)
 
