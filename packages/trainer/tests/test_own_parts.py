@@ -1,6 +1,7 @@
 """A user's model, data, objective, optimizer and callbacks, in every layout and through a resume."""
 
 import json
+from collections import UserDict
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from packages.trainer.tests import own_parts
 from packages.trainer.tests.forked import read_metrics
 from stageloom.core import UsageError, collect_auxiliary
 from stageloom.trainer import Callback, Objective, Trainer, load_config
+from stageloom.trainer._data.datasets import DatasetSplit
 from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._optimizer.build import class_name
 from stageloom.trainer._optimizer.config import OptimizerConfig
@@ -236,3 +238,13 @@ def test_a_finished_run_does_not_pass_for_that_of_other_parts(on_ranks):
     rate, width = on_ranks(refit, 1, {"run": [*OWN, "train.steps=1"]})["run"].value
     assert "the script's optimizer has changed" in rate
     assert "the script's model has changed" in width
+
+
+def test_a_subset_keeps_its_collate_and_a_batch_encoding_is_a_dict():
+    class Rows(list):
+        def collate(self, examples):
+            return UserDict(ids=-torch.tensor(examples))
+
+    split = DatasetSplit(torch.utils.data.Subset(Rows([1, 2, 3]), [0, 2]), seed=0)
+    microbatch = split.microbatch([0, 1], torch.device("cpu"))
+    assert (microbatch["ids"].tolist(), split.tokens(microbatch)) == ([-1, -3], 2)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from stageloom.core import UsageError
 from stageloom.trainer._data.base import Data, Split
@@ -65,7 +66,9 @@ class DatasetSplit(Split):
 
         with _generators_kept():
             fetched = [fetch(*each) for each in enumerate(examples, drawn)]
-            collated = getattr(self._dataset, "collate", default_collate)(fetched)
+            collated = _collate_of(self._dataset)(fetched)
+        # torch does not look inside a tokenizer's BatchEncoding.
+        collated = dict(collated) if isinstance(collated, UserDict) else collated
         # A block may write to its microbatch, and a `collate` may hand on the Dataset's own tensors.
         return tree_map_only(torch.Tensor, lambda each: each.to(device, copy=True), collated)
 
@@ -93,6 +96,13 @@ def write_records(dataset: Any, name: str, path: Path, seed: int) -> str:
             record = {"text": record} if isinstance(record, str) else dict(record)
             print(json.dumps(record, default=lambda array: array.tolist()), file=file)
     return str(path)
+
+
+def _collate_of(dataset: Any) -> Any:
+    """The parts that `random_split` gives keep that of the whole."""
+    if isinstance(dataset, Subset) and not hasattr(dataset, "collate"):
+        return _collate_of(dataset.dataset)
+    return getattr(dataset, "collate", default_collate)
 
 
 def _seed_all(seed: int, position: int) -> None:
