@@ -186,3 +186,7 @@ class Counting(nn.Identity):
 
     def set_extra_state(self, state):
         self.calls = state
+
+
+def points_by_rank():
+    return Points(20 + int(os.environ["RANK"]))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._distributed.collectives import on_first_rank
+from stageloom.trainer._distributed.collectives import gather, on_first_rank
 from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._log import log
 from stageloom.trainer._model.model import Model
@@ -50,6 +50,11 @@ def train_rank(job: Job) -> Outcome:
     folder = job.config.run.folder
     if job.config.run.deterministic:
         get_backend().make_deterministic()
+    if job.config.data.function and len(set(gather(job.data.train.fingerprint))) > 1:
+        raise UsageError(
+            "the ranks have different Datasets, so one would train on what another holds out. Under torchrun each "
+            "process makes its own: seed any random_split alike, and give every rank the whole Dataset."
+        )
     memory = open_memory(job)
     earlier = earlier_plan(job, memory)
     with open_start(job, memory, same_plan=earlier.has_same_stages) as start:
