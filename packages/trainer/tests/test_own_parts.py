@@ -3,6 +3,7 @@
 import json
 from collections import UserDict
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -197,15 +198,20 @@ def test_a_callbacks_change_takes_effect_or_is_refused(on_ranks):
     assert "0.weight was unfrozen" in runs["refused unfreeze"].refusal
 
 
-def test_fit_hands_back_extra_state_and_leaves_frozen_weights_unrounded(tmp_path, monkeypatch):
-    monkeypatch.setenv("STAGELOOM_BACKEND", "cpu")
+def fit_in_bf16(folder):
     model = own_parts.network()
     model.insert(1, own_parts.Counting())
     frozen, trained = model[0].weight.clone(), model[-1].weight.clone()
-    trainer_of(tmp_path, "precision.dtype=bf16", model=model).fit()
+    Trainer._from_script = False
+    trainer_of(folder, "precision.dtype=bf16", model=model).fit()
     assert torch.equal(model[0].weight, frozen)
     assert not torch.equal(model[-1].weight, trained)
     assert model[1].calls == 8
+
+
+def test_fit_hands_back_extra_state_and_leaves_frozen_weights_unrounded(stageloom, forked_ranks):
+    code = f"import sys; from {PARTS.replace('own', 'test_own')} import fit_in_bf16; sys.exit(fit_in_bf16('run'))"
+    stageloom("train", fault=code, PYTHONPATH=str(Path(__file__).parents[3])).succeeds()
 
 
 def test_what_a_copy_of_the_given_blocks_would_lose_is_kept_or_refused(tmp_path):
