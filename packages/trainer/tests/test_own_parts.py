@@ -53,9 +53,9 @@ def test_they_resume_in_any_layout_with_all_their_state(on_ranks, tmp_path):
     cases = stopped_and_resumed("same", [*ODD, "optimizer.args.rows=true", f"objective.kind={PARTS}:Annealed"], [])
     cases |= stopped_and_resumed("sharded", ODD, SHARDED)
     cases |= stopped_and_resumed("tensor", ["optimizer.name=torch.optim:SGD", "optimizer.args.momentum=0.9"], TENSOR)
+    cases["refused data"] = [*OWN, *SHARDED, f"data.function={PARTS}:points_by_rank"]
     cases["refused class"] = [*OWN, "run.dir=sharded", "train.steps=9"]
     cases["refused rows"] = [*OWN, *ODD, "optimizer.args.rows=true", *TENSOR]
-    cases["refused data"] = [*OWN, *SHARDED, f"data.function={PARTS}:points_by_rank"]
     runs = on_ranks("train", 2, cases)
 
     assert "the ranks have different Datasets" in runs["refused data"].refusal
