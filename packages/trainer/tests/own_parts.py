@@ -145,3 +145,48 @@ class KillOnce(Callback):
         if state.step == self.at and state.rank == 1 and not (mark := Path(state.folder, "killed")).exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Recall(Regression):
+    """A metric whose count is not the loss's, and which `count` does not give."""
+
+    def loss(self, output, microbatch):
+        found = microbatch["y"][:, 0] > 0
+        add_metric("positive", microbatch["y"][found, 1].sum(), found.sum())
+        return super().loss(output, microbatch)
+
+
+class Meddle(Callback):
+    def __init__(self, how):
+        self.how = how
+
+    def on_before_update(self, state):
+        for group in state.optimizer.param_groups:
+            group["lr"] *= 0.5 if self.how == "halve" else 1
+
+    def on_step_end(self, state):
+        if self.how == "rate":
+            state.optimizer.param_groups[0]["lr"] = 0
+        if self.how == "unfreeze":
+            state.pipeline.block(0).requires_grad_()
+
+    def on_log(self, state):
+        state.metrics["late"] = torch.ones(())
+
+
+class Counting(nn.Identity):
+    calls = 0
+
+    def forward(self, hidden):
+        self.calls += self.training
+        return hidden
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+def points_by_rank():
+    return Points(20 + int(os.environ["RANK"]))

@@ -1,7 +1,9 @@
 """A user's model, data, objective, optimizer and callbacks, in every layout and through a resume."""
 
 import json
+from collections import UserDict
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,14 @@ from packages.trainer.tests import own_parts
 from packages.trainer.tests.forked import read_metrics
 from stageloom.core import UsageError, collect_auxiliary
 from stageloom.trainer import Callback, Objective, Trainer, load_config
+from stageloom.trainer._data.datasets import DatasetSplit
 from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._optimizer.build import class_name
+from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.pipeline.measure import _optimizer
+from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.export import export
 
 PARTS = own_parts.__name__
@@ -45,10 +53,12 @@ def test_they_resume_in_any_layout_with_all_their_state(on_ranks, tmp_path):
     cases = stopped_and_resumed("same", [*ODD, "optimizer.args.rows=true", f"objective.kind={PARTS}:Annealed"], [])
     cases |= stopped_and_resumed("sharded", ODD, SHARDED)
     cases |= stopped_and_resumed("tensor", ["optimizer.name=torch.optim:SGD", "optimizer.args.momentum=0.9"], TENSOR)
+    cases["refused data"] = [*OWN, *SHARDED, f"data.function={PARTS}:points_by_rank"]
     cases["refused class"] = [*OWN, "run.dir=sharded", "train.steps=9"]
     cases["refused rows"] = [*OWN, *ODD, "optimizer.args.rows=true", *TENSOR]
     runs = on_ranks("train", 2, cases)
 
+    assert "the ranks have different Datasets" in runs["refused data"].refusal
     assert [line["step"] for line in runs["same stopped"].metrics if "held_out_loss" in line] == [2, 3]
     assert runs["same stopped"].value.summary["steps"] == 3
     assert figures(runs["same"].metrics) == figures(runs["same whole"].metrics)
@@ -146,3 +156,103 @@ class Lossless(Objective):
 def test_a_wrong_part_is_named_before_any_rank_starts(config_file, parts, message):
     with pytest.raises(UsageError, match=message):
         Trainer(load_config(config_file, ["optimizer.lr=null", "pipeline.schedule=1f1b"]), **parts).fit()
+
+
+def trainer_of(tmp_path, *settings, **parts):
+    """With a small regression's for each part that is not given."""
+    usual = [f"run.dir={tmp_path}", f"recovery.memory_dir={tmp_path}", "train.steps=2", "pipeline.kernels=torch"]
+    own = {"model": own_parts.network(), "data": own_parts.Points(), "objective": own_parts.Regression()}
+    return Trainer(load_config(None, [*usual, "optimizer.lr=0.1", *settings]), **own | parts)
+
+
+def test_muon_is_measured_though_it_takes_only_matrices():
+    muon = OptimizerConfig(name="torch.optim:Muon")
+    for shape, name in (((1,), "AdamW"), ((2, 2), "Muon")):
+        assert class_name(_optimizer(muon, [nn.Parameter(torch.ones(shape))])) == name
+
+
+def test_a_partial_with_no_rate_gets_the_configs(tmp_path):
+    for options, rate in (({"momentum": 0.9}, 0.1), ({"lr": 0.5}, None)):
+        assert trainer_of(tmp_path, optimizer=partial(torch.optim.SGD, **options)).config.optimizer.lr == rate
+
+
+def test_a_held_out_metric_is_weighted_by_its_own_count(on_ranks):
+    own = [*OWN, f"objective.kind={PARTS}:Recall", f"data.held_out_function={PARTS}:Points", "train.steps=1"]
+    own += ["train.global_batch=7", "train.micro_batch=2"]  # One replica has nothing of the last batch.
+    runs = on_ranks("train", 2, {"pipeline": own, "sharded": [*own, *SHARDED], "tensor": [*own, *TENSOR]})
+    targets = torch.stack([own_parts.Points()[index]["y"] for index in range(23)])
+    expected = targets[targets[:, 0] > 0, 1].mean().item()
+    assert [run.metrics[-1]["held_out_positive"] for run in runs.values()] == pytest.approx([expected] * 3, rel=1e-5)
+
+
+def test_a_callbacks_change_takes_effect_or_is_refused(on_ranks):
+    def meddling(how):
+        return [*OWN, "optimizer.lr=0.1", f"train.callbacks.meddle={{class: '{PARTS}:Meddle', how: {how}}}"]
+
+    runs = on_ranks(
+        "train", 1, {"half": meddling("halve")} | {f"refused {n}": meddling(n) for n in ("rate", "unfreeze")}
+    )
+    assert max(line["learning_rate"] for line in runs["half"].metrics) == pytest.approx(0.05)
+    assert runs["half"].metrics[-1]["late"] == 1
+    assert "Change them in on_before_update" in runs["refused rate"].refusal
+    assert "0.weight was unfrozen" in runs["refused unfreeze"].refusal
+
+
+def fit_in_bf16(folder):
+    model = own_parts.network()
+    model.insert(1, own_parts.Counting())
+    frozen, trained = model[0].weight.clone(), model[-1].weight.clone()
+    Trainer._from_script = False
+    trainer_of(folder, "precision.dtype=bf16", model=model).fit()
+    assert torch.equal(model[0].weight, frozen)
+    assert not torch.equal(model[-1].weight, trained)
+    assert model[1].calls == 8
+
+
+def test_fit_hands_back_extra_state_and_leaves_frozen_weights_unrounded(stageloom, forked_ranks):
+    code = f"import sys; from {PARTS.replace('own', 'test_own')} import fit_in_bf16; sys.exit(fit_in_bf16('run'))"
+    stageloom("train", fault=code, PYTHONPATH=str(Path(__file__).parents[3])).succeeds()
+
+
+def test_what_a_copy_of_the_given_blocks_would_lose_is_kept_or_refused(tmp_path):
+    model, holder = own_parts.network(), own_parts.Stop()
+    holder.head, model[-1].weight.decays = model[-1], False
+    assert not read_job(trainer_of(tmp_path, model=model).config).model.build().module[-1].weight.decays
+    for parts, message in (
+        ({"callbacks": [holder]}, "Stop refers to the weights of model="),
+        ({"optimizer": lambda _: model}, "the optimizer's function refers"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            trainer_of(tmp_path, model=model, **parts).fit()
+    model[-1].weight.register_hook(torch.zeros_like)
+    with pytest.raises(UsageError, match=r"3\.weight has a hook"):
+        trainer_of(tmp_path, model=model).fit()
+
+
+def refit(job):
+    """A finished run, and then a script that has changed. Gives each refusal."""
+    refusals = []
+    for rate, width in ((0.1, 8), (0.1, 8), (0.2, 8), (0.1, 4)):
+        model = [own_parts.Entry(6, width), nn.Linear(width, 8), nn.Linear(8, 3)]
+        trainer = Trainer(job.config, model=model, optimizer=partial(torch.optim.SGD, lr=rate))
+        try:
+            train_rank(prepare_job(trainer.config))
+        except UsageError as error:
+            refusals.append(str(error))
+    return refusals
+
+
+def test_a_finished_run_does_not_pass_for_that_of_other_parts(on_ranks):
+    rate, width = on_ranks(refit, 1, {"run": [*OWN, "train.steps=1"]})["run"].value
+    assert "the script's optimizer has changed" in rate
+    assert "the script's model has changed" in width
+
+
+def test_a_subset_keeps_its_collate_and_a_batch_encoding_is_a_dict():
+    class Rows(list):
+        def collate(self, examples):
+            return UserDict(ids=-torch.tensor(examples))
+
+    split = DatasetSplit(torch.utils.data.Subset(Rows([1, 2, 3]), [0, 2]), seed=0)
+    microbatch = split.microbatch([0, 1], torch.device("cpu"))
+    assert (microbatch["ids"].tolist(), split.tokens(microbatch)) == ([-1, -3], 2)

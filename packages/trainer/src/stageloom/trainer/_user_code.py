@@ -1,10 +1,13 @@
 """A user's own code: named in a config as FILE.py:NAME or MODULE:NAME, or given to the Trainer."""
 
 import importlib
+import inspect
+import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +28,23 @@ def name_of(given: Any) -> str:
     """What the run's config says in its place, so that no command can resume the run without it."""
     given = getattr(given, "func", given)
     return f"{_GIVEN}:{getattr(given, '__name__', type(given).__name__)}"
+
+
+def settings_of(given: Any) -> str:
+    """The plain values in a partial, a function or an object, as far as they can be seen without calling it."""
+    if isinstance(given, partial):
+        return f"{settings_of(given.func)} {_plain(dict(enumerate(given.args)) | given.keywords)}"
+    if inspect.isfunction(given):
+        used, numbers = inspect.getclosurevars(given), [n for n in given.__code__.co_consts if isinstance(n, float)]
+        return _plain({**used.globals, **used.nonlocals, "": (*numbers, *(given.__defaults__ or ()))})
+    return "" if isinstance(given, type) else _plain(getattr(given, "__dict__", {}))
+
+
+def _plain(values: Mapping[Any, object]) -> str:
+    def is_plain(value: object) -> bool:
+        return all(map(is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+
+    return repr(sorted((str(name), repr(value)) for name, value in values.items() if is_plain(value)))
 
 
 def import_named(name: str, key: str) -> Callable[..., Any]:
@@ -73,3 +93,22 @@ def blaming(what: str) -> Iterator[None]:
 
 def _is_library(file: str) -> bool:
     return file.startswith("<") or any(part in file for part in ("/src/stageloom/", "-packages/", "/lib/python"))
+
+
+def holds_any(part: object, tensors: Iterable[object]) -> bool:
+    """Through its attributes, its closures or its script's globals. What cannot be pickled is refused elsewhere."""
+    import cloudpickle
+    from torch import Tensor
+
+    reached: set[int] = set()
+
+    class Search(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
+        def persistent_id(self, value: object) -> int | None:
+            if not isinstance(value, Tensor):
+                return None
+            reached.add(id(value))
+            return 0
+
+    with suppress(Exception), Path(os.devnull).open("wb") as nowhere:
+        Search(nowhere).dump(part)
+    return not reached.isdisjoint(map(id, tensors))

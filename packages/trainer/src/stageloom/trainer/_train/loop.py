@@ -12,7 +12,7 @@ import torch.distributed as dist
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._distributed.collectives import on_first_rank
+from stageloom.trainer._distributed.collectives import gather, on_first_rank
 from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._log import log
 from stageloom.trainer._model.model import Model
@@ -24,7 +24,7 @@ from stageloom.trainer._train.callbacks.display import Display
 from stageloom.trainer._train.callbacks.evaluation import Evaluation, write_sample
 from stageloom.trainer._train.callbacks.logger import RunLogger, store_plan, store_summary
 from stageloom.trainer._train.configs.load import config_text
-from stageloom.trainer._train.identity import result_changes
+from stageloom.trainer._train.identity import changed_parts, result_changes
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.metrics import json_figures
 from stageloom.trainer._train.pipeline.blocks import build_blocks
@@ -50,6 +50,11 @@ def train_rank(job: Job) -> Outcome:
     folder = job.config.run.folder
     if job.config.run.deterministic:
         get_backend().make_deterministic()
+    if job.config.data.function and len(set(gather(job.data.train.fingerprint))) > 1:
+        raise UsageError(
+            "the ranks have different Datasets, so one would train on what another holds out. Under torchrun each "
+            "process makes its own: seed any random_split alike, and give every rank the whole Dataset."
+        )
     memory = open_memory(job)
     earlier = earlier_plan(job, memory)
     with open_start(job, memory, same_plan=earlier.has_same_stages) as start:
@@ -76,13 +81,14 @@ def _is_restart() -> bool:
 
 def _leave_finished(job: Job, start: ResumePoint) -> None:
     """With other settings it is a mistake, or a loop over learning rates would pass for a success."""
-    changes = start.changes()
+    assert start.saved
+    changes, parts = start.changes(), changed_parts(start.saved.about, start.about)
     message = (
         f"{job.config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
-        f"{''.join(f'; {change}' for change in changes.values())}. "
+        f"{''.join(f'; {change}' for change in (*changes.values(), *parts))}. "
         "Raise train.steps to go on with it, or start a new run with run.dir=..."
     )
-    if result_changes(changes, by_token=job.objective.reduction == "token"):
+    if parts or result_changes(changes, by_token=job.objective.reduction == "token"):
         raise UsageError(message)
     log.info(message)
 

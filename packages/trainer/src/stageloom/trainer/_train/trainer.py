@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, read_job
-from stageloom.trainer._user_code import name_of
+from stageloom.trainer._user_code import holds_any, name_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -74,7 +75,8 @@ class Trainer:
                     "functools.partial(torch.optim.SGD, lr=0.1)"
                 )
             usual = {key: getattr(OptimizerConfig, key) for key in ADAMW_KEYS}
-            lr = config.optimizer.lr if isinstance(optimizer, type) else None
+            is_class = isinstance(getattr(optimizer, "func", optimizer), type)
+            lr = config.optimizer.lr if is_class and "lr" not in getattr(optimizer, "keywords", ()) else None
             config.optimizer = replace(
                 config.optimizer, name=name_of(optimizer), args={}, lr=lr, given=optimizer, **usual
             )
@@ -96,11 +98,12 @@ class Trainer:
         from stageloom.trainer._train.recovery.supervisor import run_supervised
 
         summary, states = run_supervised(train_rank, job, from_script=self._from_script)
-        for name, part in stateful_parts(job.objective, job.callbacks).items():
-            if name in states:
-                part.load_state_dict(decode(states[name], torch.device("cpu")))
+        loaders = {name: part.load_state_dict for name, part in stateful_parts(job.objective, job.callbacks).items()}
         if job.config.model.is_built:
-            load_weights(job.config.model.given, job.config.run.folder / WEIGHTS)
+            load_weights(model := job.config.model.given_module(), job.config.run.folder / WEIGHTS)
+            loaders |= {name: module.set_extra_state for name, module in model.named_modules()}
+        for name in filter(states.__contains__, loaders):
+            loaders[name](decode(states[name], torch.device("cpu")))
         return summary
 
     def check(self) -> bool:
@@ -125,11 +128,31 @@ class CommandTrainer(Trainer):
 def prepare_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: bool = True) -> Job:
     """With a real dtype and a whole layout. Under torchrun every rank calls this."""
     job = read_job(config, callbacks, weights=weights)
+    if config.model.is_built:
+        _refuse_references(job)
     from stageloom.trainer._train.auto.resolve import (
         resolve,
     )  # It needs torch, and a mistake above should not wait for that.
 
     return resolve(job)
+
+
+def _refuse_references(job: Job) -> None:
+    """A rank trains a copy of the given blocks, so whatever refers to them would see their first weights for ever."""
+    from stageloom.trainer._torch_private import has_gradient_hooks
+
+    model = job.config.model.given_module()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    parts = {type(each).__name__: each for each in (job.objective, *job.callbacks)}
+    parts |= {"the optimizer's function": job.config.optimizer.given, "a block's function or hook": deepcopy(model)}
+    if name := next((name for name, part in parts.items() if holds_any(part, trained)), None):
+        raise UsageError(
+            f"{name} refers to the weights of model=, and the ranks train copies of those. A callback finds the live "
+            "ones in state.pipeline, and an optimizer's function can go by an attribute that you set on a parameter. "
+            "For the initial weights, use a copy.deepcopy."
+        )
+    if name := next((name for name, each in model.named_parameters() if has_gradient_hooks(each)), None):
+        raise UsageError(f"{name} has a hook, which a copy of it would lose. Change its grad in on_before_update.")
 
 
 def _require(what: str, value: object, kind: type, advice: str) -> None:
