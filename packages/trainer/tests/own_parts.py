@@ -88,6 +88,13 @@ class Entropy(Objective):
         return nn.functional.cross_entropy(logits.flatten(0, 1), labels, reduction="sum"), microbatch["tokens"]
 
 
+class Deeper(Entropy):
+    extra_blocks = 1
+
+    def add_blocks(self, model):
+        return [nn.Linear(16, 16)]
+
+
 class Learning(Entropy):
     def __init__(self):
         self.temperature = nn.Parameter(torch.ones(()))
@@ -147,13 +154,18 @@ class KillOnce(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Positives(nn.Module):
+    def forward(self, hidden, batch):
+        found = batch["y"][:, 0] > 0
+        add_metric("positive", batch["y"][found, 1].sum(), found.sum())
+        return hidden
+
+
 class Recall(Regression):
     """A metric whose count is not the loss's, and which `count` does not give."""
 
-    def loss(self, output, microbatch):
-        found = microbatch["y"][:, 0] > 0
-        add_metric("positive", microbatch["y"][found, 1].sum(), found.sum())
-        return super().loss(output, microbatch)
+    def add_blocks(self, model):
+        return [Positives()]
 
 
 class Meddle(Callback):

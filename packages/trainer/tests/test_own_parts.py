@@ -67,7 +67,9 @@ def test_they_resume_in_any_layout_with_all_their_state(on_ranks, tmp_path):
     assert "could not be resumed" in runs["refused rows"].refusal
     assert "another optimizer: it was Odd and is now AdamW" in runs["refused class"].refusal
     export(tmp_path / "tensor", tmp_path / "out", ExportOptions())
-    nn.ModuleList(own_parts.network()).load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+    model = nn.ModuleList(own_parts.network())
+    model.add_module("objective", nn.ModuleList([nn.LayerNorm(8)]))
+    model.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
 
 
 def test_check_compares_them_with_the_unsplit_model(on_ranks):
@@ -77,10 +79,12 @@ def test_check_compares_them_with_the_unsplit_model(on_ranks):
         assert run.value, (name, run.out)
 
 
-def test_an_objective_on_the_logits_trains_as_the_built_in_one(on_ranks):
+def test_an_objective_on_the_logits_trains_as_the_built_in_one(on_ranks, tmp_path):
     own = [f"objective.kind={PARTS}:Entropy", "sample.tokens=3"]
     cases = {"built in": ["sample.tokens=3"], "own": own, "refused": [f"objective.kind={PARTS}:Learning"]}
-    runs = on_ranks("train", 1, cases)
+    runs = on_ranks("train", 1, {"deeper": [f"objective.kind={PARTS}:Deeper", "train.steps=1"], **cases})
+    with pytest.raises(UsageError, match="its export would compute something else"):
+        export(tmp_path / "deeper", tmp_path / "out", ExportOptions())
     expected, found = (figures(runs[name].metrics[-1:], ("loss", "held_out_loss")) for name in ("built in", "own"))
     assert found == pytest.approx(expected, rel=1e-5)
     assert runs["own"].out.rpartition("writes:")[2] == runs["built in"].out.rpartition("writes:")[2]

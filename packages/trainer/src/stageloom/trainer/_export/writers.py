@@ -116,7 +116,12 @@ def _check_all_used(model: nn.Module, saved: SavedWeights) -> None:
     own = dict(model.named_parameters())
     for name in saved.tensors.entries:
         adapted = "lora" in saved.manifest and f"{name.partition('.lora_')[0]}.weight" in own
-        if name not in own and not adapted and not name.startswith(("mtp.", f"{ADDED}.")):
+        if name.startswith(f"{ADDED}."):
+            raise UsageError(
+                f"the run's objective added blocks, which a transformers model has no place for, so its export would "
+                f"compute something else. All the weights are in {saved.tensors.folder}."
+            )
+        if name not in own and not adapted and not name.startswith("mtp."):
             raise UsageError(f"the weights in {saved.tensors.folder} have {name}, for which {MANIFEST} has no place")
 
 
@@ -130,8 +135,6 @@ def _assemble(parameter: Tensor, parts: list[Part], base: WeightFiles) -> Tensor
 def _state_dict(saved: SavedWeights, folding: Folding, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """For `load_state_dict`, which wants a tied weight under each of its names."""
     for alias, name in ({name: name for name in saved.tensors.entries} | saved.manifest["ties"]).items():
-        if alias.startswith(f"{ADDED}."):
-            continue
         if name not in saved.tensors.entries:
             raise UsageError(f"the weights in {saved.tensors.folder} lack {name}")
         tensor = folding.fold(name, saved.tensors.read(name))

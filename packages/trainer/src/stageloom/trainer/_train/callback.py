@@ -27,6 +27,8 @@ class TrainerState:
     #: This rank's blocks, and their optimizer.
     pipeline: Pipeline
     optimizer: Optimizer
+    #: Where all ranks write a trace of this step, if they do.
+    trace: Path | None = None
     #: Whether this rank has been asked to stop, and whether all ranks have agreed to.
     stop_requested: bool = False
     stopping: bool = False

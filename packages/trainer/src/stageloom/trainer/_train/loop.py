@@ -16,13 +16,14 @@ from stageloom.trainer._distributed.collectives import gather, on_first_rank
 from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._log import log
 from stageloom.trainer._model.model import Model
-from stageloom.trainer._run.folder import SUMMARY, TRACE
+from stageloom.trainer._run.folder import SUMMARY
 from stageloom.trainer._train.banner import describe_job, describe_plan
 from stageloom.trainer._train.callback import Callback, TrainerState
 from stageloom.trainer._train.callbacks.checkpointing import Checkpointing
 from stageloom.trainer._train.callbacks.display import Display
 from stageloom.trainer._train.callbacks.evaluation import Evaluation, write_sample
 from stageloom.trainer._train.callbacks.logger import RunLogger, store_plan, store_summary
+from stageloom.trainer._train.callbacks.tracing import Tracing
 from stageloom.trainer._train.configs.load import config_text
 from stageloom.trainer._train.identity import changed_parts, result_changes
 from stageloom.trainer._train.job import Job
@@ -129,6 +130,8 @@ def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | N
         callbacks: list[Callback] = [*job.callbacks, checkpointing]
         if job.data.held_out is not None:
             callbacks.insert(0, Evaluation(job.data.held_out, job.objective, config.train, config.evaluation.every))
+        if meter.traced_step:
+            callbacks.append(Tracing(meter.traced_step))
         if not state.rank:
             logger = RunLogger(config_text(config), None if plan and before else pipe.prediction)
             callbacks.append(cleanup.enter_context(closing(logger)))
@@ -138,10 +141,9 @@ def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | N
         with checkpointing.protecting(state), closing(batches.prefetched(steps)) as microbatches:
             for state.step in steps:
                 _call(callbacks, "on_step_begin", state)
-                trace = folder / TRACE if state.step == meter.traced_step else None
                 before_update = partial(_call, callbacks, "on_before_update", state)
                 with pipe.deadline(), meter.watching(state.step):
-                    own = train_step.run(state.step, partial(next, microbatches), trace, before_update)
+                    own = train_step.run(state.step, partial(next, microbatches), state.trace, before_update)
                 meter.add(own["step_seconds"])
                 state.metrics = dict(own)
                 _call(callbacks, "on_step_end", state)

@@ -34,6 +34,8 @@ class StepResult:
     objective: float
     #: Each auxiliary loss, without its weight, and each metric.
     metrics: Mapping[str, float] = field(default_factory=dict)
+    #: For the loss and each metric, what it is a mean over: a count, or a number of microbatches.
+    divisors: Mapping[str, float] = field(default_factory=dict)
     #: The last block's output for each microbatch, if `evaluate` was asked for it.
     outputs: list[Any] | None = None
 
@@ -155,8 +157,11 @@ class LossAccumulator:
         if training:
             self.main_counts = main
         means: dict[str, float] = defaultdict(float)
-        objective = 0.0
+        objective, divisors = 0.0, {}
         for (name, _), group in groups.items():
+            own = count if group[0].count is None else sum(entry.count or 0.0 for entry in group)
+            by_count = group[0].weight is None or (self._by_token and group[0].mean == "token")
+            divisors[name] = own if by_count else float(len(main))
             for entry, share in zip(group, self._shares(group, main, count), strict=True):
                 value = entry.total * share
                 means[name] += value
@@ -164,7 +169,7 @@ class LossAccumulator:
                 if training and name != MAIN and entry.weight and (entry.total or entry.count):
                     self._check_share(entry, share, end)
         loss = means.pop(MAIN, math.nan)
-        return StepResult(loss=loss, count=count, objective=objective, metrics=dict(means)), end
+        return StepResult(loss=loss, count=count, objective=objective, metrics=dict(means), divisors=divisors), end
 
     def _shares(self, group: Sequence[LossEntry], main: Mapping[int, float], count: float) -> list[float]:
         """What each report's total is multiplied by, from the definitions and with every count known."""

@@ -1,5 +1,6 @@
 """Forward-only work: held-out figures, and a sample of what the model writes."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,6 @@ from stageloom.schedules import Pipeline
 from stageloom.trainer._data.base import Split
 from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._model.model import Model, Sampler
-from stageloom.trainer._objectives.accumulator import MetricAccumulator
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._train.callback import Callback, TrainerState
 from stageloom.trainer._train.configs.loop import SampleConfig, TrainConfig
@@ -37,13 +37,15 @@ class Evaluation(Callback):
 
     def figures(self, pipe: Pipeline) -> dict[str, float]:
         """The loss and the metrics, with each example counted once."""
-        accumulator = MetricAccumulator(self._objective)
+        totals, counts = defaultdict[str, float](float), defaultdict[str, float](float)
+        batches = self._held_out.sweep(self._train.global_batch, self._train.micro_batch, get_backend().device)
         with _evaluating(pipe):
-            for microbatches in self._held_out.sweep(
-                self._train.global_batch, self._train.micro_batch, get_backend().device
-            ):
-                accumulator.evaluate(pipe, microbatches)
-        return accumulator.means()
+            for microbatches in batches:
+                result = pipe.evaluate(self._objective.prepare(microbatches, "held_out"), self._objective.loss)
+                for name, value in {"loss": result.loss, **result.metrics}.items():
+                    totals[name] += value * result.divisors[name]
+                    counts[name] += result.divisors[name]
+        return {name: total / (counts[name] or 1) for name, total in totals.items()}
 
 
 def write_sample(pipe: Pipeline, model: Model, data: TokenData, config: SampleConfig, *, is_chat: bool) -> str:
