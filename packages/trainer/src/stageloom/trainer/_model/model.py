@@ -63,6 +63,9 @@ class ModelSpec(ABC):
     def resized(self, size: Size) -> Self:
         """Every other width of it grows in proportion."""
 
+    def import_code(self) -> None:  # noqa: B027
+        """Import what `build` needs, so that forked ranks share the work, and restarted ones skip it."""
+
     def size(self) -> Size:
         config: Any = self.transformers_config() if self.config.name else self.config
         return Size(config.hidden_size, config.num_attention_heads, config.num_hidden_layers)

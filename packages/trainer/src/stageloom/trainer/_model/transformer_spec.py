@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +26,9 @@ class TransformerSpec(ModelSpec):
         from stageloom.trainer._model.transformer import Transformer
 
         return Transformer(self)
+
+    def import_code(self) -> None:
+        import_module("stageloom.trainer._model.transformer")
 
     def resized(self, size: Size) -> Self:
         spec = replace(self, blocks=size.layers + _OTHER_BLOCKS)

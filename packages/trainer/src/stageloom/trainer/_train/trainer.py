@@ -134,7 +134,9 @@ def prepare_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: 
         resolve,
     )  # It needs torch, and a mistake above should not wait for that.
 
-    return resolve(job)
+    job = resolve(job)
+    job.model.import_code()
+    return job
 
 
 def _refuse_references(job: Job) -> None:
