@@ -21,7 +21,7 @@ EXPOSED = [
     "packages/precision/tests/test_torch_private.py",
     *(f"packages/schedules/tests/{name}" for name in ("runtime", "mesh")),
     *(f"packages/trainer/tests/test_{name}.py" for name in ("model_families", "model_loading", "model_head", "export")),
-    *(f"packages/trainer/tests/test_{name}.py" for name in ("checkpoints", "parallel", "train")),
+    *(f"packages/trainer/tests/test_{name}.py" for name in ("checkpoints", "parallel", "train", "own_parts")),
 ]
 STAGES = ("tests", "verify", "simulated")
 _VARIABLES = {"PYTHONPATH": None, "STAGELOOM_BACKEND": None, "OMP_WAIT_POLICY": "PASSIVE"}

@@ -118,4 +118,13 @@ def full_tensor(value: DTensor) -> Tensor:
         host = DeviceMesh.from_group(groups if mesh.ndim > 1 else groups[0], "cpu", mesh.mesh, mesh_dim_names=names)
         own = value.to_local().cpu()
         value = DTensor.from_local(own, host, value.placements, shape=value.shape, stride=value.stride())
+    for axis, placement in enumerate(value.placements):
+        # torch 2.11 cannot gather a fused matrix of three parts, so its shares are put in order here.
+        if (parts := getattr(placement, "split_factor", 1)) > 1:
+            dim: int = placement.dim  # type: ignore[attr-defined]
+            plain = [Shard(dim) if each is placement else each for each in value.placements]
+            own = value.to_local()
+            joined = DTensor.from_local(own, value.device_mesh, plain, shape=value.shape, stride=value.stride())
+            by_rank: Tensor = joined.full_tensor().unflatten(dim, (mesh.size(axis), parts, -1))
+            return by_rank.transpose(dim, dim + 1).flatten(dim, dim + 2)
     return value.full_tensor()
