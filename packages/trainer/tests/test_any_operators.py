@@ -16,10 +16,10 @@ from packages.trainer.tests.data_samples import jsonl
 from packages.trainer.tests.model_samples import assert_near, configured
 from stageloom.core import UsageError, get_backend
 from stageloom.core.devices import TorchKernels
-from stageloom.trainer._model import packing
+from stageloom.models._rows import packing
+from stageloom.models._rows.packing import forward_arguments
 from stageloom.trainer._model.balancing import find_balancing, token_counts
 from stageloom.trainer._model.operators import replace_forwards, use_backend_operators
-from stageloom.trainer._model.packing import forward_arguments
 from stageloom.trainer._train import parts
 
 # Longer than the tiny configs' windows, chunks and steps of scale.

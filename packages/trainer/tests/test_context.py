@@ -12,7 +12,7 @@ from packages.models.tests.tiny import tiny_config, tiny_model
 from stageloom.core import Step, UsageError
 from stageloom.core._internal import running
 from stageloom.models import split
-from stageloom.trainer._model.packing import context_problem
+from stageloom.models._rows.packing import context_problem
 from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.trainer import prepare_job
 

@@ -15,8 +15,8 @@ OWN = [f"model.function={Path(__file__).parent / 'matrix' / 'own.py'}:blocks"]
 
 def check_counting_shares(job):
     """The verdict, and the numbers of tokens in the rows of which this rank took a share."""
+    from stageloom.models._rows.masks import LayerMask
     from stageloom.schedules._runtime.parallel.tensor_tokens import Tokens
-    from stageloom.trainer._model.masks import LayerMask
     from stageloom.trainer._train.check import check_rank
 
     def outside_steps(mask, build=LayerMask.dense.func):

@@ -11,9 +11,9 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.test_any_operators import results, untouched
 from stageloom.core import UsageError
-from stageloom.trainer._model import masks
+from stageloom.models._rows import masks
+from stageloom.models._rows.packing import forward_arguments, study
 from stageloom.trainer._model.operators import use_backend_operators, use_own_operators
-from stageloom.trainer._model.packing import forward_arguments, study
 from stageloom.trainer._train.float64 import KeepFloat64
 
 # The tiny configs' windows are 8: prompts are longer and shorter, and so are answers.

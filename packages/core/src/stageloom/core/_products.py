@@ -43,3 +43,8 @@ def weight_products(weight: Tensor) -> WeightProducts | None:
     """None outside a pipeline's step, and for a tensor that is not a local block's matrix or stack of matrices."""
     products: WeightProducts | None = weight.__dict__.get("_products")
     return products
+
+
+def is_experts(module: object) -> bool:
+    """Whether it goes through transformers' experts interface, which gives it these flags."""
+    return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "config"))

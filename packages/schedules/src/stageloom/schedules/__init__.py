@@ -21,9 +21,9 @@ from stageloom.schedules._plan.trace import write_trace
 from stageloom.schedules._plan.validation import validate
 
 if TYPE_CHECKING:
+    from stageloom.core._context import context_attention, join_tokens, split_tokens, sum_tokens
     from stageloom.schedules._plan.search import search
     from stageloom.schedules._runtime.measure.block_costs import measure_costs
-    from stageloom.schedules._runtime.parallel.context import context_attention, join_tokens, split_tokens, sum_tokens
     from stageloom.schedules._runtime.parallel.cross_entropy import split_cross_entropy
     from stageloom.schedules._runtime.parallel.tensor_plan import TensorSplit
     from stageloom.schedules._runtime.pipeline.pipeline import Pipeline
@@ -76,7 +76,7 @@ _LAZY = {
     "measure_costs": "_runtime.measure.block_costs",
     "search": "_plan.search",
     "split_cross_entropy": "_runtime.parallel.cross_entropy",
-    **dict.fromkeys(("context_attention", "join_tokens", "split_tokens", "sum_tokens"), "_runtime.parallel.context"),
+    **dict.fromkeys(("context_attention", "join_tokens", "split_tokens", "sum_tokens"), ".core._context"),
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt import type-check
@@ -84,7 +84,7 @@ if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt import 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stageloom.core import UsageError
+from stageloom.core._internal import one_thread
 from stageloom.trainer._config.checks import user_path
-from stageloom.trainer._distributed.threads import one_thread
 
 T = TypeVar("T")
 #: Stands in a config for the module of something that was given to the Trainer. No module can be called so.

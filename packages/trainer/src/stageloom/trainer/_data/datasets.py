@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from stageloom.core import UsageError
+from stageloom.core._internal import one_thread
 from stageloom.trainer._data.base import Data, Split
 from stageloom.trainer._data.config import USUAL_LENGTH, DataConfig
 from stageloom.trainer._data.stores.cache import digest
-from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._text import counted
 from stageloom.trainer._torch_private import tree_leaves, tree_map_only
 from stageloom.trainer._user_code import blaming, build_named

@@ -1,17 +1,5 @@
-"""Work with torch in the launching process."""
+"""Moved to stageloom.core._internal."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from stageloom.core._internal import one_thread
 
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """So that torch starts no thread pool, which forked ranks would inherit."""
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+__all__ = ["one_thread"]

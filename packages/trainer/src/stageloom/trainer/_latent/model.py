@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.models.t5 import modeling_t5
 
 from stageloom.core import UsageError
+from stageloom.models._rows.attention import operators
 from stageloom.mup import Scaling
 from stageloom.schedules import TensorSplit
 from stageloom.trainer._latent import blocks
@@ -24,7 +25,6 @@ from stageloom.trainer._latent.t5 import (
     stored_keys,
     t5_targets,
 )
-from stageloom.trainer._model.attention import operators
 from stageloom.trainer._model.model import Model, Parts, Sampler
 from stageloom.trainer._model.tensor_plan import layer_plan
 from stageloom.trainer._mup.config import MupConfig

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
+from stageloom.core._internal import one_thread
 from stageloom.trainer._data.base import Data
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._hub import first_line, locate, read_json
 from stageloom.trainer._latent.config import HiddensConfig
 from stageloom.trainer._latent.data import pair_microbatch

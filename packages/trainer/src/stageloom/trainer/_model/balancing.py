@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError, add_loss, current_step
+from stageloom.models._rows.masks import Lengths, Shared, real_tokens
+from stageloom.models._rows.probing import is_near, on_the_side
+from stageloom.models._rows.twin import Sketching, build_twin, language_class, some_tokens
 from stageloom.schedules import split_tokens, sum_tokens
-from stageloom.trainer._model.masks import Lengths, Shared, real_tokens
-from stageloom.trainer._model.probing import is_near, on_the_side
-from stageloom.trainer._model.twin import Sketching, build_twin, language_class, some_tokens
 
 BALANCING_LOSS = "balancing_loss"
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")

@@ -18,12 +18,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from stageloom.core import UsageError, current_step, get_backend
 from stageloom.core.devices import TorchOperators
 from stageloom.models._internal import Block
+from stageloom.models._rows import by_document
+from stageloom.models._rows.attention import BACKEND, OWN, operators
+from stageloom.models._rows.masks import LayerMask, RowMask
+from stageloom.models._rows.probing import Forward, set_forward
 from stageloom.schedules._internal import is_experts
-from stageloom.trainer._model import by_document, computed
-from stageloom.trainer._model.attention import BACKEND, OWN, operators
+from stageloom.trainer._model import computed
 from stageloom.trainer._model.blocks import ExpertsBlock
-from stageloom.trainer._model.masks import LayerMask, RowMask
-from stageloom.trainer._model.probing import Forward, set_forward
 
 #: Each rank compiles for itself, so a pool of workers would only crowd the cores. Dropout draws as it does uncompiled.
 COMPILER: dict[str, Any] = {"options": {"compile_threads": 1, "fallback_random": True}}

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from stageloom.core import UsageError
+from stageloom.core._internal import one_thread
 from stageloom.trainer._data.base import Data
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._model.config import OFFERED_KEYS
 from stageloom.trainer._model.custom import CustomModel
 from stageloom.trainer._model.model import Model, ModelSpec, Size

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stageloom.core._internal import one_thread
 from stageloom.models._internal import Outline, checked_outline
-from stageloom.trainer._distributed.threads import one_thread
+from stageloom.models._rows.packing import forward_arguments
 from stageloom.trainer._model.architecture import empty_model, with_dropout, with_text
 from stageloom.trainer._model.config import ModelConfig
-from stageloom.trainer._model.packing import forward_arguments
 
 _outlines: dict[tuple[str, bool, bool], Outline] = {}
 

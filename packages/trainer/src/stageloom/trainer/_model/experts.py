@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
+from stageloom.models._rows.probing import SCALES, agree, sample, settings_of, stand_in
 from stageloom.schedules._internal import GROUPED, is_experts, run_experts
-from stageloom.trainer._model.probing import SCALES, agree, sample, settings_of, stand_in
 
 
 def use_grouped_experts(model: nn.Module) -> None:

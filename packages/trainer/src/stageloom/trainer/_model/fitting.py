@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from stageloom.core import UsageError
+from stageloom.core._internal import one_thread
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.lora_plan import PEFT_ROWS, LoraPlan, plan_lora

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stageloom.core import weight_products
 from stageloom.core._internal import Recipe
 from stageloom.core.devices import Kernels, TorchKernels
-from stageloom.trainer._model.probing import SCALES, agree, on_the_side, sample, set_forward
+from stageloom.models._rows.probing import SCALES, agree, on_the_side, sample, set_forward
 from stageloom.trainer._model.quantization import forms_of
 from stageloom.trainer._torch_private import has_module_hooks, is_transforming, plain_tensors
 

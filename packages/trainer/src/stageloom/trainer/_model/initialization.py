@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
+from stageloom.models._rows.probing import on_the_side
 from stageloom.trainer._model.architecture import rebuilt
 from stageloom.trainer._model.keys import StoredModel
 from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.own_values import fill, own_tensors
-from stageloom.trainer._model.probing import on_the_side
 from stageloom.trainer._model.weights import WeightFiles
 
 # Kept on the modules, since wrapping, LoRA and copying all change a module's name or identity.

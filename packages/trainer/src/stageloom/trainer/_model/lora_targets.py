@@ -15,7 +15,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stageloom.core import UsageError
-from stageloom.trainer._model.probing import is_near, on_the_side
+from stageloom.models._rows.probing import is_near, on_the_side
 
 #: peft's name for the default targets.
 ALL_LINEAR = "all-linear"

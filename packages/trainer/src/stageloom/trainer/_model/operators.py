@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stageloom.trainer._model.attention import BACKEND, OWN, in_one_dtype, is_usual, operators
-from stageloom.trainer._model.by_document import keep_documents_apart
-from stageloom.trainer._model.experts import use_grouped_experts
-from stageloom.trainer._model.packing import study
-from stageloom.trainer._model.probing import (
+from stageloom.models._rows.attention import BACKEND, OWN, in_one_dtype, is_usual, operators
+from stageloom.models._rows.by_document import keep_documents_apart
+from stageloom.models._rows.packing import study
+from stageloom.models._rows.probing import (
     SCALES,
     Forward,
     agree,
@@ -27,6 +26,7 @@ from stageloom.trainer._model.probing import (
     stand_in,
     with_global,
 )
+from stageloom.trainer._model.experts import use_grouped_experts
 
 _ROTARY = "apply_rotary_pos_emb"
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.models._rows.rotary import context_of
 from stageloom.trainer._hub import first_line, locate, read_json
 from stageloom.trainer._model.adapters import check_adapters
 from stageloom.trainer._model.architecture import empty_model, untied
@@ -11,7 +12,6 @@ from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.keys import StoredModel
 from stageloom.trainer._model.overrides import overridden
 from stageloom.trainer._model.quantized_files import dequantizing, without_bitsandbytes
-from stageloom.trainer._model.rotary import context_of
 from stageloom.trainer._model.supported import check_supported
 from stageloom.trainer._model.weights import INDEX, SINGLE, WeightFiles, weight_files
 

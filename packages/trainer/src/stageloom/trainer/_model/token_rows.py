@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import current_step
+from stageloom.core._internal import one_thread
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._model.model import ModelSpec
 
 ROWS = "lora_rows"

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from stageloom.core import UsageError
 from stageloom.models._internal import Block, Cut, OwnTensors, in_halves
+from stageloom.models._rows.by_document import runs_by_document
 from stageloom.schedules import TensorSplit
 from stageloom.trainer._model.adapters import Adapters, Initialize
 from stageloom.trainer._model.architecture import empty_model, rebuilt, towers
 from stageloom.trainer._model.balancing import find_balancing
 from stageloom.trainer._model.blocks import ExpertsBlock
-from stageloom.trainer._model.by_document import runs_by_document
 from stageloom.trainer._model.cutting import forward_for, outline_of, training_settings
 from stageloom.trainer._model.expert_load import check_biases, track_loads
 from stageloom.trainer._model.heads import ModelHead, ModelScore

@@ -81,7 +81,7 @@ def settle_packing(config: Config, objective: Objective, model: ModelSpec) -> Pa
     problem, pads, flat, shares_up_to = None, True, isinstance(model, TransformerSpec), math.inf
     # The Llama from scratch is known to pack, and its launcher does without torch.
     if name and isinstance(model, TransformerSpec):
-        from stageloom.trainer._model.packing import study
+        from stageloom.models._rows.packing import study
 
         packing = (found := study(model.transformers_config())).packing
         # Attention outside transformers' interface takes a dense mask, or a table no larger than its context.

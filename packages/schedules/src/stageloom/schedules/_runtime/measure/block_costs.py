@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from stageloom.core import Backend, get_backend
+from stageloom.core._context import blaming_split
 from stageloom.core.devices import Kernels
 from stageloom.schedules._plan.costs import BlockCost, Costs
 from stageloom.schedules._runtime.comm.communicator import Communicator
@@ -24,7 +25,6 @@ from stageloom.schedules._runtime.measure.exchanges import Exchanges
 from stageloom.schedules._runtime.model.materialize import Initializer
 from stageloom.schedules._runtime.model.spec import BlockSource, UnsplitModelSpec
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
-from stageloom.schedules._runtime.parallel.context import blaming_split
 from stageloom.schedules._runtime.parallel.tensor_equivalence import blaming_plan
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_plan import TensorStyles

@@ -16,9 +16,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from stageloom.core import Step, UsageError, collect_auxiliary
+from stageloom.core._context import unconnected
 from stageloom.core._internal import running
 from stageloom.schedules._runtime.checks.unowned import graph_nodes
-from stageloom.schedules._runtime.parallel.context import unconnected
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_shares import leaves_on_shares, share_behind, watch_for_mixing
 from stageloom.schedules._runtime.parallel.tensor_tokens import TokenShare, all_tokens, first_tensor, replaced

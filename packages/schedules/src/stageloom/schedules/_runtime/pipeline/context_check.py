@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
-from stageloom.schedules._runtime.parallel.context import blaming_split
+from stageloom.core._context import blaming_split
 from stageloom.schedules._runtime.parallel_dims import CONTEXT
 from stageloom.schedules._runtime.pipeline.context_runs import WatchedRun
 from stageloom.schedules._runtime.pipeline.engine import Engine

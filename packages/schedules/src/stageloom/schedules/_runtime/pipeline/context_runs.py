@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from stageloom.core import Backend
-from stageloom.schedules._runtime.parallel.context import Trial, is_watching, watching
+from stageloom.core._context import Trial, is_watching, watching
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
 from stageloom.schedules._runtime.stage.recomputation import BlockState
 from stageloom.schedules._runtime.utils import internals, pytree

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stageloom.core._internal import one_thread
 from stageloom.profiler import Device, Profile, estimate_profile
 from stageloom.profiler._internal import DEVICES, PAIRS, BlockProfile, Division, Measurement, Run, Tie, nearest_sheet
 from stageloom.schedules import Saving
 from stageloom.trainer._data.flat import most_tokens
 from stageloom.trainer._data.split import TokenSplit
-from stageloom.trainer._distributed.threads import one_thread
 from stageloom.trainer._model.heads import ScoreBlock
 from stageloom.trainer._model.quantization import count_weights
 from stageloom.trainer._train.auto.machine import Machine

@@ -18,7 +18,9 @@ from torch import Tensor
 from torch.autograd.function import Function
 from torch.nn import functional
 
-from stageloom.core import Backend, StageloomError, UsageError, current_step
+from stageloom.core._backend import Backend
+from stageloom.core._errors import StageloomError, UsageError
+from stageloom.core._step import current_step
 
 
 @dataclass

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import current_step
-from stageloom.schedules import join_tokens, split_tokens
-from stageloom.trainer._model.masks import LayerMask, RowMask, segments
-from stageloom.trainer._model.probing import Forward, names_in, set_forward
-from stageloom.trainer._model.rotary import fixed_length
+from stageloom.core._context import join_tokens, split_tokens
+from stageloom.models._rows.masks import LayerMask, RowMask, segments
+from stageloom.models._rows.probing import Forward, names_in, set_forward
+from stageloom.models._rows.rotary import fixed_length
 
 
 def keep_documents_apart(root: nn.Module, *, mixers: bool) -> None:

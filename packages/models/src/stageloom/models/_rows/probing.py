@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stageloom.trainer._distributed.threads import one_thread
+from stageloom.core._internal import one_thread
 
 Forward = Callable[..., Any]
 #: Small inputs show an epsilon, and large ones a clamp.

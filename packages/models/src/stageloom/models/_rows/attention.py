@@ -12,10 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from stageloom.core import Backend, UsageError, current_step, get_backend
+from stageloom.core._context import context_attention
 from stageloom.core.devices import TorchOperators
-from stageloom.schedules import context_attention
-from stageloom.trainer._model.masks import LayerMask, layer_mask
-from stageloom.trainer._model.probing import agree, global_of, names_in
+from stageloom.models._rows.masks import LayerMask, layer_mask
+from stageloom.models._rows.probing import agree, global_of, names_in
 
 #: Two implementations, both with our masks: the backend's attention, and the modeling file's own.
 BACKEND, OWN = "stageloom", "stageloom_own"

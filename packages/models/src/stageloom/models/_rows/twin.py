@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stageloom.schedules._internal import is_experts
-from stageloom.trainer._model.by_document import calls_attention, is_convolved
-from stageloom.trainer._model.probing import set_forward, settings_of
+from stageloom.core._internal import is_experts
+from stageloom.models._rows.by_document import calls_attention, is_convolved
+from stageloom.models._rows.probing import set_forward, settings_of
 
 _LARGE = 1 << 16
 # A sketch has this many different features, over and over. It is prime, so that no two heads are alike.
