@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range
 
 
@@ -12,7 +13,14 @@ class CheckpointConfig:
     every: int = 500
     keep: int = 2
     check_classes: bool = True
+    #: Another run's folder, or one of its checkpoints.
+    init_from: str | None = None
+    reset_step: bool = False
 
     def check(self) -> None:
         check_range("checkpoint.every", self.every, 0, 10**9)
         check_range("checkpoint.keep", self.keep, 1, 10**9)
+        if self.init_from is not None and not self.init_from.strip():
+            raise UsageError("checkpoint.init_from is empty; name a run's folder, or leave it out")
+        if self.reset_step and not self.init_from:
+            raise UsageError("checkpoint.reset_step needs checkpoint.init_from")

@@ -1,7 +1,7 @@
 """The order of training. A step's examples depend only on the seed, the step and the global batch."""
 
 import hashlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from stageloom.trainer._data.base import Split
 from stageloom.trainer._data.batching import Batching, Microbatches
+from stageloom.trainer._text import counted
 
 if TYPE_CHECKING:
     import torch
@@ -22,11 +23,23 @@ class TrainingBatches:
     """A new shuffle of all the examples for each epoch. Steps can be asked for in any order."""
 
     def __init__(
-        self, split: Split, device: "torch.device", *, batch: int, batching: Batching, seed: int, offset: int = 0
+        self,
+        split: Split,
+        device: "torch.device",
+        *,
+        batch: int,
+        batching: Batching,
+        seed: int,
+        offset: int = 0,
+        skipped: Mapping[str, int] | None = None,
     ) -> None:
-        """`offset` moves the whole order, for a run that was resumed with another batch size."""
+        """`offset` moves the whole order, for a run that was resumed with another batch size.
+
+        `skipped` is what `used` gave in the run that this one started from.
+        """
         self.split, self.batch, self.batching = split, batch, batching
         self._device, self._seed, self._offset = device, seed, offset
+        self._skipped = dict(skipped or {})
         self._epoch, self._order = 0, shuffle(len(split), seed, 0)
 
     def at(self, step: int, device: "torch.device | None" = None) -> Microbatches:
@@ -56,7 +69,9 @@ class TrainingBatches:
 
     def restarted(self) -> "TrainingBatches":
         """The order from its very first example."""
-        return TrainingBatches(self.split, self._device, batch=self.batch, batching=self.batching, seed=self._seed)
+        return TrainingBatches(
+            self.split, self._device, batch=self.batch, batching=self.batching, seed=self._seed, skipped=self._skipped
+        )
 
     def examples(self, step: int) -> list[int]:
         return [self._example(position) for position in range(self.consumed(step - 1), self.consumed(step))]
@@ -65,8 +80,17 @@ class TrainingBatches:
         """How many examples have been used when this step ends."""
         return self._offset + step * self.batch
 
+    def used(self, step: int) -> dict[str, int]:
+        """How far each source's order has come when this step ends, by its fingerprint."""
+        key = self.split.fingerprint
+        return self._skipped | {key: self._skipped.get(key, 0) + self.consumed(step)}
+
+    def describe_start(self, unit: str) -> str:
+        used = self.used(0)[self.split.fingerprint]
+        return f"the data goes on after {counted(used, unit)}" if used else "the data starts from its beginning"
+
     def _example(self, position: int) -> int:
-        epoch, index = divmod(position, len(self.split))
+        epoch, index = divmod(position + self._skipped.get(self.split.fingerprint, 0), len(self.split))
         if epoch != self._epoch:
             self._epoch, self._order = epoch, shuffle(len(self.split), self._seed, epoch)
         return int(self._order(index))

@@ -113,12 +113,18 @@ def describe_transformer(
         settings, sizes, weights = open_pretrained_model(config, head, vocabulary, length, cache_dir)
         # A model may call a layer more than once, or not at all.
         layers, vocabulary = len(outline_of(training_settings(settings, config), head).layers), sizes.vocab_size
-    elif config.overrides:
-        raise UsageError("model.overrides changes the config of model.name; set that, or leave the overrides out")
+    elif not all(key.startswith("rope_") for key in config.overrides):
+        raise UsageError(
+            "model.overrides changes the config of model.name. Without that, it takes only the rope_ settings."
+        )
     else:
         settings = {"model_type": "llama", **_llama_sizes(config), "tie_word_embeddings": config.tie_word_embeddings}
         settings |= {"vocab_size": vocabulary, "max_position_embeddings": length}
         settings |= {"bos_token_id": None, "eos_token_id": None}
+        if config.overrides:
+            from stageloom.trainer._model.overrides import overridden
+
+            settings = overridden(settings, config.overrides)
         layers, weights = config.num_hidden_layers, None
     return TransformerSpec(
         config=config,

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,8 @@ _BEARS_ON_THE_RESULT = (
         for key in ("args", "reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")
     ),
 )
+#: What a run may change of the architecture that it starts from: positions, and what only training reads.
+_FREE_IN_A_NEW_RUN = re.compile(r"rope|rotary|max_pos|n_positions|n_ctx|max_seq|sliding_window|drop|aux_loss|use_cache")
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
@@ -72,6 +76,7 @@ def identify(job: Job) -> Record:
         "adapter": adapter_fingerprint(job.config.model),
         "data": job.data.train.fingerprint,
         "given": _identify_given(job),
+        "probe": list(job.probe),
     }
 
 
@@ -135,44 +140,90 @@ def result_changes(changes: Iterable[str], *, by_token: bool) -> bool:
 
 def check_same_job(saved: Record, config: Record, identity: Record, folder: Path) -> None:
     changed, was = changed_settings(saved["config"], config), saved["identity"]
-
-    def among(*prefixes: str) -> list[str]:
-        return [words for key, words in changed.items() if key.startswith(prefixes)]
-
-    model = [words for key, words in changed.items() if key.startswith("model.") and key not in _FREE_IN_A_MODEL]
-    _refuse(folder, "another model", model)
-    _refuse(folder, "other settings", among(*_ALWAYS_THE_SAME))
-    # A checkpoint of release 0.1.0 has only the samples.
-    if any(was.get(key, identity[key]) != identity[key] for key in ("weights", "whole_weights")):
-        _refuse(
-            folder, "another model", among("model.name", "model.revision") or ["the pretrained weights have changed"]
+    among = partial(_among, changed)
+    began = (saved.get("origin") or {}).get("named")
+    if (named := config["checkpoint"]["init_from"]) and not (began and Path(began) == Path(named)):
+        raise UsageError(
+            f"{folder} holds a run that began {f'from {began}' if began else 'afresh'}, and not from {named}. "
+            "Start the new run with run.dir=..., or leave out checkpoint.init_from to resume this one."
         )
-    if was.get("adapter", "") != identity["adapter"]:
-        _refuse(folder, "another model", among("model.lora_adapter") or ["the adapter that it began from has changed"])
+    _refuse(folder, "other settings", among("checkpoint.reset_step") if named else [])
+    _check_same_base(changed, was, identity, partial(_refuse, folder))
+    _refuse(folder, "other settings", among(*_ALWAYS_THE_SAME))
     if was["data"] != identity["data"]:
+        data = config["data"]
         contents = (
-            f"the contents of {config['data']['path'] or config['data']['function']}, or its tokenizer, have changed"
+            f"the contents of {data['path'] or data['function'] or 'data.sources'}, or its tokenizer, have changed"
         )
         _refuse(folder, "other data", among("data.", "evaluation.tokens") or [contents])
     differences = _changed(was["architecture"], identity["architecture"], "its ")
     _refuse(folder, "another model", [words for key, words in differences.items() if "drop" not in key])
 
 
-def check_same_model(saved: Record, now: Record, folder: Path) -> None:
+def check_origin_fits(saved: Record, config: Record, identity: Record, folder: Path) -> list[str]:
+    """For the checkpoint that a new run starts from. Returns the changes to the architecture, in words."""
+    changed, was = changed_settings(saved["config"], config), saved["identity"]
+    among, refuse = partial(_among, changed), partial(_refuse, folder, is_origin=True)
+    overrides = changed.pop("model.overrides", None)
+    _check_same_base(changed, was, identity, refuse)
+    refuse("other settings", among("objective.mtp_depth", "hiddens.transform", "hiddens.enc_output_name"))
+    # A checkpoint of release 0.1.0 has only the tokenizer's name.
+    if was["probe"] != identity["probe"] if "probe" in was else "data.tokenizer" in changed:
+        refuse("another tokenizer", among("data.tokenizer") or ["a text gives other tokens"])
+    if config["objective"]["kind"] == "dpo":
+        advice = (
+            "dpo's reference is the model before any run, and would not be the one that the checkpoint has learnt. "
+        )
+        refuse("other settings", among("objective.kind", "run.seed"), advice)
+    before, now = (_flattened({k: json.loads(v) for k, v in each["architecture"].items()}) for each in (was, identity))
+    differences = _changed(dict.fromkeys(now) | before, dict.fromkeys(before) | now, "")
+    refuse(
+        "another model", [f"its {words}" for key, words in differences.items() if not _FREE_IN_A_NEW_RUN.search(key)]
+    )
+    return [f"its {words}" for words in differences.values()] or ([overrides] if overrides else [])
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    found = {}
+    for key, value in settings.items():
+        found |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return found
+
+
+def _among(changed: Mapping[str, str], *prefixes: str) -> list[str]:
+    return [words for key, words in changed.items() if key.startswith(prefixes)]
+
+
+def _check_same_base(changed: Mapping[str, str], was: Record, now: Record, refuse: Callable[..., None]) -> None:
+    """The model's keys, and the weights that it loads, of which a checkpoint has only the trained ones."""
+    among = partial(_among, changed)
+    refuse(
+        "another model",
+        [text for key, text in changed.items() if key.startswith("model.") and key not in _FREE_IN_A_MODEL],
+    )
+    # A checkpoint of release 0.1.0 has only the samples.
+    if any(was.get(key, now[key]) != now[key] for key in ("weights", "whole_weights")):
+        refuse("another model", among("model.name", "model.revision") or ["the pretrained weights have changed"])
+    if was.get("adapter", "") != now["adapter"]:
+        refuse("another model", among("model.lora_adapter") or ["the adapter that it began from has changed"])
+
+
+def check_same_model(saved: Record, now: Record, folder: Path, *, is_origin: bool = False) -> None:
     """What is known only once the model is built."""
+    refuse = partial(_refuse, folder, is_origin=is_origin)
     was, shapes = saved["shapes"], now["shapes"]
-    _refuse(folder, "another model", [f"{name} is gone" for name in was if name not in shapes])
-    _refuse(folder, "another model", [f"{name} is new" for name in shapes if name not in was])
-    _refuse(folder, "another model", _changed(was, shapes, "the shape of ").values())
+    refuse("another model", [f"{name} is gone" for name in was if name not in shapes])
+    refuse("another model", [f"{name} is new" for name in shapes if name not in was])
+    refuse("another model", _changed(was, shapes, "the shape of ").values())
     if (optimizer := saved.get("optimizer", "AdamW")) != now["optimizer"]:
-        _refuse(folder, "another optimizer", [f"it was {optimizer} and is now {now['optimizer']}"])
+        refuse("another optimizer", [f"it was {optimizer} and is now {now['optimizer']}"])
     if now["config"]["checkpoint"]["check_classes"]:
         renamed = "If a class has only been renamed, pass checkpoint.check_classes=false. "
-        _refuse(folder, "another model", _changed(saved["classes"], now["classes"], "module ").values(), renamed)
+        refuse("another model", _changed(saved["classes"], now["classes"], "module ").values(), renamed)
     changed = {key: words for key, words in changed_settings(saved["config"], now["config"]).items() if "mup." in key}
     # A latent model's scaling leaves out what is absorbed in its weights.
     if _scaling(saved["mup"]) != _scaling(now["mup"]) or changed.keys() & _PART_OF_THE_SCALING:
-        _refuse(folder, "another muP scaling", changed.values() or ["the multipliers differ"])
+        refuse("another muP scaling", changed.values() or ["the multipliers differ"])
 
 
 def _scaling(record: Record | None) -> Scaling | None:
@@ -180,13 +231,15 @@ def _scaling(record: Record | None) -> Scaling | None:
     return None if record is None else Scaling.from_dict(record)
 
 
-def _refuse(folder: Path, what: str, differences: Iterable[str], advice: str = "") -> None:
+def _refuse(folder: Path, what: str, differences: Iterable[str], advice: str = "", *, is_origin: bool = False) -> None:
     if found := list(differences):
         listed = "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")
-        raise UsageError(
-            f"{folder} holds a run with {what}: {listed}. "
-            f"{advice}Change that back to resume it, or start a new run with run.dir=..."
+        advice += (
+            "Change that back to start from it. For its weights alone, export it and name the result in model.name."
+            if is_origin
+            else "Change that back to resume it, or start a new run with run.dir=..."
         )
+        raise UsageError(f"{folder} holds a run with {what}: {listed}. {advice}")
 
 
 def _sample_weights(job: Job) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.parallel import ParallelConfig, names_file
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.layout_checks import beyond_plain_lora, check_layout
+from stageloom.trainer._train.origin import find_origin
 from stageloom.trainer._train.plan_request import PlanRequest, read_plan
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from stageloom.schedules import Pipeline
 
 _SCRATCH_RATE = 1.5e-3
+_PROBE = "The 12 quick foxes' naïve\tdef f(x):\n  return 3.14 # Привет 你好"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Job:
     #: Whether a microbatch is one row with no padding, and whether a pair's answers then share their prompt.
     flat: bool = False
     shares: bool = False
+    #: The checkpoint that checkpoint.init_from meant when the command began, if the run had none of its own.
+    origin: Path | None = None
+    #: A fixed text's tokens, by which two tokenizers of one size are told apart.
+    probe: Sequence[int] = ()
 
     @property
     def blocks(self) -> int:
@@ -89,12 +95,25 @@ class Job:
         config = replace(self.config, parallel=parallel)
         return replace(self, config=config, plan=_plan_request(config, self.model, self.blocks, self.plan.saved))
 
-    def batches(self, device: torch.device, batching: Batching | None = None, *, offset: int = 0) -> TrainingBatches:
+    def batches(
+        self,
+        device: torch.device,
+        batching: Batching | None = None,
+        *,
+        offset: int = 0,
+        skipped: Mapping[str, int] | None = None,
+    ) -> TrainingBatches:
         """Without `batching`, whole steps in padded rows."""
         train, seed = self.config.train, self.config.run.seed
         batching = batching or Batching(train.rows)
         return TrainingBatches(
-            self.data.train, device, batch=train.global_batch, batching=batching, seed=seed, offset=offset
+            self.data.train,
+            device,
+            batch=train.global_batch,
+            batching=batching,
+            seed=seed,
+            offset=offset,
+            skipped=skipped,
         )
 
     def context(self, pipeline: Pipeline, batches: TrainingBatches, folder: Path | None = None) -> RunContext:
@@ -120,8 +139,10 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
     saved = profiler.read_plan(user_path(config.pipeline.plan)) if config.pipeline.plan else None
     if not config.parallel.is_open:
         check_world_size(config.parallel.ranks)
+    origin = find_origin(config)
+    earlier = origin or config.run.folder
     commits, objective = parts.pin_commits(config), parts.build_objective(config)
-    _keep_bias_rate(config)
+    _keep_bias_rate(config, earlier)
     tokenizer = parts.load_tokenizer(config) if parts.reads_tokens(config, objective) else None
     described = config if weights else replace(config, model=replace(config.model, from_scratch=True))
     model = replace(parts.describe_model(described, objective, tokenizer), config=config.model)
@@ -134,13 +155,13 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
 
     data = parts.prepare_tokens(config, objective, tokenizer) if tokenizer else parts.open_examples(config)
     data = replace(data, lines=(*data.lines, *packing.notes))
-    model = model.fitted_to(data, config.run.folder)
+    model = model.fitted_to(data, earlier)
     if isinstance(data, TokenData):
         config.data.sequence_length = data.length
         _check_tokens(config, model, data)
     config.model = model.config
     if config.optimizer.lr is None and config.optimizer.name == "adamw":
-        config.optimizer.lr = _default_rate(model, objective, config.run.folder)
+        config.optimizer.lr = _default_rate(model, objective, earlier)
     examples = config.train.epochs and config.train.epochs * len(data.train)
     config.train.count_steps(len(data.train))
     return Job(
@@ -154,6 +175,8 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
         commits=commits,
         flat=packing.flat,
         shares=config.data.length <= packing.shares_up_to,
+        origin=origin,
+        probe=list(tokenizer.encode_batch([_PROBE])[0]) if tokenizer else (),
     )
 
 
@@ -184,10 +207,10 @@ def _is_in_halves(count: int, model: ModelSpec, whole: int) -> bool:
     return whole < count <= whole + model.blocks - 2 and count == whole + model.count_halves()
 
 
-def _keep_bias_rate(config: Config) -> None:
+def _keep_bias_rate(config: Config, run: Path) -> None:
     """A resumed run keeps its own. One that was saved before there was such a key did not move the biases."""
     model = config.model
-    if model.name and model.bias_rate is None and (saved := saved_value(config.run.folder, "config", "model")):
+    if model.name and model.bias_rate is None and (saved := saved_value(run, "config", "model")):
         model.bias_rate = saved.get("bias_rate", 0.0 if model.from_scratch else None)
 
 

@@ -103,13 +103,13 @@ def _leave_finished(job: Job, start: ResumePoint) -> None:
 def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | None, stopped: bool) -> Progress:
     config, folder = job.config, job.config.run.folder
     model, blocks = build_blocks(job)
-    offset = before.examples - start.step * config.train.global_batch if before else 0
+    offset = start.examples - start.step * config.train.global_batch
     if not start.is_restart:
         log.info(describe_job(job, model, offset))
     with build_pipeline(job, model, blocks, plan) as pipe, ExitStack() as cleanup:
         pipe.prediction = noting_pinned(pipe.prediction, job)
         pipe.deadline = lambda: start.watchdog.deadline(longest_seconds(pipe.prediction, pipe.predicted_seconds))
-        batches = job.batches(get_backend().device, pipe.batching, offset=offset)
+        batches = job.batches(get_backend().device, pipe.batching, offset=offset, skipped=start.skipped)
         replanned = was_replanned(pipe.prediction)
         if replanned or not start.is_restart:
             log.info(describe_plan(job, pipe))

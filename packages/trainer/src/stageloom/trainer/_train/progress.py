@@ -32,6 +32,8 @@ class Progress:
     previous_seconds: float | None
     #: Whether a callback made this step the last.
     stopped: bool = False
+    #: How far each source's order has come, for a run that starts from this one. It is only written here.
+    used: dict[str, int] | None = None
 
     def record(self) -> dict[str, Any]:
         others = dict(self.metrics)

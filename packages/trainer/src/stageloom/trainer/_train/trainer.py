@@ -17,6 +17,7 @@ from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, read_job
+from stageloom.trainer._train.origin import check_origin
 from stageloom.trainer._user_code import holds_any, name_of
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class Trainer:
 
         Modules, an objective and callbacks that were given then have the state that the run ended with.
         """
+        check_origin(self.config)
         job = self._job()
         check_writable(job.config.run.folder)
         # Importing these takes seconds, so every mistake that can be caught without them is caught above.

@@ -78,11 +78,16 @@ class Checkpointing(Callback):
             "shapes": self._state.shapes,
         }
         self._about["optimizer"] = next(filter(None, pipe.gather(class_name(optimizer))))
-        if start.saved and before:
-            check_same_model(start.saved.about, self._about, job.config.run.folder)
-            self._state.restore(start.saved.index(), start.saved.fill)
-            self._extra.restore(before.extra_state)
-            train_step.resume(start.step, before.loss_scale)
+        if saved := start.saved or start.origin:
+            folder = start.origin.folder if start.origin else job.config.run.folder
+            check_same_model(saved.about, self._about, folder, is_origin=bool(start.origin))
+            self._state.restore(saved.index(), saved.fill)
+            progress = Progress.read(saved.progress)
+            # Callbacks belong to their own run, and so does another objective.
+            is_other = saved.about["config"]["objective"]["kind"] != job.config.objective.kind
+            left = ("callback:", *["objective:"] * is_other) if start.origin else ()
+            self._extra.restore({key: text for key, text in progress.extra_state.items() if not key.startswith(left)})
+            train_step.resume(start.step, progress.loss_scale)
             log.info(start.describe())
 
     @contextmanager
@@ -105,8 +110,9 @@ class Checkpointing(Callback):
             self.progress.metrics["step_seconds"] if self.progress and state.step > self._start.step + 1 else None
         )
         examples, scale = self._batches.consumed(state.step), self._train_step.loss_scale()
+        extra, used = self._extra.record(), self._batches.used(state.step)
         self.progress = Progress(
-            json_figures(state.metrics), examples, scale, self._figures, self._extra.record(), previous, state.stopping
+            json_figures(state.metrics), examples, scale, self._figures, extra, previous, state.stopping, used
         )
         self._checkpointer.keep(self.progress.record(), is_last=state.is_last_step)
 

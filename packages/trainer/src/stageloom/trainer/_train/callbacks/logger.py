@@ -28,8 +28,10 @@ class RunLogger(Callback):
     def on_train_begin(self, state: TrainerState) -> None:
         run = state.folder
         with _writing(run):
-            if not state.step and (earlier := folder.set_aside(run)):
-                log.info(f"{run} held a run with no checkpoint, now in {earlier}. This one starts from step 1.")
+            if not state.metrics and (earlier := folder.set_aside(run)):
+                log.info(
+                    f"{run} held a run with no checkpoint, now in {earlier}. This one starts at step {state.step + 1}."
+                )
             # A run that was stopped while it wrote its sample has weights and no summary.
             if (run / folder.SUMMARY).exists() or (
                 state.step and not state.is_last_step and (run / folder.WEIGHTS).exists()

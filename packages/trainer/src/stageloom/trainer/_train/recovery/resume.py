@@ -1,4 +1,6 @@
-"""Where a run starts: the newest step that every rank has in memory, or the newest whole checkpoint, or nothing."""
+"""Where a run starts: the newest step that every rank has in memory, or its newest whole checkpoint, or another
+run's, or nothing.
+"""
 
 import math
 import time
@@ -9,17 +11,26 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from stageloom.core import RankError, UsageError
 from stageloom.trainer._checkpoint.chunks import Record
 from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import Checkpoint, DamagedError
+from stageloom.trainer._config.checks import exists, user_path
 from stageloom.trainer._distributed.collectives import gather, on_all, on_first_rank, wait_for_all
 from stageloom.trainer._log import log
 from stageloom.trainer._run.folder import make_run_id, read_run_id
-from stageloom.trainer._train.identity import changed_settings, check_same_job, config_record, identify
+from stageloom.trainer._train.identity import (
+    changed_settings,
+    check_origin_fits,
+    check_same_job,
+    config_record,
+    identify,
+)
 from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.origin import check_length, missing
 from stageloom.trainer._train.recovery.buffer import Snapshot
 from stageloom.trainer._train.recovery.flush import flush_snapshots
 from stageloom.trainer._train.recovery.memory import HostMemory, RankMemory
@@ -41,13 +52,29 @@ class ResumePoint:
     stop_file: Path
     #: Whether the kernel has killed an earlier attempt of this command for lack of memory.
     was_killed: bool
-    #: The config, what identifies the model and the data, and the lineage.
+    #: The config, what identifies the model and the data, the lineage, and where in another run this one began.
     about: Record
     saved: Snapshot | Checkpoint | None
+    #: That of checkpoint.init_from, until the run has saved a step itself.
+    origin: Checkpoint | None = None
+
+    @property
+    def previous(self) -> Snapshot | Checkpoint | None:
+        """What the count of steps goes on from."""
+        return self.saved or (None if self.about["config"]["checkpoint"]["reset_step"] else self.origin)
 
     @property
     def step(self) -> int:
-        return int(self.saved.progress["step"]) if self.saved else 0
+        return int(self.previous.progress["step"]) if self.previous else 0
+
+    @property
+    def examples(self) -> int:
+        return int((self.saved.progress if self.saved else self.about.get("origin", {})).get("examples", 0))
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """What earlier runs have used of each source, before the first of `examples`."""
+        return dict(self.about.get("origin", {}).get("skipped", {}))
 
     @property
     def steps(self) -> int:
@@ -62,6 +89,9 @@ class ResumePoint:
         return changed_settings(self.saved.about["config"], self.about["config"]) if self.saved else {}
 
     def describe(self) -> str:
+        if self.origin:
+            began = f"init_from    {self.origin.folder}, with its optimizer state; the first step is {self.step + 1}"
+            return "\n             ".join([began, *self.about["origin"]["notes"]])
         source = self.saved.folder if isinstance(self.saved, Checkpoint) else "host memory"
         return "\n             ".join([f"resumed      step {self.step}, from {source}", *self.changes().values()])
 
@@ -113,8 +143,10 @@ def _start_in(memory: HostMemory, job: Job, same_plan: bool) -> Iterator[ResumeP
             own = _claim(memory)
         on_first_rank(checkpoints.tidy, patient=True)
         saved = saved or _newest_whole(checkpoints)
+        origin = _open_origin(job, about) if config.checkpoint.init_from and not saved else None
         if saved:
-            about["config"] = _config_from(saved, job)
+            about["config"] = _config_from(saved.progress, job)
+            about |= {key: value for key, value in saved.about.items() if key == "origin"}
             check_same_job(saved.about, about["config"], identity, config.run.folder)
             if (step := saved.progress["step"]) > (steps := about["config"]["train"]["steps"]):
                 raise UsageError(
@@ -124,7 +156,7 @@ def _start_in(memory: HostMemory, job: Job, same_plan: bool) -> Iterator[ResumeP
         if isinstance(saved, Snapshot):
             about["lineage"] = saved.about["lineage"]
         own.keep_only(saved.step if isinstance(saved, Snapshot) else 0)
-        yield ResumePoint(own, hosts, watchdog, memory.stop_file, was_killed, about, saved)
+        yield ResumePoint(own, hosts, watchdog, memory.stop_file, was_killed, about, saved, origin)
         own.free()
 
 
@@ -134,12 +166,40 @@ def _claim(memory: HostMemory) -> RankMemory:
     return own
 
 
-def _config_from(saved: Snapshot | Checkpoint, job: Job) -> Record:
+def _open_origin(job: Job, about: Record) -> Checkpoint:
+    """Adds to `about` where the run begins. The other run may be going on, so nothing of it is tidied or set aside."""
+    named = str(job.config.checkpoint.init_from)
+    folder = on_first_rank(lambda: job.origin or user_path(named))
+    origin = _verified(folder)
+    if isinstance(origin, str):
+        if not on_first_rank(partial(exists, folder)):
+            raise missing(named, folder)
+        raise UsageError(f"{origin}. Name another step in checkpoint.init_from.")
+    was, progress = origin.about, origin.progress
+    notes = check_origin_fits(was, about["config"], about["identity"], folder)
+    counts_on, examples, skipped = not job.config.checkpoint.reset_step, 0, {}
+    if was["config"]["run"]["seed"] == job.config.run.seed:  # Another gives another order.
+        skipped = progress.get("used") or {was["identity"]["data"]: progress["examples"]}
+        if counts_on and was["identity"]["data"] == about["identity"]["data"]:
+            examples, skipped = progress["examples"], was.get("origin", {}).get("skipped", {})
+    batches = job.batches(torch.device("cpu"), offset=examples, skipped=skipped)
+    notes.insert(0, batches.describe_start(job.data.unit))
+    step = progress["step"] if counts_on else 0
+    about["config"] = _config_from({"step": step, "examples": examples}, job)
+    check_length(
+        folder, step, about["config"]["train"]["steps"] if not job.examples or job.examples > examples else step
+    )
+    about["origin"] = {"named": named, "checkpoint": str(folder), "step": step, "examples": examples}
+    about["origin"] |= {"skipped": skipped, "notes": notes}
+    return origin
+
+
+def _config_from(progress: Record, job: Job) -> Record:
     """The config's record. Epochs are a number of examples, and the saved steps may have had another batch size."""
     record = config_record(job.config)
     if job.examples:
-        left = (job.examples - saved.progress["examples"]) / job.config.train.global_batch
-        record["train"]["steps"] = max(1, saved.progress["step"] + math.ceil(round(left, 6)))
+        left = (job.examples - progress["examples"]) / job.config.train.global_batch
+        record["train"]["steps"] = max(1, progress["step"] + math.ceil(round(left, 6)))
     return record
 
 
@@ -148,24 +208,31 @@ def _common_snapshot(own: RankMemory, job: Job, checkpoints: CheckpointManager) 
         (step, snapshot.about["lineage"]): snapshot
         for step, snapshot in own.snapshots().items()
         if step >= checkpoints.newest()
-        and changed_settings(snapshot.about["config"], _config_from(snapshot, job)).keys() <= _PER_HOST
+        and changed_settings(snapshot.about["config"], _config_from(snapshot.progress, job)).keys() <= _PER_HOST
     }
     common = set.intersection(*gather(set(usable)))
     return usable[max(common)] if common else None
 
 
+def _verified(folder: Path) -> Checkpoint | str:
+    """Or what is wrong with it. The ranks divide the work."""
+    problem = None
+    try:
+        checkpoint = Checkpoint.read(folder)
+        checkpoint.verify(slice(dist.get_rank(), None, dist.get_world_size()))
+    except DamagedError as error:
+        problem = str(error)
+    wait_for_all()
+    if problem := next(filter(None, gather(problem)), None):
+        return f"{folder} is damaged: {problem}"
+    return checkpoint
+
+
 def _newest_whole(checkpoints: CheckpointManager) -> Checkpoint | None:
-    share, damaged = slice(dist.get_rank(), None, dist.get_world_size()), {}
+    damaged = {}
     for step in on_first_rank(checkpoints.steps):
-        problem = None
-        try:
-            checkpoint = Checkpoint.read(checkpoints.path(step))
-            checkpoint.verify(share)
-        except DamagedError as error:
-            problem = str(error)
-        wait_for_all()
-        if problem := next(filter(None, gather(problem)), None):
-            damaged[step] = f"{checkpoints.path(step)} is damaged: {problem}"
+        if isinstance(checkpoint := _verified(checkpoints.path(step)), str):
+            damaged[step] = checkpoint
             continue
         for bad, message in damaged.items():
             moved = on_first_rank(partial(checkpoints.set_aside, bad))
