@@ -30,7 +30,9 @@ def test_python_blocks(page, shell, forked, tmp_path):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=name)
-def test_commands(page, shell, forked, tmp_path):
+def test_commands(page, shell, forked, tmp_path, monkeypatch):
+    if name(page) == "README.md":
+        monkeypatch.setenv("TIME_IN_FULL", "1")
     (tmp_path / "book.txt").write_text(BOOK)
     for line in commands(page):
         if re.search(r"[|<>;&$*]", line):

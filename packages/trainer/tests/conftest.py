@@ -53,11 +53,12 @@ def stageloom(tmp_path, config_file):
 
 
 def measure_less():
-    """Profile each size of model once, and count no step's memory. Those take most of a tiny run's time."""
+    """Time each size of model once, and count no step's memory. Those take most of a tiny run's time."""
     from stageloom.trainer._train.pipeline import choosing, typical
     from stageloom.trainer._train.summary import StepMeter
 
     gc.freeze()  # The profiler looks through every object that is not frozen, once for each block.
+    vars(choosing.BRIEFLY).update(count=1)
     typical.FirstSteps.typical = lambda *_: None
     measure, profiles = choosing.profile_model, {}
 

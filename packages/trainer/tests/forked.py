@@ -21,6 +21,7 @@ PRELOAD = [
     *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "gemma2", "gpt2", "mixtral")),
     *("stageloom.core.testing", "torch._dynamo", "torch.distributed.tensor", "pytest"),
     *("pydantic.type_adapter", "stageloom.trainer._model.transformer", "stageloom.trainer._model.operators"),
+    *("stageloom.backends.cpu", "stageloom.trainer._train.auto.resolve", "numpy.ma", "encodings.idna"),
 ]
 CHILD = """
 import faulthandler, os, signal, sys, tempfile
@@ -35,6 +36,9 @@ for descriptor, path in outputs.items():
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
 faulthandler.enable(2)  # Or a crash in a kernel would leave no trace.
 os.environ['PYTHONFAULTHANDLER'] = '1'
+if "TIME_IN_FULL" not in environment:  # Repeated timings would take half of a tiny run.
+    from stageloom.trainer._train.pipeline.measure import BRIEFLY
+    vars(BRIEFLY).update(count=1)
 exec(fault, {})
 sys.argv = ["stageloom", *arguments]
 from stageloom.trainer._cli import main
