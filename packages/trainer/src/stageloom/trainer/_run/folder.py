@@ -23,6 +23,8 @@ SUMMARY = "summary.json"
 TRACE = "trace.json"
 REPORT = "report.html"
 SAMPLE = "sample.txt"
+SAMPLES = "samples"
+TRACKING = "tracking"
 TENSORBOARD = "tensorboard"
 WEIGHTS = "weights"
 CHECKPOINTS = "checkpoints"
@@ -33,7 +35,10 @@ _RUN_ID = f"{CHECKPOINTS}/.run-id"
 _STAMP = f"{CHECKPOINTS}/.run-stamp"
 #: Not one of the outputs: it stays for the next run, which checks it.
 REFERENCE_CACHE = "reference.cache"
-_OUTPUTS = (SCHEDULE, KERNELS, PREDICTION, METRICS, SUMMARY, TRACE, REPORT, SAMPLE, TENSORBOARD, WEIGHTS, CONFIG)
+_OUTPUTS = (
+    *(SCHEDULE, KERNELS, PREDICTION, METRICS, SUMMARY, TRACE, REPORT),
+    *(SAMPLE, SAMPLES, TENSORBOARD, WEIGHTS, CONFIG),
+)
 
 
 def check_writable(folder: Path) -> None:
