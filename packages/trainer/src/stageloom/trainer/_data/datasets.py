@@ -1,5 +1,6 @@
 """A torch Dataset as a run's data: its examples as they are, or as records to tokenise."""
 
+import base64
 import json
 import random
 from collections import UserDict
@@ -94,8 +95,19 @@ def write_records(dataset: Any, name: str, path: Path, seed: int) -> str:
                     'as {"text": ...} or {"input_ids": ...}. Other examples need a model and an objective of your own.'
                 )
             record = {"text": record} if isinstance(record, str) else dict(record)
-            print(json.dumps(record, default=lambda array: array.tolist()), file=file)
+            print(json.dumps(record, default=_as_json), file=file)
     return str(path)
+
+
+def _as_json(value: Any) -> object:
+    """An array, or an image as `datasets` gives one: decoded, or as its file's bytes."""
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if not hasattr(value, "getexif"):
+        return value.tolist()
+    from stageloom.trainer._data.images.decoding import embedded
+
+    return embedded(value)
 
 
 def _collate_of(dataset: Any) -> Any:

@@ -1,6 +1,6 @@
 """What every block and loss is given."""
 
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     import numpy as np
@@ -33,3 +33,6 @@ class Microbatch(TypedDict):
     host_labels: "NDArray[np.int64]"
     #: The index in its split of each row, or of each pair.
     examples: tuple[int, ...]
+    #: Only where it has images: which they are. The processor's inputs, such as pixel_values, are then beside it, and
+    #: `position_ids` has a row for each axis if the model has several.
+    images: NotRequired[Any]
