@@ -11,10 +11,11 @@ from stageloom.trainer._data.flat import Shape
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._model.quantization import forms_of
 from stageloom.trainer._model.supported import EXPERTS
+from stageloom.trainer._model.teacher import WithTeacher
 from stageloom.trainer._model.transformer_spec import TransformerSpec
 
 # A multiply-add is two operations. A frozen weight has no product for its own gradient.
-_FROZEN, _TRAINED = 4, 6
+_FORWARD, _FROZEN, _TRAINED = 2, 4, 6
 _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
 
 
@@ -40,15 +41,25 @@ def count_flops(model: Model) -> Flops | None:
     """Before the blocks are divided among tensor ranks. None for a model that is not transformers' decoder."""
     if not isinstance(model.spec, TransformerSpec):
         return None
+    if not (teacher := WithTeacher(model).teacher):
+        return _count(model, model.blocks)
+    own = _count(model, [*model.blocks[: -len(teacher.blocks)], model.blocks[-1].get_submodule("student_head")])
+    # A live teacher has only its forward.
+    theirs, share = _count(teacher, teacher.blocks), _FORWARD / _FROZEN
+    scores = (*own.a_score, *((window, each * _FORWARD / _TRAINED) for window, each in theirs.a_score))
+    return Flops(own.a_token + theirs.a_token * share, own.a_label + theirs.a_label * share, scores)
+
+
+def _count(model: Model, blocks: list[nn.Module]) -> Flops:
     config: Any = model.module.config
-    text, head = config.get_text_config(), getattr(model.blocks[-1], "lm_head", None)
+    text, head = config.get_text_config(), getattr(blocks[-1], "lm_head", None)
     # As a dict, since a size that differs among the layers cannot be read as an attribute.
     sizes = text.to_dict()
     sizes |= {usual: sizes[own] for usual, own in text.attribute_map.items() if own in sizes}
     experts = next((count for key in EXPERTS if isinstance(count := sizes.get(key), int)), 0)
     chosen = next((count for key in _CHOSEN if isinstance(count := sizes.get(key), int)), experts)
     a_token = a_label = 0.0
-    for module in (module for block in model.blocks[1:] for module in block.modules()):
+    for module in (module for block in blocks[1:] for module in block.modules()):
         if isinstance(module, nn.Embedding):
             continue
         weights = [(p.shape, p.requires_grad) for p in module.parameters(recurse=False) if p.dim() > 1]
@@ -59,7 +70,7 @@ def count_flops(model: Model) -> Flops | None:
                 a_label += flops
             else:
                 a_token += flops
-    return Flops(a_token, a_label, _attention(sizes, len(model.blocks) - 2))
+    return Flops(a_token, a_label, _attention(sizes, len(blocks) - 2))
 
 
 def _attention(sizes: dict[str, Any], layers: int) -> tuple[tuple[float, float], ...]:

@@ -1,7 +1,7 @@
 """The last block: a language-model head, or a reward model's score."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ class HeadBlock(nn.Module):
     Under context ranks, each head takes a rank's tokens and gives what it would for the whole rows.
     """
 
+    #: Whether with labels it stops before its product, for a loss that needs more than their log-probabilities.
+    gives_hidden = False
+
     def __init__(self, norm: nn.Module, lm_head: nn.Linear, soft_cap: float | None = None, scale: float = 1) -> None:
         super().__init__()
         self.norm = norm
@@ -30,6 +33,8 @@ class HeadBlock(nn.Module):
         self.soft_cap, self.scale = soft_cap, scale
 
     def forward(self, hidden: Tensor, batch: Microbatch) -> Tensor:
+        if "labels" in batch and self.gives_hidden:
+            return cast("Tensor", self.norm(hidden))
         if "labels" in batch:
             return self.log_probs(self.norm(hidden), batch["labels"], batch["host_labels"])
         return self.logits(last_positions(hidden, batch))

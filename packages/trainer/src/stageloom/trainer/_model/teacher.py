@@ -4,7 +4,6 @@ So the profiler measures them and the planner places them like any others. A sta
 these are its last.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,6 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from stageloom.models._internal import set_children
 from stageloom.schedules import TensorSplit
 from stageloom.trainer._data.microbatch import Microbatch
 from stageloom.trainer._model.expert_load import loads_in
@@ -78,8 +76,12 @@ class WithTeacher:
         self.teacher: Model | None = teacher and teacher.model
         self.module = model.module
         if self.teacher:
-            self.module = copy.copy(model.module)
-            set_children(self.module, {**dict(model.module.named_children()), TEACHER: self.teacher.module})
+            self.module = nn.Module()
+            for name, part in (*model.module.named_children(), *model.module.named_parameters(recurse=False)):
+                setattr(self.module, name, part)
+            for name, buffer in model.module.named_buffers(recurse=False):
+                self.module.register_buffer(name, buffer)
+            self.module.add_module(TEACHER, self.teacher.module)
 
     def tensor_plan(self, given: Mapping[str, str], *, sequence: bool = False) -> Mapping[str, str | TensorSplit]:
         """The teacher keeps no activations, so its layers have no use for a share of the tokens."""

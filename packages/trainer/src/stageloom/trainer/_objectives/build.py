@@ -7,13 +7,21 @@ from stageloom.trainer._config.checks import choose
 from stageloom.trainer._config.load import values_of
 from stageloom.trainer._model.model import HEADS
 from stageloom.trainer._objectives.config import ObjectiveConfig
+from stageloom.trainer._objectives.distill import Distill
 from stageloom.trainer._objectives.objective import RECORDS, Objective
 from stageloom.trainer._objectives.pairs import Dpo, Reward, Simpo
 from stageloom.trainer._objectives.tokens import NextToken, Supervised
 from stageloom.trainer._user_code import build_named, is_named
 
 #: Each is built from the section, and lists in `keys` those that it reads.
-KINDS: dict[str, Any] = {"pretrain": NextToken, "sft": Supervised, "dpo": Dpo, "simpo": Simpo, "orm": Reward}
+KINDS: dict[str, Any] = {
+    "pretrain": NextToken,
+    "sft": Supervised,
+    "dpo": Dpo,
+    "simpo": Simpo,
+    "orm": Reward,
+    "distill": Distill,
+}
 
 
 def check_kind(config: ObjectiveConfig) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range, choose
 from stageloom.trainer._config.load import not_a_key
+from stageloom.trainer._precision.config import dtype_name
 
 LOSS_TYPES = ("sigmoid", "hinge", "ipo")
+DIVERGENCES = ("forward_kl", "reverse_kl", "js")
 DPO_BETA, SIMPO_BETA, SIMPO_GAMMA = 0.1, 2.5, 1.4
 MTP_WEIGHT = 0.1
 
@@ -29,6 +31,14 @@ class ObjectiveConfig:
     sft_weight: float = 0.0
     reference: str = "cached"
     reference_cache: str | None = None
+    teacher: str | None = None
+    teacher_revision: str | None = None
+    teacher_dtype: str | None = None
+    teacher_top_k: int | None = None
+    teacher_cache: str | None = None
+    records: str = "text"
+    temperature: float = 1.0
+    divergence: str = "forward_kl"
     #: The Trainer's, in place of what `kind` names.
     given: Any = not_a_key()
 
@@ -45,6 +55,26 @@ class ObjectiveConfig:
             raise UsageError("objective.reference_cache is empty; name a file, or leave it out")
         if self.reference_cache and self.reference == "live":
             raise UsageError("objective.reference=live uses no cache; leave out objective.reference_cache")
+        self._check_teacher()
+
+    def _check_teacher(self) -> None:
+        for key in ("teacher", "teacher_revision", "teacher_cache"):
+            if (value := getattr(self, key)) is not None and not value.strip():
+                raise UsageError(f"objective.{key} is empty; give it a value, or leave it out")
+        self.records = choose("objective.records", self.records, ["text", "answers"])
+        self.divergence = choose("objective.divergence", self.divergence, DIVERGENCES)
+        check_range("objective.temperature", self.temperature, 0.01, 100)
+        if self.teacher_dtype is not None:
+            self.teacher_dtype = dtype_name("objective.teacher_dtype", self.teacher_dtype)
+        if self.teacher_top_k is not None:
+            check_range("objective.teacher_top_k", self.teacher_top_k, 1, 1 << 20)
+        if self.teacher_cache and not self.teacher_top_k:
+            raise UsageError("objective.teacher_cache needs objective.teacher_top_k, such as 64; or leave both out")
+        if self.teacher_top_k and self.divergence != "forward_kl":
+            raise UsageError(
+                f"objective.divergence={self.divergence} needs the teacher's probability of every token that the "
+                "student might write. Leave out objective.teacher_top_k, and the teacher runs live."
+            )
 
 
 def check_margin_options(beta: float, loss_type: str, smoothing: float, sft_weight: float, prefix: str = "") -> None:

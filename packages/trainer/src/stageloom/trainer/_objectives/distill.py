@@ -48,8 +48,9 @@ class Distill(Objective):
         self.config, self.records = config, config.records
 
     @property
-    def live_teacher(self) -> ModelSpec | None:
-        return None if self.config.teacher_top_k else self.teacher
+    def teacher_blocks(self) -> int:
+        """Its head is in the student's last block."""
+        return self.teacher.blocks - 1 if live_teacher(self) else 0
 
     def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
         if self.config.sft_weight:
@@ -73,7 +74,7 @@ class Distill(Objective):
         from stageloom.trainer._model.teacher import TeacherBlock
         from stageloom.trainer._objectives.distill_head import DistillHead
 
-        *blocks, head = self._built(policy, is_given, model.spec.is_reference).blocks if self.live_teacher else [None]
+        *blocks, head = self._built(policy, is_given, model.spec.is_reference).blocks if live_teacher(self) else [None]
         student: Any = model.blocks[-1]
         rows = linear_of(student).out_features if hasattr(student, "lm_head") else 0
         divergence = self._divergence(rows)
@@ -82,7 +83,7 @@ class Distill(Objective):
 
     @contextmanager
     def running(self, context: RunContext) -> Iterator[None]:
-        if self.live_teacher:
+        if live_teacher(self):
             yield
             return
         from stageloom.trainer._objectives.teacher_cache import CachedTeacher, uncached
@@ -173,3 +174,9 @@ class Distill(Objective):
         teacher = build_teacher(replace(self.teacher, is_reference=is_reference))
         cast_model(teacher.module, teacher.blocks, self._policy(policy, is_given))
         return teacher
+
+
+def live_teacher(objective: Objective) -> ModelSpec | None:
+    """The one that runs in the student's pipeline, on its microbatches. `stageloom prepare` describes none."""
+    is_live = isinstance(objective, Distill) and not objective.config.teacher_top_k
+    return getattr(objective, "teacher", None) if is_live else None

@@ -13,6 +13,7 @@ from stageloom.trainer._data.config import Task
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from stageloom.precision import Policy
     from stageloom.schedules import Pipeline
     from stageloom.trainer._data.base import Split
     from stageloom.trainer._data.batches import TrainingBatches
@@ -35,6 +36,10 @@ class RunContext:
     held_out: Split | None
     #: Where it may keep files. None for a check or a sweep.
     folder: Path | None
+    #: The steps before it have been trained.
+    first_step: int = 1
+    #: A check's, in place of `precision` and of any other dtype.
+    policy: Policy | None = None
 
 
 class Objective:
@@ -96,6 +101,14 @@ class Objective:
     def for_model(self, model: ModelSpec) -> Objective:
         """Refuse a model that it cannot train, before any rank starts."""
         return self
+
+    @property
+    def teacher_blocks(self) -> int:
+        """How many blocks `attach_teacher` adds."""
+        return 0
+
+    def attach_teacher(self, model: Model, policy: Policy, *, is_given: bool) -> None:
+        """Once the model is scaled and cast, since neither is for its teacher unless the policy `is_given`."""
 
     def running(self, context: RunContext) -> AbstractContextManager[object]:
         """Every rank enters this before the first step, and before any weights are restored."""

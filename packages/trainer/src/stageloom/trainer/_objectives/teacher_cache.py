@@ -6,7 +6,7 @@ A document is found by its own tokens, and the folder by all else that its score
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ import torch
 from stageloom.core import UsageError
 from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._config.checks import user_path
+from stageloom.trainer._data.base import Split
 from stageloom.trainer._data.stores.cache import digest
 from stageloom.trainer._distributed.collectives import gather, on_all, on_first_rank
 from stageloom.trainer._files import matching, write_whole
@@ -43,12 +44,13 @@ class CachedTeacher:
         self._stored = self._open()
         found, train = len(self._stored), context.batches
         held_out = context.held_out and context.held_out.fingerprint
-        order = [train.split.fingerprint, held_out, context.model.seed, train.consumed(context.steps), train.batch]
+        end = train.consumed(context.steps), train.examples(context.steps)
+        order, start = [train.split.fingerprint, held_out, context.model.seed, end], train.consumed(context.first_step - 1)
         # It lists files that hold all that such a run needs, which spares a restart the pass over its data.
         receipt = self._folder / f"run-{digest(order)[:16]}.json"
-        if not on_first_rank(partial(self._holds, receipt)):
+        if not on_first_rank(partial(self._holds, receipt, start)):
             self._fill()
-            on_first_rank(partial(_write_if_possible, receipt, self._stored.names))
+            on_first_rank(partial(_write_if_possible, receipt, {"from": start, "files": self._stored.names}))
         log.info(f"teacher      {self._folder}: {found:,} documents found, {len(self._stored) - found:,} scored now")
 
     def attach(self, microbatches: list[Any]) -> list[Any]:
@@ -67,9 +69,10 @@ class CachedTeacher:
             "in objective.teacher_cache."
         )
 
-    def _holds(self, receipt: Path) -> bool:
-        with suppress(OSError, ValueError, TypeError):
-            return bool(names := set(json.loads(receipt.read_bytes()))) and names <= set(self._stored.names)
+    def _holds(self, receipt: Path, start: int) -> bool:
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            record = json.loads(receipt.read_bytes())
+            return bool(record["from"] <= start and set(record["files"]) <= set(self._stored.names))
         return False
 
     def _fill(self) -> None:
@@ -112,12 +115,22 @@ class CachedTeacher:
 
     def _missing(self) -> Iterator[Text]:
         seen: set[bytes] = set()
-        for split, examples in self._context.examples():
-            for example in examples:
-                for text in texts_of(split.microbatch([example], torch.device("cpu"))):
-                    if (key := text.key) not in seen and key not in self._stored:
-                        seen.add(key)
-                        yield text
+        for split, example in self._examples():
+            for text in texts_of(split.microbatch([example], torch.device("cpu"))):
+                if (key := text.key) not in seen and key not in self._stored:
+                    seen.add(key)
+                    yield text
+
+    def _examples(self) -> Iterator[tuple[Split, int]]:
+        """Only those that the run has yet to meet."""
+        context, train, seen = self._context, self._context.batches, set[int]()
+        for step in range(context.first_step, context.steps + 1):
+            yield from ((train.split, example) for example in train.examples(step) if example not in seen)
+            seen.update(train.examples(step))
+            if len(seen) == len(train.split):
+                break
+        if context.held_out is not None:
+            yield from ((context.held_out, example) for example in range(len(context.held_out)))
 
 
 def uncached(scores: TeacherScores, microbatches: list[Any]) -> list[Any]:
@@ -159,6 +172,6 @@ def _origin(scores: TeacherScores) -> str:
     return json.dumps(origin)
 
 
-def _write_if_possible(receipt: Path, names: Sequence[str]) -> None:
+def _write_if_possible(receipt: Path, record: object) -> None:
     with suppress(OSError):
-        write_whole(receipt, json.dumps(names).encode())
+        write_whole(receipt, json.dumps(record).encode())

@@ -14,13 +14,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from stageloom.core import StageloomError, UsageError, get_backend
+from stageloom.models._rows.packing import study
 from stageloom.precision import Policy
 from stageloom.schedules import Pipeline
 from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._data.microbatch import IGNORED
 from stageloom.trainer._distributed.collectives import gather
 from stageloom.trainer._model.model import ModelSpec
-from stageloom.trainer._model.packing import study
 from stageloom.trainer._model.teacher import build_teacher
 from stageloom.trainer._objectives.distill_head import labelled_logits
 from stageloom.trainer._objectives.divergences import Divergence, top_k

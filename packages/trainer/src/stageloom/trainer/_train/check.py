@@ -56,7 +56,7 @@ def check_rank(job: Job) -> bool:
     with build_pipeline(_with_room_for(job, policy.dtype, dtype), *build_blocks(job, Policy(dtype))) as pipe:
         log.info(describe_plan(job, pipe))
         state = deepcopy(job.objective.state_dict())
-        loss, held = _step(job, pipe.eval())
+        loss, held = _step(job, pipe.eval(), dtype)
         job.objective.load_state_dict(state)
     verdict = [dist.get_rank() == 0 and _report(_compare(job, loss, held, dtype), dtype)]
     dist.broadcast_object_list(verdict, src=0)
@@ -64,7 +64,8 @@ def check_rank(job: Job) -> bool:
 
 
 def _unrounded(job: Job) -> AbstractContextManager[object]:
-    return KeepFloat64() if isinstance(job.model, TransformerSpec) else nullcontext()
+    is_transformers = isinstance(job.model, TransformerSpec) or job.config.objective.teacher
+    return KeepFloat64() if is_transformers else nullcontext()
 
 
 def _with_room_for(job: Job, trained: torch.dtype, dtype: torch.dtype) -> Job:
@@ -85,12 +86,12 @@ def _nudge(parameters: Iterable[tuple[str, Tensor]]) -> None:
                 piece.values.add_(region(noise, piece).to(piece.values), alpha=_NUDGE)
 
 
-def _step(job: Job, pipe: PlannedPipeline) -> tuple[float, list[TensorCopy]]:
+def _step(job: Job, pipe: PlannedPipeline, dtype: torch.dtype) -> tuple[float, list[TensorCopy]]:
     """The pipeline's loss, and on the first rank every rank's tensors."""
     batches, objective, rank = job.batches(get_backend().device, pipe.batching), job.objective, dist.get_rank()
     tensors = dict((*pipe.named_parameters(), *pipe.named_buffers()))
     initial = {name: whole(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
-    with objective.running(job.context(pipe, batches)), _unrounded(job):
+    with objective.running(replace(job.context(pipe, batches), policy=Policy(dtype))), _unrounded(job):
         _nudge(pipe.named_parameters())
         microbatches = objective.prepare(batches.at(1), "train")
         loss = pipe.step(

@@ -17,6 +17,7 @@ from stageloom.trainer._config.load import values_of
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._model.peft_adapter import adapter_fingerprint
 from stageloom.trainer._mup.scaling import scaling_record
+from stageloom.trainer._objectives.distill import Distill
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._train.configs.load import config_text
 from stageloom.trainer._train.configs.schema import Config
@@ -54,6 +55,7 @@ _BEARS_ON_THE_RESULT = (
         f"objective.{key}"
         for key in ("args", "reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")
     ),
+    *(f"objective.{key}" for key in ("teacher_dtype", "teacher_top_k", "temperature", "divergence")),
 )
 #: What a run may change of the architecture that it starts from: positions, and what only training reads.
 _FREE_IN_A_NEW_RUN = re.compile(r"rope|rotary|max_pos|n_positions|n_ctx|max_seq|sliding_window|drop|aux_loss|use_cache")
@@ -76,6 +78,7 @@ def identify(job: Job) -> Record:
         "adapter": adapter_fingerprint(job.config.model),
         "data": job.data.train.fingerprint,
         "given": _identify_given(job),
+        **({"teacher": job.objective.teacher.fingerprint()} if isinstance(job.objective, Distill) else {}),
         "probe": list(job.probe),
     }
 
@@ -150,6 +153,8 @@ def check_same_job(saved: Record, config: Record, identity: Record, folder: Path
     _refuse(folder, "other settings", among("checkpoint.reset_step") if named else [])
     _check_same_base(changed, was, identity, partial(_refuse, folder))
     _refuse(folder, "other settings", among(*_ALWAYS_THE_SAME))
+    if was.get("teacher") != identity.get("teacher"):
+        _refuse(folder, "another teacher", among("objective.teacher") or ["the teacher's weights have changed"])
     if was["data"] != identity["data"]:
         data = config["data"]
         contents = (

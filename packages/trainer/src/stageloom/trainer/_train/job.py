@@ -18,6 +18,7 @@ from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._distributed.torchrun import check_world_size
 from stageloom.trainer._model.model import ModelSpec, Size
 from stageloom.trainer._model.revisions import Commits
+from stageloom.trainer._objectives.distill import Distill, live_teacher
 from stageloom.trainer._objectives.objective import Objective, RunContext
 from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._train import parts
@@ -27,6 +28,7 @@ from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.layout_checks import beyond_plain_lora, check_layout
 from stageloom.trainer._train.origin import find_origin
 from stageloom.trainer._train.plan_request import PlanRequest, read_plan
+from stageloom.trainer._train.teacher import check_teacher_data, describe_teacher
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -75,7 +77,7 @@ class Job:
     @property
     def blocks(self) -> int:
         """With whole layers. The run's schedule may be for more."""
-        return self.model.blocks + self.objective.extra_blocks
+        return _blocks(self.model, self.objective)
 
     def can_be_cut_into(self, blocks: int) -> bool:
         return blocks == self.blocks or _is_in_halves(blocks, self.model, self.blocks)
@@ -93,7 +95,7 @@ class Job:
     def in_layout(self, parallel: ParallelConfig) -> Job:
         """Refuses a layout in which the job's model or schedule cannot run."""
         config = replace(self.config, parallel=parallel)
-        return replace(self, config=config, plan=_plan_request(config, self.model, self.blocks, self.plan.saved))
+        return replace(self, config=config, plan=_plan_request(config, self.model, self.objective, self.plan.saved))
 
     def batches(
         self,
@@ -116,7 +118,9 @@ class Job:
             skipped=skipped,
         )
 
-    def context(self, pipeline: Pipeline, batches: TrainingBatches, folder: Path | None = None) -> RunContext:
+    def context(
+        self, pipeline: Pipeline, batches: TrainingBatches, folder: Path | None = None, first_step: int = 1
+    ) -> RunContext:
         config, held_out = self.config, self.data.held_out
         return RunContext(
             pipeline=pipeline,
@@ -126,6 +130,7 @@ class Job:
             steps=config.train.steps,
             held_out=held_out,
             folder=folder,
+            first_step=first_step,
         )
 
 
@@ -150,8 +155,10 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
     if config.mup.base_width and (setting := beyond_plain_lora(model)):
         raise UsageError(f"muP has no rule for {setting}. Leave out that, or the mup section.")
     objective, callbacks = objective.for_model(model), [*parts.build_callbacks(config), *callbacks]
+    if isinstance(objective, Distill) and tokenizer:
+        objective.teacher = describe_teacher(config, model, tokenizer, weights=weights)
     packing = parts.settle_packing(config, objective, model)
-    plan = _plan_request(config, model, model.blocks + objective.extra_blocks, saved)
+    plan = _plan_request(config, model, objective, saved)
 
     data = parts.prepare_tokens(config, objective, tokenizer) if tokenizer else parts.open_examples(config)
     data = replace(data, lines=(*data.lines, *packing.notes))
@@ -159,6 +166,8 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
     if isinstance(data, TokenData):
         config.data.sequence_length = data.length
         _check_tokens(config, model, data)
+        if isinstance(objective, Distill):
+            check_teacher_data(objective.teacher, data)
     config.model = model.config
     if config.optimizer.lr is None and config.optimizer.name == "adamw":
         config.optimizer.lr = _default_rate(model, objective, earlier)
@@ -180,9 +189,13 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
     )
 
 
-def _plan_request(config: Config, model: ModelSpec, blocks: int, saved: profiler.Plan | None) -> PlanRequest:
-    parallel = config.parallel
-    check_layout(parallel, config.train, model, blocks)
+def _blocks(model: ModelSpec, objective: Objective) -> int:
+    return model.blocks + objective.extra_blocks + objective.teacher_blocks
+
+
+def _plan_request(config: Config, model: ModelSpec, objective: Objective, saved: profiler.Plan | None) -> PlanRequest:
+    parallel, blocks = config.parallel, _blocks(model, objective)
+    check_layout(parallel, config.train, model, blocks, live_teacher(objective))
     ranks, train = None if parallel.is_open else parallel.pipeline, config.train
 
     def microbatches(wanted: int) -> int:

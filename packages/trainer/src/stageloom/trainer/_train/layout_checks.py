@@ -7,9 +7,12 @@ from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._train.configs.loop import TrainConfig
 from stageloom.trainer._train.configs.parallel import ParallelConfig
 from stageloom.trainer._train.expert_checks import check_experts
+from stageloom.trainer._train.teacher import check_teacher_layout, with_experts
 
 
-def check_layout(parallel: ParallelConfig, train: TrainConfig, model: ModelSpec, blocks: int) -> None:
+def check_layout(
+    parallel: ParallelConfig, train: TrainConfig, model: ModelSpec, blocks: int, teacher: ModelSpec | None = None
+) -> None:
     data, tensor = parallel.data, parallel.tensor
     if parallel.pipeline > blocks:
         raise UsageError(
@@ -23,7 +26,9 @@ def check_layout(parallel: ParallelConfig, train: TrainConfig, model: ModelSpec,
     if parallel.context > 1:
         _check_context(parallel, model)
     if parallel.expert > 1:
-        check_experts(parallel.expert, model)
+        check_experts(parallel.expert, with_experts(model, teacher))
+    if teacher:
+        check_teacher_layout(parallel, teacher)
     if train.microbatches < data:
         raise UsageError(
             f"parallel.data={data} needs a microbatch for each replica, and train.global_batch={train.global_batch} in "

@@ -14,16 +14,18 @@ from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.revisions import Commits
 from stageloom.trainer._model.transformer_spec import TransformerSpec, describe_transformer
 from stageloom.trainer._objectives import build as objectives
+from stageloom.trainer._objectives.distill import live_teacher
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.loop import USUAL_MICRO_BATCH
 from stageloom.trainer._train.configs.pretrained import resolve_pretrained
 from stageloom.trainer._train.configs.schema import Config
+from stageloom.trainer._train.teacher import pin_teacher
 from stageloom.trainer._user_code import build_named, is_named
 
 
 def pin_commits(config: Config) -> Commits:
-    return resolve_pretrained(config)
+    return pin_teacher(config) | resolve_pretrained(config)
 
 
 def build_objective(config: Config) -> Objective:
@@ -77,16 +79,20 @@ class Packed(NamedTuple):
 
 def settle_packing(config: Config, objective: Objective, model: ModelSpec) -> Packed:
     """Turns packing off for a model that cannot keep documents apart, and regrouping where it would change the loss."""
-    data, train, name, task = config.data, config.train, config.model.name, objective.task(config.objective.kind)
+    data, train, name, task = config.data, config.train, "", objective.task(config.objective.kind)
     problem, pads, flat, shares_up_to = None, True, isinstance(model, TransformerSpec), math.inf
     # The Llama from scratch is known to pack, and its launcher does without torch.
-    if name and isinstance(model, TransformerSpec):
+    for key, spec in (("model.name", model), ("objective.teacher", live_teacher(objective))):
+        if not (isinstance(spec, TransformerSpec) and spec.config.name):
+            continue
         from stageloom.models._rows.packing import study
 
-        packing = (found := study(model.transformers_config())).packing
+        packing = (found := study(spec.transformers_config())).packing
         # Attention outside transformers' interface takes a dense mask, or a table no larger than its context.
-        flat = not packing.problem and bool(found.calls)
-        problem, pads = packing.problem, packing.pads
+        flat = flat and not packing.problem and bool(found.calls)
+        if not name or (packing.problem and not problem) or (pads and not packing.pads):
+            name = f"{key}={spec.config.name}"
+        problem, pads = problem or packing.problem, pads and packing.pads
         shares_up_to = (packing.scaled_beyond or math.inf) if packing.shares else 0
     flat = flat and objective.takes_flat_rows
     if train.micro_batch is None and not (flat and objective.reduction == "token" and not _may_balance(model)):
@@ -94,12 +100,12 @@ def settle_packing(config: Config, objective: Objective, model: ModelSpec) -> Pa
         train.check()
     if not pads and train.rows * task.rows > 1:
         raise UsageError(
-            f"padding changes the logits of model.name={name}, so it takes neither pairs nor train.micro_batch above 1"
+            f"padding changes the logits of {name}, so it takes neither pairs nor train.micro_batch above 1"
         )
     if not problem or not task.packs(data):
         return Packed(flat, shares_up_to if flat and task.rows > 1 else 0)
     if data.packing:
-        raise UsageError(f"model.name={name} cannot take packed rows, because {problem}. Leave data.packing out.")
+        raise UsageError(f"{name} cannot take packed rows, because {problem}. Leave data.packing out.")
     data.packing = False
     return Packed(notes=(f"one document a row: this model cannot take packed rows, because {problem}",))
 

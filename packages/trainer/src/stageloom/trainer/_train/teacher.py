@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.checks import spelling
 from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.prepare import TokenData
-from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer, Tokenizer, bytes_for_transformers
+from stageloom.trainer._data.tokens.tokenizer import Tokenizer, tokens_of
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.revisions import Commits, pin_revisions
@@ -68,7 +67,9 @@ def check_teacher_data(teacher: ModelSpec, data: TokenData) -> None:
         raise UsageError(
             f"data.sequence_length={data.length} is more than the {context:,} positions of {_KEY}={name}; lower it"
         )
-    known = _tokens_of(_tokenizer(teacher.config)) if _has_tokenizer(teacher.config) else tokenizer.added
+    if not tokenizer.added:
+        return
+    known = tokens_of(_tokenizer(teacher.config)) if _has_tokenizer(teacher.config) else tokenizer.added
     unknown = {token for token in tokenizer.added if token not in known or token >= teacher.vocabulary}
     if unknown and (used := sorted(unknown.intersection(data.used_tokens()))):
         raise UsageError(
@@ -133,15 +134,10 @@ def _tokenizer(teacher: ModelConfig) -> Any:
     return open_pretrained(str(teacher.name), _KEY, teacher.revision)
 
 
-def _tokens_of(source: Any) -> dict[int, str]:
-    return {index: token for token, index in source.get_vocab().items()}
-
-
 def _check_tokenizer(teacher: ModelConfig, tokenizer: Tokenizer) -> None:
     """One of the two may have added tokens after all of the other's."""
     source = _tokenizer(teacher)
-    is_bytes = spelling(tokenizer.name) == ByteTokenizer.name and isinstance(tokenizer, ByteTokenizer)
-    own, theirs = _tokens_of(bytes_for_transformers()) if is_bytes else tokenizer.tokens(), _tokens_of(source)
+    own, theirs = tokenizer.tokens(), tokens_of(source)
     added = {*(tokenizer.added.keys() - theirs.keys()), *(source.added_tokens_decoder.keys() - own.keys())}
     differing = [index for index in sorted((own.keys() | theirs.keys()) - added) if own.get(index) != theirs.get(index)]
     if differing:

@@ -73,8 +73,9 @@ def _unfit(fields: Fields, task: Task) -> str:
         )
     if answers := next((name for name in ("chosen", "messages", "completion") if name in fields.layout), None):
         kinds = "dpo, simpo, orm or sft" if answers == "chosen" else "sft"
+        setting = "objective.records=answers" if task.kind == "distill" else f"objective.kind to {kinds}"
         return (
-            f"{has}, and objective.kind={task.kind} needs text. Set objective.kind to {kinds} to learn the answers, "
+            f"{has}, and objective.kind={task.kind} needs text. Set {setting} to learn the answers, "
             "or take one column as text with data.columns=text:NAME"
         )
     return f"the record {unknown_columns(fields.record)}"

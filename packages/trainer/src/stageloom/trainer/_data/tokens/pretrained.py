@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 from stageloom.core import UsageError
 from stageloom.trainer._data.records.record import Message
 from stageloom.trainer._data.tokens.files import read_tokenizer, tokenizer_folder, write_tokenizer
-from stageloom.trainer._data.tokens.tokenizer import Arguments, Tokenizer
+from stageloom.trainer._data.tokens.tokenizer import Arguments, Tokenizer, tokens_of
 
 _MIXED_TEXT = "It's 12345 degrees, isn't it?\n\n    x = f(e, 10)  # \u4e16\u754c"
 _PROBE = "A probe"
@@ -53,6 +53,9 @@ class PretrainedTokenizer(Tokenizer):
     def decode(self, tokens: Sequence[int]) -> str:
         known = [token for token in tokens if token < self.vocabulary]
         return str(self._source.decode(known, clean_up_tokenization_spaces=False))
+
+    def tokens(self) -> dict[int, str]:
+        return tokens_of(self._source)
 
     def template_for(self, arguments: Arguments) -> str:
         """As transformers chooses among a tokenizer's several."""

@@ -67,6 +67,10 @@ class Tokenizer(ABC):
     def save(self, folder: Path, *, pad_id: int | None = None) -> None:
         """Write the files that transformers' AutoTokenizer loads. `pad_id` replaces its own padding token."""
 
+    def tokens(self) -> dict[int, str]:
+        """Each id's string, as transformers spells it."""
+        return tokens_of(bytes_for_transformers())
+
     @property
     def needed_rows(self) -> int:
         """Some models have no row for their tokenizer's last added tokens, such as one for an image."""
@@ -145,6 +149,10 @@ def _plain() -> Any:
     import jinja2
 
     return jinja2.Template(_PLAIN)
+
+
+def tokens_of(source: Any) -> dict[int, str]:
+    return {index: token for token, index in source.get_vocab().items()}
 
 
 def bytes_for_transformers() -> Any:

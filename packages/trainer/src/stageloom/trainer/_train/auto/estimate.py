@@ -19,6 +19,7 @@ from stageloom.trainer._data.flat import most_tokens
 from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._model.heads import ScoreBlock
 from stageloom.trainer._model.quantization import count_weights
+from stageloom.trainer._model.teacher import TeacherBlock
 from stageloom.trainer._train.auto.machine import Machine
 from stageloom.trainer._train.auto.tuning import tuning_options
 from stageloom.trainer._train.configs.parallel import ParallelConfig
@@ -102,6 +103,8 @@ def estimate_job(
             size = 1 if is_as_estimated else count_weights(block) / (parameters + adapters * (model != "head"))
             like = _scaled(likes[model], size, max(size, 0.1) * margin)
             costs[kind] = _with_state(like, block, full.kinds[model], parameters, at.tensor)
+            if isinstance(block, TeacherBlock):
+                costs[kind] = _forward_only(costs[kind])
             if at.expert > 1:
                 costs[kind] = _with_own_experts(costs[kind], tuned.kinds[model], undivided[model])
         return replace(tuned, setting=replace(tuned.setting, micro_batch=micro_batch), kinds=costs)
@@ -168,6 +171,11 @@ def _with_state(like: BlockProfile, block: nn.Module, full: BlockProfile, parame
     trained = state["gradients"] * ways / 4 / parameters
     state |= {name: getattr(full, name) * trained for name in ("backward_weight", "optimizer")}
     return replace(like, **state, deferred_gradients=state["gradients"], expert_weights=0, expert_gradients=0)
+
+
+def _forward_only(like: BlockProfile) -> BlockProfile:
+    none: dict[str, Any] = dict.fromkeys(("backward_input", "split_overhead", "activation", "weight_stash"), 0)
+    return replace(like, **none, savings=())
 
 
 def _with_own_experts(real: BlockProfile, divided: BlockProfile, undivided: BlockProfile) -> BlockProfile:

@@ -1,16 +1,19 @@
 """A run's Pipeline, with its plan."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
+
+from torch import Tensor, nn
 
 from stageloom.profiler import Plan, price
 from stageloom.profiler._internal import recomputing
 from stageloom.schedules import Case, Costs, DoesNotFit, Pipeline, Schedule, StepResult, simulate
 from stageloom.schedules._internal import auto, fits, per_rank, resized, within_reach
 from stageloom.trainer._data.batching import Batching
+from stageloom.trainer._model.teacher import TEACHER
 from stageloom.trainer._train.pipeline.peak import Peak
 from stageloom.trainer._train.pipeline.typical import FirstSteps
 
@@ -30,8 +33,22 @@ class PlannedPipeline(Pipeline):
     peak: Peak | None
     #: Whether a replica may have to run as many microbatches as another.
     fills = False
+    #: A live teacher's tensors are not listed, so that no optimizer, checkpoint or callback meets them.
+    has_teacher = False
     #: Ends a rank whose step or evaluation hangs.
     deadline: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return (each for each in super().named_parameters() if not self._is_teachers(each[0]))
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return (each for each in super().named_buffers() if not self._is_teachers(each[0]))
+
+    def _is_teachers(self, name: str) -> bool:
+        return self.has_teacher and name.startswith(f"{TEACHER}.")
 
     def step(self, microbatches: Iterable[Any], *args: Any, **options: Any) -> StepResult:
         own, schedule = list(microbatches), self.schedule
