@@ -19,8 +19,10 @@ from stageloom.trainer._model.model import Model, ModelSpec
 from stageloom.trainer._model.own_values import own_tensors
 
 Initialize = Callable[[str, nn.Module], None]
-#: Its name beside the student's modules, and the attribute that marks each of its own.
-TEACHER, _OWNER = "teacher", "_teacher"
+#: Its name beside the student's modules, which no attribute of a user's can have.
+TEACHER = "(teacher)"
+#: Marks each of its modules.
+_OWNER = "_teacher"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class TeacherBlock(nn.Module):
         student, own = (state, batch) if self._is_first else state
         with torch.no_grad():
             return student, self.block(own, batch=batch)
+
+
+def is_teachers(name: str) -> bool:
+    return name.startswith(f"{TEACHER}.")
 
 
 def build_teacher(spec: ModelSpec) -> Model:

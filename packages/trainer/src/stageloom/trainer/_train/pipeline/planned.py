@@ -13,7 +13,7 @@ from stageloom.profiler._internal import recomputing
 from stageloom.schedules import Case, Costs, DoesNotFit, Pipeline, Schedule, StepResult, simulate
 from stageloom.schedules._internal import auto, fits, per_rank, resized, within_reach
 from stageloom.trainer._data.batching import Batching
-from stageloom.trainer._model.teacher import TEACHER
+from stageloom.trainer._model.teacher import is_teachers
 from stageloom.trainer._train.pipeline.peak import Peak
 from stageloom.trainer._train.pipeline.typical import FirstSteps
 
@@ -33,22 +33,18 @@ class PlannedPipeline(Pipeline):
     peak: Peak | None
     #: Whether a replica may have to run as many microbatches as another.
     fills = False
-    #: A live teacher's tensors are not listed, so that no optimizer, checkpoint or callback meets them.
-    has_teacher = False
     #: Ends a rank whose step or evaluation hangs.
     deadline: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return (each for each in super().named_parameters() if not self._is_teachers(each[0]))
+        """A live teacher's tensors are not listed, so that no optimizer, checkpoint or callback meets them."""
+        return (each for each in super().named_parameters() if not is_teachers(each[0]))
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        return (each for each in super().named_buffers() if not self._is_teachers(each[0]))
-
-    def _is_teachers(self, name: str) -> bool:
-        return self.has_teacher and name.startswith(f"{TEACHER}.")
+        return (each for each in super().named_buffers() if not is_teachers(each[0]))
 
     def step(self, microbatches: Iterable[Any], *args: Any, **options: Any) -> StepResult:
         own, schedule = list(microbatches), self.schedule
