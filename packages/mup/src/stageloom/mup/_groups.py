@@ -55,7 +55,9 @@ class Splitter:
                 "Sharding and to_empty() replace parameters: make the groups after them."
             )
         name, scale = scales[tensor]
-        if self.optimizer == "muon" and not suits_muon(scale):
+        # torch's Muon takes no stack of experts, but another may.
+        is_stack = scale.role == "hidden" and scale.stacked and len(scale.shape) == 3
+        if self.optimizer == "muon" and not (suits_muon(scale) or is_stack):
             raise UsageError(f"Muon is for hidden matrices, and {name} is not one; leave it to AdamW")
         lr, decay, eps = factors(scale, self.optimizer, self.alpha, group.get("adjust_lr_fn"))
         return Factors(lr, decay if self.scale_weight_decay else 1.0, eps if self.scale_eps else 1.0)

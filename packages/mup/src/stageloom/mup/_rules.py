@@ -82,7 +82,7 @@ def factors(scale: ParameterScale, optimizer: str, alpha: float, adjust_lr_fn: s
 
 
 def _muon_factor(shape: Shape, adjust_lr_fn: str | None) -> float:
-    rows, columns = (max(size, 1) for size in shape)
+    rows, columns = (max(size, 1) for size in shape[-2:])
     if adjust_lr_fn in (None, "original"):
         return math.sqrt(max(1, rows / columns))
     if adjust_lr_fn == "match_rms_adamw":

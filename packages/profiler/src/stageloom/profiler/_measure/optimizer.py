@@ -64,6 +64,7 @@ class Update:
         self._parameters = [nn.Parameter(torch.full(p.shape, 0.1, dtype=p.dtype, device=backend.device)) for p in like]
         for parameter, original in zip(self._parameters, like, strict=True):
             parameter.grad_dtype = original.grad_dtype or original.dtype
+            vars(parameter).update(vars(original))  # An optimizer may go by what is set on a parameter.
         with collector_paused(), backend.track_memory() as meter:
             floor = meter.live
             self._optimizer = factory(self._parameters)

@@ -1,7 +1,7 @@
 """A rank's live weights and optimizer state, as chunks under the unsplit model's names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -23,10 +23,26 @@ from stageloom.trainer._distributed.shards import local, pieces
 _MODEL, _MASTER, _OPTIMIZER = "model.", "master.", "optimizer."
 #: The kind of an optimizer's tensor that is whole on every rank, however its parameter is sharded.
 _WHOLE = "whole"
-#: How many tensors of a parameter's size the optimizer is expected to keep. A snapshot buffer grows if there are more.
-_EXPECTED_STATES = 2
+_STORED = "stageloom_stored"
 #: A kind of state, a name, and the offsets of a piece.
 _Claim = tuple[str, str, tuple[int, ...]]
+#: The tensors that the optimizer is expected to keep for a parameter. A snapshot buffer grows if there are more.
+StateFields = Callable[[Tensor], Mapping[str, Tensor]]
+
+
+def store_though_frozen(parameters: Iterable[Tensor]) -> None:
+    """For those that another run, or another part of this one, may train. An export then needs no other files."""
+    for parameter in parameters:
+        vars(parameter)[_STORED] = True
+
+
+def is_stored(parameter: Tensor) -> bool:
+    return parameter.requires_grad or _STORED in vars(parameter)
+
+
+def _two_moments(parameter: Tensor) -> dict[str, Tensor]:
+    moment = torch.empty(parameter.shape, dtype=torch.promote_types(parameter.dtype, torch.float32), device="meta")
+    return {"step": torch.empty((), dtype=torch.float32, device="meta"), "exp_avg": moment, "exp_avg_sq": moment}
 
 
 class TrainingState:
@@ -36,13 +52,21 @@ class TrainingState:
     """
 
     def __init__(
-        self, model: nn.Module, pipe: Pipeline, optimizer: MasterWeights, hosts: Sequence[str], *, frozen_too: bool
+        self,
+        model: nn.Module,
+        pipe: Pipeline,
+        optimizer: MasterWeights,
+        hosts: Sequence[str],
+        *,
+        frozen_too: bool,
+        fields: StateFields = _two_moments,
     ) -> None:
         self._pipe, self._optimizer = pipe, optimizer
         self._initial_options = [_options(group) for group in optimizer.param_groups]
         # A buffer that is not persistent is derived.
         persistent = model.state_dict(keep_vars=True).keys()
-        self._parameters = {name: p for name, p in pipe.named_parameters() if p.requires_grad or frozen_too}
+        self._parameters = {name: p for name, p in pipe.named_parameters() if is_stored(p) or frozen_too}
+        self._fields = {name: fields(parameter) for name, parameter, _ in self._updated()}
         self._buffers = {name for name, _ in pipe.named_buffers() if name in persistent}
         shapes = {name: list(tensor.shape) for name, tensor in self._weights()}
         claims = dict(self._claims())
@@ -77,10 +101,9 @@ class TrainingState:
         """This rank's share, with the state that the optimizer has yet to make."""
         chunks = [chunk for chunk, _ in self._held(self._live_buffers()) if not chunk.key.startswith(_OPTIMIZER)]
         for name, _, updated in self._updated():
-            # The keys only take room in an index.
-            chunks.append(Chunk(_key("step", name), torch.float32, (), (), (), self._group[_WHOLE, name, ()]))
-            like = self._chunks(_key("exp_avg_sq", name), updated, _MASTER, name)
-            chunks += [chunk for chunk, _ in like] * _EXPECTED_STATES
+            for field, like in self._fields[name].items():
+                form = (updated, _MASTER) if _is_split(field, like, updated) else (like, _WHOLE)
+                chunks += [chunk._replace(dtype=like.dtype) for chunk, _ in self._chunks(_key(field, name), *form, name)]
         return [chunk for chunk in chunks if chunk.group in self._own_groups]
 
     def live_bytes(self) -> int:
@@ -101,7 +124,8 @@ class TrainingState:
                 held += self._chunks(_MASTER + name, updated, _MASTER, name)
             for field, value in self._optimizer.state.get(updated, {}).items():
                 if _is_chunked(field, value):
-                    held += self._chunks(_key(field, name), value, _kind(field, value, name, updated), name)
+                    kind = _kind(field, value, name, updated, is_known=field in self._fields[name])
+                    held += self._chunks(_key(field, name), value, kind, name)
         return held
 
     def restore(self, saved: Mapping[str, Chunk], fill: Callable[[Held], None]) -> None:
@@ -119,7 +143,7 @@ class TrainingState:
                 continue
             # As torch's own load_state_dict places them.
             device = "cpu" if field == "step" and not on_device else like.device
-            if chunk.shape == like.shape and field != "step":
+            if _is_split(field, chunk, like):
                 empty = torch.zeros_like(like, dtype=chunk.dtype)
             else:
                 empty = torch.zeros(chunk.shape, dtype=chunk.dtype, device=device)
@@ -172,9 +196,10 @@ class TrainingState:
         for name, tensor in self._weights():
             yield from (((_MODEL, name, tuple(offsets)), values.nbytes) for offsets, values in pieces(tensor))
         for name, parameter, updated in self._updated():
-            yield (_WHOLE, name, ()), 4
-            copies = _EXPECTED_STATES + (updated is not parameter)
-            yield from (((_MASTER, name, tuple(at)), copies * values.nbytes) for at, values in pieces(updated))
+            fields = [(like, _is_split(field, like, updated)) for field, like in self._fields[name].items()]
+            yield (_WHOLE, name, ()), sum(like.nbytes for like, is_split in fields if not is_split)
+            size = sum(like.itemsize for like, is_split in fields if is_split) + updated.itemsize * (updated is not parameter)
+            yield from (((_MASTER, name, tuple(at)), size * values.numel()) for at, values in pieces(updated))
 
     def _chunks(self, key: str, tensor: Tensor, kind: str, name: str) -> Iterator[tuple[Chunk, Tensor]]:
         for piece in pieces(tensor):
@@ -205,11 +230,15 @@ def _is_chunked(field: object, value: Any) -> bool:
     return isinstance(field, str) and is_tensor and value.layout is torch.strided and value.numel() > 0
 
 
-def _kind(field: str, value: Tensor, name: str, parameter: Tensor) -> str:
+def _is_split(field: str, value: Tensor | Chunk, parameter: Tensor) -> bool:
+    return field != "step" and value.shape == parameter.shape
+
+
+def _kind(field: str, value: Tensor, name: str, parameter: Tensor, *, is_known: bool) -> str:
     placements = getattr(value, "placements", None)
-    if field != "step" and value.shape == parameter.shape and placements == getattr(parameter, "placements", None):
+    if _is_split(field, value, parameter) and placements == getattr(parameter, "placements", None):
         return _MASTER
-    if placements or (value.dim() and isinstance(parameter, DTensor)):
+    if placements or (value.dim() and isinstance(parameter, DTensor) and (value.shape == parameter.shape or not is_known)):
         raise UsageError(
             f"the optimizer's {field} for {name} is neither one number nor split as that weight is, so it could not "
             "be resumed. Use this optimizer with parallel.tensor=1 and parallel.shard=none."

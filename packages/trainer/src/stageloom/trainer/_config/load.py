@@ -23,7 +23,7 @@ _MAX_REFERENCES = 16
 _REFERENCE = re.compile(r"\$\{(\.*[\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 _WHOLE_NUMBER = re.compile(r"\d{1,20}(\.\d{0,20})?([eE]\+?\d{1,2})?")
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text", list: "a list of ids"}
-_TYPE_NAMES[OneOrEach] = "one value or a list"
+_TYPE_NAMES |= {OneOrEach: "one value or a list", dict: "a number for each name"}
 
 
 def read_settings(schema: type, path: Path, overrides: Sequence[str]) -> dict[str, Setting]:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from stageloom.core import UsageError
 from stageloom.schedules import Pipeline
 from stageloom.trainer._checkpoint.parts import checksum
+from stageloom.trainer._checkpoint.state import is_stored
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 from stageloom.trainer._distributed.collectives import wait_for_all
 from stageloom.trainer._distributed.shards import whole
@@ -42,7 +43,7 @@ def save_weights(
         found[0]: wide.get(id(tensor), tensor)
         for tensor, found in names_of(model.module).items()
         if id(tensor) in held
-        and (tensor.requires_grad or not isinstance(tensor, nn.Parameter) or model.spec.checkpoint is None)
+        and (is_stored(tensor) or not isinstance(tensor, nn.Parameter) or model.spec.checkpoint is None)
     }
     everyones = pipe.gather((list(own), uuid.uuid4().hex, any(isinstance(each, DTensor) for each in own.values())))
     writers = _writers([theirs for theirs, _, _ in everyones], any(sharded for _, _, sharded in everyones))

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-_ADAM_EPS = 1e-8
-
 
 class Factors(NamedTuple):
     """On what a parameter would have without them."""
@@ -43,13 +41,17 @@ def spread(tensor: Tensor) -> float:
     return math.sqrt((tensor.detach().cpu().double().numpy() ** 2).mean())
 
 
-def split_groups(groups: list[dict[str, Any]], rate: float, factors: dict[Tensor, Factors]) -> list[dict[str, Any]]:
+def split_groups(groups: list[dict[str, Any]], factors: dict[Tensor, Factors]) -> list[dict[str, Any]]:
     split = []
     for group in groups:
         members = defaultdict(list)
         for parameter in group["params"]:
             members[factors[parameter][1:]].append(parameter)
         for (lr, decay, eps), parameters in members.items():
-            own = {"lr": rate * lr, "weight_decay": group["weight_decay"] * decay, "eps": _ADAM_EPS * eps}
+            own = {"lr": group["lr"] * lr, "weight_decay": group["weight_decay"] * decay}
+            if group.get("method") == "sgd":  # Its steps grow with the gradient, so a multiplier counts twice.
+                own = {"lr": own["lr"] / decay, "weight_decay": own["weight_decay"] * decay}
+            else:
+                own["eps"] = group["eps"] * eps
             split.append({**group, **own, "params": parameters})
     return split

@@ -20,6 +20,9 @@ from stageloom.trainer._mup.config import MupConfig
 from stageloom.trainer._mup.factors import Factors, combine, split_groups, spread
 from stageloom.trainer._mup.folds import SAME_HEADS, absorbed_multipliers, check_folds, own_record, transformer_record
 
+#: For a group's method. Any other is a form of AdamW.
+_RULES: dict[str | None, str] = {"sgd": "sgd", "muon": "muon"}
+
 
 @runtime_checkable
 class AbsorbsScaling(Protocol):
@@ -122,16 +125,25 @@ def scale_model(model: Model, mup: MupConfig, build: Callable[[ModelSpec], Model
     return cast("Model", ScaledModel(model, scaling, factors, has_multipliers, summary, mup, anatomy))
 
 
-def scale_groups(model: Model, pipe: Pipeline, rate: float, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def scale_groups(model: Model, pipe: Pipeline, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if not isinstance(model, ScaledModel):
         return groups
     mup = model.config
-    split = split_groups(groups, rate, {parameter: model.factors[name] for name, parameter in pipe.named_parameters()})
-    scaled = model.scaling.param_groups(
-        pipe, "adamw", lr=rate, params=split, scale_weight_decay=mup.scale_weight_decay, scale_eps=mup.scale_eps
-    )
+    split = split_groups(groups, {parameter: model.factors[name] for name, parameter in pipe.named_parameters()})
+    scaled = []
+    for kind in ("adamw", "sgd", "muon"):
+        if own := [group for group in split if _RULES.get(group.get("method"), "adamw") == kind]:
+            options = {"scale_weight_decay": mup.scale_weight_decay, "scale_eps": mup.scale_eps and kind == "adamw"}
+            scaled += model.scaling.param_groups(pipe, kind, params=own, **options)  # type: ignore[arg-type]
     # A rank whose blocks train nothing still needs a group.
     return scaled or groups
+
+
+def hidden_matrices(model: Model) -> set[str] | None:
+    """The parameters whose inputs and outputs both grow with the width. None without muP."""
+    if not isinstance(model, ScaledModel):
+        return None
+    return {name for name, scale in model.scaling.parameters.items() if scale.role == "hidden"}
 
 
 def describe_scaling(model: Model) -> str:

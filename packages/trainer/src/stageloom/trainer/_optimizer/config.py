@@ -1,14 +1,39 @@
 """The `optimizer` section."""
 
+import re
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from stageloom.core import UsageError
+from stageloom.core._internal import spelling
 from stageloom.trainer._config.checks import check_range, choose
 from stageloom.trainer._config.load import not_a_key
 from stageloom.trainer._user_code import is_named
 
-ADAMW_KEYS = ("weight_decay", "beta1", "beta2")
+ADAMW_KEYS = ("weight_decay", "beta1", "beta2", "eps")
+#: The keys that each built-in optimizer reads, of those that not all do.
+_KEYS = {
+    "adamw": (*ADAMW_KEYS, "amsgrad"),
+    "adamw-8bit": ADAMW_KEYS,
+    "sgd": ("weight_decay", "momentum", "nesterov"),
+    "muon": (*ADAMW_KEYS, "amsgrad", "momentum", "nesterov", "ns_steps", "adjust_lr", "muon_lr_scale", "muon_for", "adamw_for"),
+}
+BUILT_IN_KEYS = tuple(dict.fromkeys(key for keys in _KEYS.values() for key in keys))
+#: transformers' names for the same optimizers.
+_ALIASES = {"adamwtorch": "adamw", "adamwtorchfused": "adamw", "adamwbnb8bit": "adamw-8bit"}
+_DECAY_KEYS = ("decay_ratio", "decay_steps", "decay_shape")
+_SCHEDULE_KEYS = {
+    "cosine": ("min_lr_ratio",),
+    "linear": ("min_lr_ratio",),
+    "constant": (),
+    "wsd": ("min_lr_ratio", *_DECAY_KEYS),
+}
+#: They change the rates or which steps are used, and not what a step costs.
+RATE_KEYS = (
+    *("lr", "lr_scales", "muon_lr_scale", "schedule", "warmup_ratio", "warmup_steps", "min_lr_ratio", *_DECAY_KEYS),
+    *("spike_factor", "spike_window"),
+)
 
 
 @dataclass
@@ -19,30 +44,100 @@ class OptimizerConfig:
     #: For a class that `name` names.
     args: dict[str, Any] = field(default_factory=dict)
     lr: float | None = None
+    schedule: str = "cosine"
     warmup_ratio: float = 0.05
+    #: In place of the ratio, as `decay_steps` is.
+    warmup_steps: int | None = None
     min_lr_ratio: float = 0.1
+    decay_ratio: float = 0.2
+    decay_steps: int | None = None
+    decay_shape: str = "linear"
     weight_decay: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.95
+    eps: float = 1e-8
+    amsgrad: bool = False
+    #: None is the usual one, which differs between SGD and Muon.
+    momentum: float | None = None
+    nesterov: bool | None = None
+    ns_steps: int = 5
+    adjust_lr: str = "match_rms_adamw"
+    muon_lr_scale: float = 1.0
+    #: These five go by patterns of parameters' names.
+    muon_for: list[str] = field(default_factory=list)
+    adamw_for: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
+    lr_scales: dict[str, float] = field(default_factory=dict)
+    weight_decays: dict[str, float] = field(default_factory=dict)
     max_grad_norm: float = 1.0
+    spike_factor: float | None = None
+    spike_window: int = 32
     #: The Trainer's class or function, in place of what `name` names.
     given: Any = not_a_key()
 
     @property
     def peak(self) -> float:
-        """`lr`, which a job has filled in for AdamW."""
+        """`lr`, which a job has filled in for a built-in optimizer."""
         return self.lr or 0.0
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in _KEYS
+
     def check(self) -> None:
-        if not is_named(self.name):
-            self.name = choose("optimizer.name", self.name, ["adamw"], otherwise=", or name a class as MODULE:CLASS")
-            if self.args:
-                raise UsageError("optimizer.args is for a class that optimizer.name names, such as torch.optim:AdamW")
-        elif key := next((k for k in ADAMW_KEYS if getattr(self, k) != getattr(OptimizerConfig, k)), None):
-            raise UsageError(f"optimizer.{key} is for adamw. Give {self.name} its settings in optimizer.args.")
-        for name in ("lr", "weight_decay", "max_grad_norm"):
-            check_range(f"optimizer.{name}", getattr(self, name) or 0, 0)
-        for name in ("warmup_ratio", "min_lr_ratio"):
-            check_range(f"optimizer.{name}", getattr(self, name), 0, 1)
-        for name in ("beta1", "beta2"):
-            check_range(f"optimizer.{name}", getattr(self, name), 0, 0.999999)
+        self._check_name()
+        self.schedule = choose("optimizer.schedule", self.schedule, _SCHEDULE_KEYS)
+        self.decay_shape = choose("optimizer.decay_shape", self.decay_shape, ["linear", "cosine", "sqrt"])
+        self.adjust_lr = choose("optimizer.adjust_lr", self.adjust_lr, ["match_rms_adamw", "original"])
+        advice = "Leave it out." if self.is_built_in else f"Give {self.name} its settings in optimizer.args."
+        self._refuse_unread(_KEYS, self.name, advice)
+        self._refuse_unread(_SCHEDULE_KEYS, self.schedule, f"Leave it out with optimizer.schedule={self.schedule}.")
+        for phase in ("warmup", "decay"):
+            if self._is_set(f"{phase}_steps") and self._is_set(f"{phase}_ratio"):
+                raise UsageError(f"optimizer.{phase}_steps and optimizer.{phase}_ratio both set one length; remove one")
+        if self._is_set("spike_window") and self.spike_factor is None:
+            raise UsageError("optimizer.spike_window is for skipping spikes. Set optimizer.spike_factor, such as to 4.")
+        if self.nesterov and self.momentum == 0:
+            raise UsageError("optimizer.nesterov needs an optimizer.momentum above 0")
+        self._check_ranges()
+
+    def _check_name(self) -> None:
+        self.name = re.sub(r"^([\w.]+)\.([A-Z]\w*)$", r"\1:\2", self.name)
+        if is_named(self.name):
+            return
+        name = _ALIASES.get(spelling(self.name), self.name)
+        self.name = choose("optimizer.name", name, _KEYS, otherwise=", or name a class as MODULE:CLASS")
+        if self.args:
+            raise UsageError("optimizer.args is for a class that optimizer.name names, such as torch.optim:AdamW")
+        if self.name == "adamw-8bit" and find_spec("bitsandbytes") is None:
+            raise UsageError(
+                "optimizer.name=adamw-8bit needs bitsandbytes, which is not installed. Run `pip install bitsandbytes`."
+            )
+        if self.lr is None and self.name == "sgd":
+            raise UsageError("optimizer.name=sgd has no rate that suits most models. Set optimizer.lr.")
+
+    def _is_set(self, key: str) -> bool:
+        return bool(getattr(self, key) != getattr(OptimizerConfig(), key))
+
+    def _refuse_unread(self, keys: dict[str, tuple[str, ...]], chosen: str, advice: str) -> None:
+        for key in (key for own in keys.values() for key in own if key not in keys.get(chosen, ())):
+            if self._is_set(key):
+                readers = " or ".join(name for name, own in keys.items() if key in own)
+                raise UsageError(f"optimizer.{key} is for {readers}. {advice}")
+
+    def _check_ranges(self) -> None:
+        ranges: dict[tuple[float, ...], tuple[str, ...]] = {
+            (0,): ("lr", "weight_decay", "max_grad_norm", "muon_lr_scale", "warmup_steps", "decay_steps"),
+            (0, 1): ("warmup_ratio", "min_lr_ratio", "decay_ratio"),
+            (0, 0.999999): ("beta1", "beta2", "momentum"),
+            (1e-30,): ("eps",),
+            (1, 99): ("ns_steps",),
+            (1.01,): ("spike_factor",),
+            (4, 1024): ("spike_window",),
+        }
+        for ends, keys in ranges.items():
+            for key in (key for key in keys if getattr(self, key) is not None):
+                check_range(f"optimizer.{key}", getattr(self, key), *ends)
+        for key in ("lr_scales", "weight_decays"):
+            for pattern, value in getattr(self, key).items():
+                check_range(f"optimizer.{key}.{pattern}", value, 0)

@@ -18,6 +18,7 @@ def describe_job(job: Job, model: Model, offset: int = 0) -> str:
     """`offset` is how many more examples a resumed run has used than its steps would at this batch size."""
     config, choice = job.config, choose_backend()
     optimizer = "" if config.optimizer.name == "adamw" else f", with {config.optimizer.name}"
+    optimizer += "" if config.optimizer.schedule == "cosine" else f", a {config.optimizer.schedule} schedule"
     rate = "" if config.optimizer.lr is None else f", peak learning rate {config.optimizer.lr:g}"
     data = "\n             ".join(job.data.lines)
     return (

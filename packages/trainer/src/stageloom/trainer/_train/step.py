@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from stageloom.schedules import Pipeline
 from stageloom.trainer._data.batching import Microbatches
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._mup.scaling import scale_groups
-from stageloom.trainer._optimizer.adamw import learning_rate
 from stageloom.trainer._optimizer.build import build_optimizer
+from stageloom.trainer._optimizer.schedule import RateSchedule
+from stageloom.trainer._optimizer.spikes import SpikeTest
 from stageloom.trainer._precision.build import build_scaler
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.metrics import Metrics, json_figures
+from stageloom.trainer._train.pipeline.mesh import stage_group
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 
 # A dynamic scale falls from its start to its floor in fewer.
@@ -41,8 +44,8 @@ def require_finite(what: str, value: float, step: int, advice: str = "") -> floa
 
 
 def optimizer_for(job: Job, model: Model, pipe: Pipeline) -> MasterWeights:
-    config = job.config.optimizer
-    return build_optimizer(config, pipe.parameters(), lambda groups: scale_groups(model, pipe, config.peak, groups))
+    regroup, stage = partial(scale_groups, model, pipe), partial(stage_group, job.config.parallel)
+    return build_optimizer(job.config.optimizer, pipe.parameters(), regroup, stage)
 
 
 class TrainStep:
@@ -51,7 +54,7 @@ class TrainStep:
     def __init__(self, job: Job, model: Model, pipe: PlannedPipeline) -> None:
         self._pipe, self._objective = pipe, job.objective
         self._peak = job.config.parallel.ranks * pipe.peak.flops if pipe.peak else 0
-        self._steps, self._precision, self._backend = job.config.train.steps, job.config.precision, get_backend()
+        self._precision, self._backend = job.config.precision, get_backend()
         self.optimizer = optimizer_for(job, model, pipe)
         rates = self._rates()
         self._config = job.config.optimizer
@@ -59,6 +62,8 @@ class TrainStep:
             self._config = replace(self._config, lr=max(pipe.gather(max(rates))))
         # Each group keeps its multiple of the rate, such as muP's.
         self._ratios = [rate / (self._config.peak or 1) for rate in rates]
+        self._schedule, factor = RateSchedule(self._config, job.config.train.steps), self._config.spike_factor
+        self._spikes = None if factor is None else SpikeTest(factor, self._config.spike_window)
         self._scaler, self._skips_in_a_row = build_scaler(self._precision), 0
         self._untrained = _parameters_of(self._objective, but=set(pipe.parameters()))
         self._frozen = {name: each for name, each in pipe.named_parameters() if not each.requires_grad}
@@ -67,8 +72,17 @@ class TrainStep:
     def loss_scale(self) -> dict[str, Any] | None:
         return {**self._scaler.state_dict(), "fixed": self._precision.loss_scale} if self._scaler else None
 
-    def resume(self, step: int, loss_scale: dict[str, Any] | None) -> None:
+    def state(self, step: int) -> dict[str, Any]:
+        """What decides the later steps' rates, and which of them are skipped."""
+        return {"rate": self._schedule.state(step), "spikes": self._spikes and self._spikes.state()}
+
+    def resume(self, step: int, loss_scale: dict[str, Any] | None, state: dict[str, Any] | None = None) -> None:
+        """Release 0.1.0 saved no `state`, and a run that counts its steps anew takes none."""
         self._pipe.step_index = step
+        if state and step:
+            self._schedule.resume(step, state["rate"])
+            if self._spikes and state["spikes"]:
+                self._spikes.resume(state["spikes"])
         if self._scaler and loss_scale and loss_scale["fixed"] == self._precision.loss_scale:
             self._scaler.load_state_dict(loss_scale)
 
@@ -86,7 +100,7 @@ class TrainStep:
         scale = self._scaler.scale if self._scaler else None
         figures = self._backpropagate(step, microbatches, scale or 1.0, trace)
         self._refuse_lost_changes()
-        rate = learning_rate(self._config, step, self._steps)
+        rate = self._config.peak * self._schedule.share(step)
         for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=True):
             if group.get("lr") is not None:
                 group["lr"] = rate * ratio
@@ -110,6 +124,8 @@ class TrainStep:
             metrics["mfu"] = microbatches.flops / seconds / self._peak
         if self._scaler:
             metrics |= {"loss_scale": scale, "skipped_steps": self._scaler.skipped_steps}
+        if self._spikes:
+            metrics["skipped_spikes"] = self._spikes.skipped
         return metrics | json_figures(figures, but=metrics)
 
     def _rates(self) -> list[float]:
@@ -153,9 +169,11 @@ class TrainStep:
                 f"the gradients overflowed in all {self._skips_in_a_row} steps up to step {step}. {fix.strip()}"
             )
         before_update()
-        if self._scaler:
+        if is_spike := bool(self._spikes and norm is not None and self._spikes.is_spike(norm)):
+            self.optimizer.zero_grad()
+        if self._scaler:  # It has to hear of every step. Without gradients, the optimizer changes nothing.
             self._scaler.step(self.optimizer)
-        else:
+        elif not is_spike:
             self.optimizer.step()
         return norm
 

@@ -90,6 +90,7 @@ class BlockProbe:
                 values = self._hooks.plan.roles[name].share(values, 0, self._hooks.axis.size)
             found.append(nn.Parameter(values, parameter.requires_grad))
             found[-1].grad_dtype = parameter.grad_dtype
+            vars(found[-1]).update(vars(parameter))
         return found
 
     def anyone(self, flag: bool) -> bool:

@@ -73,6 +73,7 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     left_open = _take_open_layout(settings)
     _settle_named_dtype(settings)
     _settle_micro_batch(settings)
+    _settle_weight_decay(settings)
     config = instantiate(Config, settings)
     config.parallel.auto = left_open
     if config.train.epochs is not None:
@@ -133,6 +134,12 @@ def _settle_micro_batch(settings: dict[str, Setting]) -> None:
         del settings[key]
     elif referring:
         settings.setdefault(key, Setting(key, str(USUAL_MICRO_BATCH), referring.source))
+
+
+def _settle_weight_decay(settings: dict[str, Setting]) -> None:
+    """SGD adds its decay to the gradient, where AdamW's usual one would outweigh the loss."""
+    if (name := settings.get("optimizer.name")) and spelling(name.value or "") == "sgd":
+        settings.setdefault(key := "optimizer.weight_decay", Setting(key, "0", name.source))
 
 
 def _not_known(referring: Setting, key: str) -> UsageError:

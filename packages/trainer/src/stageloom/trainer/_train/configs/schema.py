@@ -61,10 +61,14 @@ class Config:
             if getattr(self.model, key):
                 raise UsageError(f"model.{key} is for a decoder, and a hiddens section trains a T5. Leave it out.")
         self.mup.check_model(self.model)
-        if self.mup.base_width and self.optimizer.name != "adamw":
+        if self.mup.base_width and not self.optimizer.is_built_in:
             raise UsageError(
-                f"muP's rates here are AdamW's, so leave out the mup section or optimizer.name={self.optimizer.name}"
+                "muP has rules for adamw, adamw-8bit, sgd and muon, so leave out the mup section or "
+                f"optimizer.name={self.optimizer.name}"
             )
+        if self.optimizer.name == "sgd" and (self.mup.scale_eps or (self.mup.base_layers and self.hiddens.enabled)):
+            key = "mup.scale_eps" if self.mup.scale_eps else "mup.base_layers in a model with a latent"
+            raise UsageError(f"optimizer.name=sgd has no rule for {key}. Leave that out, or use adamw.")
         if self.objective.mtp_depth >= self.data.length:
             raise UsageError(
                 f"objective.mtp_depth={self.objective.mtp_depth} looks past the end of every sequence. "

@@ -7,9 +7,11 @@ from torch import nn
 
 from stageloom.core import UsageError
 from stageloom.precision import Policy
+from stageloom.trainer._checkpoint.state import store_though_frozen
 from stageloom.trainer._model.model import ADDED, Model, ModelSpec
-from stageloom.trainer._mup.scaling import scale_model
+from stageloom.trainer._mup.scaling import hidden_matrices, scale_model
 from stageloom.trainer._objectives.objective import Objective
+from stageloom.trainer._optimizer.rules import assign_rules
 from stageloom.trainer._precision.build import build_policy, cast_model
 from stageloom.trainer._train.job import Job
 
@@ -18,6 +20,7 @@ def build_blocks(job: Job, policy: Policy | None = None) -> tuple[Model, list[nn
     """`policy` takes the place of the config's."""
     model = scale_model(_assemble(job.objective, job.model), job.config.mup, partial(_assemble, job.objective))
     cast_model(model.module, model.blocks, policy or build_policy(job.config.precision))
+    store_though_frozen(assign_rules(job.config.optimizer, model.module, model.blocks, hidden_matrices(model)))
     for block in model.blocks:
         block.train(job.objective.dropout)
     if job.config.model.compile and not job.model.is_reference:

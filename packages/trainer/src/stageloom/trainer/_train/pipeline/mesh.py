@@ -23,6 +23,14 @@ def build_mesh(config: ParallelConfig) -> DeviceMesh | None:
     return _mesh(dist.group.WORLD, tuple(sizes.values()), tuple(sizes))
 
 
+def stage_group(config: ParallelConfig) -> dist.ProcessGroup | None:
+    """The ranks that hold the same blocks as this one, or None if it is alone. Every rank calls this."""
+    if config.ranks == config.pipeline:
+        return None
+    shape = config.pipeline, config.ranks // config.pipeline
+    return _mesh(dist.group.WORLD, shape, ("pipeline", "stage")).get_group("stage")
+
+
 @cache
 def _mesh(_world: object, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
     """Its groups last as long as the default one, so a sweep's runs share them."""
