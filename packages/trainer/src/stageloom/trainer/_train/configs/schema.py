@@ -16,6 +16,7 @@ from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._precision.config import PrecisionConfig
 from stageloom.trainer._run.config import RunConfig
 from stageloom.trainer._run.folder import CHECKPOINTS, CONFIG, WEIGHTS
+from stageloom.trainer._tracking.config import TrackingConfig
 from stageloom.trainer._train.configs.loop import EvaluationConfig, SampleConfig, TrainConfig
 from stageloom.trainer._train.configs.parallel import ParallelConfig, PipelineConfig
 from stageloom.trainer._train.configs.recovery import RecoveryConfig
@@ -45,6 +46,7 @@ class Config:
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
 
     def check(self) -> None:
         """Refuse bad values, and put the names of choices in their usual spelling."""
