@@ -103,7 +103,9 @@ class TrainingState:
         for name, _, updated in self._updated():
             for field, like in self._fields[name].items():
                 form = (updated, _MASTER) if _is_split(field, like, updated) else (like, _WHOLE)
-                chunks += [chunk._replace(dtype=like.dtype) for chunk, _ in self._chunks(_key(field, name), *form, name)]
+                chunks += [
+                    chunk._replace(dtype=like.dtype) for chunk, _ in self._chunks(_key(field, name), *form, name)
+                ]
         return [chunk for chunk in chunks if chunk.group in self._own_groups]
 
     def live_bytes(self) -> int:
@@ -198,7 +200,9 @@ class TrainingState:
         for name, parameter, updated in self._updated():
             fields = [(like, _is_split(field, like, updated)) for field, like in self._fields[name].items()]
             yield (_WHOLE, name, ()), sum(like.nbytes for like, is_split in fields if not is_split)
-            size = sum(like.itemsize for like, is_split in fields if is_split) + updated.itemsize * (updated is not parameter)
+            size = sum(like.itemsize for like, is_split in fields if is_split) + updated.itemsize * (
+                updated is not parameter
+            )
             yield from (((_MASTER, name, tuple(at)), size * values.numel()) for at, values in pieces(updated))
 
     def _chunks(self, key: str, tensor: Tensor, kind: str, name: str) -> Iterator[tuple[Chunk, Tensor]]:
@@ -238,7 +242,9 @@ def _kind(field: str, value: Tensor, name: str, parameter: Tensor, *, is_known: 
     placements = getattr(value, "placements", None)
     if _is_split(field, value, parameter) and placements == getattr(parameter, "placements", None):
         return _MASTER
-    if placements or (value.dim() and isinstance(parameter, DTensor) and (value.shape == parameter.shape or not is_known)):
+    if placements or (
+        value.dim() and isinstance(parameter, DTensor) and (value.shape == parameter.shape or not is_known)
+    ):
         raise UsageError(
             f"the optimizer's {field} for {name} is neither one number nor split as that weight is, so it could not "
             "be resumed. Use this optimizer with parallel.tensor=1 and parallel.shard=none."

@@ -35,11 +35,15 @@ class AdamW8bit(ShardAdamW):
         self._maps = [functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
         self._check_kernel(device)
         parameters = [parameter for parameter, _ in self.others()]
-        shards = {at: each for at, each in enumerate(parameters) if not all(p.is_replicate() for p in _placements(each))}
+        shards = {
+            at: each for at, each in enumerate(parameters) if not all(p.is_replicate() for p in _placements(each))
+        }
         blocks = {number: _own_blocks(each) for number, each in shards.items()}
         cut = set[int]().union(*from_all([number for number, own in blocks.items() if own is None], ranks))
         self._split = list(shards)
-        self._blocks = {number: own.to(device) for number, own in blocks.items() if own is not None and number not in cut}
+        self._blocks = {
+            number: own.to(device) for number, own in blocks.items() if own is not None and number not in cut
+        }
         self._rounds = plan_rounds({number: shards[number] for number in sorted(cut)}, ranks, _rows_between_blocks)
 
     def update_others(self) -> None:
@@ -104,7 +108,9 @@ class AdamW8bit(ShardAdamW):
                 tensor.copy_(copy)
 
     def _check_kernel(self, device: torch.device) -> None:
-        tensors = [torch.ones(BLOCK, dtype=dtype, device=device) for dtype in (torch.float32, torch.uint8) for _ in "12"]
+        tensors = [
+            torch.ones(BLOCK, dtype=dtype, device=device) for dtype in (torch.float32, torch.uint8) for _ in "12"
+        ]
         try:
             self._update(tensors, list(torch.zeros(2, 1, device=device)), self.defaults, 1)
         except RuntimeError as error:
@@ -133,7 +139,9 @@ def _own_blocks(tensor: Tensor) -> Tensor | None:
     rest, places = torch.stack([firsts, lasts]), torch.zeros(2, len(firsts), dtype=torch.long)
     for dim in reversed(range(tensor.dim())):
         runs = sorted({(offsets[dim], offsets[dim] + values.shape[dim]) for offsets, values in found})
-        places += torch.cat([torch.arange(*run) for run in runs])[rest % shape[dim]] * math.prod(tensor.shape[dim + 1 :])
+        places += torch.cat([torch.arange(*run) for run in runs])[rest % shape[dim]] * math.prod(
+            tensor.shape[dim + 1 :]
+        )
         rest = rest // shape[dim]
     ends = (places[0] + BLOCK).clamp(max=tensor.numel()) - 1
     is_whole = (places[0] % BLOCK == 0) & (places[1] == ends) & (places[1] - places[0] == lasts - firsts)

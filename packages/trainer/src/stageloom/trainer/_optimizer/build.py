@@ -60,7 +60,11 @@ def _groups(config: OptimizerConfig, trained: list[Tensor]) -> Groups:
     for group in (group for group in groups if group.get("method") == "muon"):
         group["lr"] *= config.muon_lr_scale
         group["momentum"] = MUON_MOMENTUM if config.momentum is None else config.momentum
-        group |= {"nesterov": config.nesterov is not False, "ns_steps": config.ns_steps, "adjust_lr_fn": config.adjust_lr}
+        group |= {
+            "nesterov": config.nesterov is not False,
+            "ns_steps": config.ns_steps,
+            "adjust_lr_fn": config.adjust_lr,
+        }
     return groups
 
 

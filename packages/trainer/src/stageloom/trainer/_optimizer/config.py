@@ -17,7 +17,17 @@ _KEYS = {
     "adamw": (*ADAMW_KEYS, "amsgrad"),
     "adamw-8bit": ADAMW_KEYS,
     "sgd": ("weight_decay", "momentum", "nesterov"),
-    "muon": (*ADAMW_KEYS, "amsgrad", "momentum", "nesterov", "ns_steps", "adjust_lr", "muon_lr_scale", "muon_for", "adamw_for"),
+    "muon": (
+        *ADAMW_KEYS,
+        "amsgrad",
+        "momentum",
+        "nesterov",
+        "ns_steps",
+        "adjust_lr",
+        "muon_lr_scale",
+        "muon_for",
+        "adamw_for",
+    ),
 }
 BUILT_IN_KEYS = tuple(dict.fromkeys(key for keys in _KEYS.values() for key in keys))
 #: transformers' names for the same optimizers.

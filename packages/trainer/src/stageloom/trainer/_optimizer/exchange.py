@@ -145,7 +145,9 @@ def plan_rounds(
     The dearest parts go first, each to the least busy of the ranks that hold some of it.
     """
     own = {
-        number: [tuple(range(at, at + n) for at, n in zip(offsets, v.shape, strict=True)) for offsets, v in pieces(each)]
+        number: [
+            tuple(range(at, at + n) for at, n in zip(offsets, v.shape, strict=True)) for offsets, v in pieces(each)
+        ]
         for number, each in tensors.items()
     }
     everyones, parts = from_all(own, group), {}

@@ -54,7 +54,10 @@ class Muon(ShardAdamW):
 
 def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
     """Newton-Schulz on one matrix or on each of a stack, which it overwrites. It rounds where torch's Muon does."""
-    is_tall, add_product = matrices.shape[-2] > matrices.shape[-1], torch.addmm if matrices.dim() == 2 else torch.baddbmm
+    is_tall, add_product = (
+        matrices.shape[-2] > matrices.shape[-1],
+        torch.addmm if matrices.dim() == 2 else torch.baddbmm,
+    )
     wide = matrices.mT if is_tall else matrices
     wide.div_(torch.linalg.vector_norm(wide, dim=(-2, -1), keepdim=True).clamp(min=_LEAST_NORM))
     for _ in range(steps):

@@ -91,7 +91,9 @@ def _for_muon(
     ends = {*blocks[0].parameters(), *blocks[-1].parameters()}
     chosen = {each for each in _matrices(model) if each in names and each not in ends and min(each.shape[-2:]) > 1}
     chosen = {each for each in chosen if hidden is None or any(name in hidden for name in names[each])}
-    chosen |= _matched("muon_for", config.muon_for, {p: own for p, own in names.items() if p.dim() in (2, 3)}, "matrix").keys()
+    chosen |= _matched(
+        "muon_for", config.muon_for, {p: own for p, own in names.items() if p.dim() in (2, 3)}, "matrix"
+    ).keys()
     chosen -= _matched("adamw_for", config.adamw_for, names).keys()
     if not chosen:
         raise UsageError(

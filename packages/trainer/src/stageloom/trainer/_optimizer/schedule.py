@@ -25,7 +25,9 @@ class RateSchedule:
 
     def __init__(self, config: OptimizerConfig, steps: int) -> None:
         self._steps, self._floor = steps, config.min_lr_ratio
-        self._warmup = max(1, round(config.warmup_ratio * steps) if config.warmup_steps is None else config.warmup_steps)
+        self._warmup = max(
+            1, round(config.warmup_ratio * steps) if config.warmup_steps is None else config.warmup_steps
+        )
         self._shape = _SHAPES[config.decay_shape if config.schedule == "wsd" else config.schedule]
         self._decay_from = self._warmup
         if config.schedule == "wsd":
@@ -39,11 +41,17 @@ class RateSchedule:
             return self._curve(step)
         start, share = self._joined
         if start < self._warmup:
-            return _between(share, 1, (step - start) / (self._warmup - start)) if step < self._warmup else self._curve(step)
+            return (
+                _between(share, 1, (step - start) / (self._warmup - start))
+                if step < self._warmup
+                else self._curve(step)
+            )
         if share > self._curve(start) > self._floor:  # What is left of the decay starts from higher up.
             return _between(self._floor, share, (self._curve(step) - self._floor) / (self._curve(start) - self._floor))
         left = max(1, self._steps - start)
-        return _between(share, self._curve(step), min(1, (step - start) / min(left, max(self._warmup, _LEAST_CLIMB * left))))
+        return _between(
+            share, self._curve(step), min(1, (step - start) / min(left, max(self._warmup, _LEAST_CLIMB * left)))
+        )
 
     def state(self, step: int) -> dict[str, Any]:
         return {"share": self.share(step), "joined": self._joined}
