@@ -37,7 +37,7 @@ def assert_exact(model, blocks, microbatch=BATCH):
 @pytest.mark.parametrize("model_type", ["granite", "gemma4_text", "zamba2", "gpt2", "mistral3"])
 def test_logits_and_gradients_are_the_models_to_the_bit_with_dropout_too(model_type):
     model = tiny_model(model_type)
-    blocks = split(model)
+    blocks = split(model, images=False)
     assert len(blocks) == 6
     assert_exact(model.train(), blocks)
     assert_exact(model.eval(), blocks, {"input_ids": TOKENS[:1, :5]})
@@ -144,7 +144,7 @@ def test_layerdrop_is_refused_unless_it_is_off():
 @pytest.mark.parametrize(
     ("microbatch", "reason"),
     [
-        ({"input_ids": TOKENS, "pixel_values": torch.zeros(2, 3, 224, 224)}, "vision_tower"),
+        ({"input_ids": TOKENS, "pixel_values": torch.zeros(2, 3, 32, 32)}, "vision_tower"),
         ({"input_ids": TOKENS, "use_cache": True}, "no cache"),
         ({"input_ids": TOKENS, "output_router_logits": True}, "balancing loss would be lost"),
         ({"tokens": TOKENS}, "needs input_ids"),
@@ -153,7 +153,7 @@ def test_layerdrop_is_refused_unless_it_is_off():
 )
 def test_a_microbatch_that_the_cut_does_not_cover_is_refused(microbatch, reason):
     with pytest.raises(UsageError, match=reason):
-        through(split(tiny_model("gemma3")), microbatch)
+        through(split(tiny_model("gemma3"), images=False), microbatch)
 
 
 def test_hooks_that_last_for_one_forward_and_modules_that_come_after_the_cut_are_refused():

@@ -40,6 +40,11 @@ SIZES = {
     1: "topk_group first_k_dense_replace num_dense_layers attn_layer_offset",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
+# Images of 8 by 8 patches, where they have one size.
+IMAGES = {"patch_size": 4, "image_size": 32, "num_position_embeddings": 16, "mm_tokens_per_image": 4}
+IMAGES |= {"fullatt_block_indexes": [1, 3], "deepstack_visual_indexes": [0, 2]}
+IMAGES |= {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64]]}
+IMAGES |= {"image_token_id": 119, "image_token_index": 119, "video_token_id": 118, "video_token_index": 118}
 MULTIPLIERS = ("multiplier", "scaling_factor", "route_scale", "logits_scaling", "logit_scale")
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
 SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -67,6 +72,7 @@ SPECIAL = {
     "kolibri1_1": {"index_num_heads": 2, "index_layers": None, "kv_source_layers": None, "mlp_only_layers": None},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen2_5_vl_vision": {"window_size": 16},
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
@@ -110,6 +116,9 @@ def shrink(config, overrides):
             continue
         if isinstance(value, PreTrainedConfig):
             changes[name] = shrink(value, overrides if value is text else {})
+        elif name in IMAGES and (name != "patch_size" or "vocab_size" not in fields):
+            is_pair = isinstance(value, list | tuple) and type(IMAGES[name]) is int
+            changes[name] = [IMAGES[name]] * len(value) if is_pair else IMAGES[name]
         elif name in DEPTHS:
             changes[name] = LAYERS
         elif name in SIZE_OF and type(value) is int and value > 0:
@@ -122,6 +131,10 @@ def shrink(config, overrides):
             changes[name] = 2.0
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             changes[name] = {"pad": 0, "bos": 1, "eos": 2}.get(name[:3], 127 - len(changes) % 8)
+    rope = values.get("rope_parameters") or {}
+    if "rope_theta" in rope and "mrope_section" in (getattr(config, "ignore_keys_at_rope_validation", None) or ()):
+        pairs = int(8 * rope.get("partial_rotary_factor", 1))
+        changes["rope_parameters"] = rope | {"mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]}
     if "is_decoder" in fields:
         changes["is_decoder"] = True
     if "kv_lora_rank" in changes:

@@ -13,7 +13,8 @@ from stageloom.core import Step, UsageError, current_step
 from stageloom.models._nested import MAPPINGS, by_key, map_leaves
 from stageloom.models._outline import Forward, Microbatch, Outline
 from stageloom.models._own_tensors import OwnTensors
-from stageloom.models._record import Bare, Lazy, Node, Record, not_held, record
+from stageloom.models._record import Bare, Node, Record, not_held, record
+from stageloom.models._shapes import Lazy
 
 
 class Cut:
@@ -37,7 +38,7 @@ class Cut:
             for index, paths in enumerate(outline.holds)
         ]
 
-    def record(self, block: Block, microbatch: Microbatch) -> Record:
+    def record(self, block: Block, microbatch: Microbatch, state: Any) -> Record:
         """Only the latest is kept, since masks are large. A stage's blocks run one after the other."""
         if type(microbatch) is not dict and not isinstance(microbatch, Mapping):
             raise UsageError(
@@ -46,18 +47,25 @@ class Cut:
             )
         kept = step.gathered if (step := current_step()) else self._outside_steps
         key = [self.model.training, torch.is_grad_enabled(), *microbatch, *microbatch.values()]
-        known, found = kept.pop(self, ((), None))
+        facts, pixels = None, list[Any]()
+        if self.outline.images and (pixels := _pixels(self.outline.images.pixels, microbatch, block.index)):
+            # A record has none of their values, and a precision policy makes each block a cast of its own.
+            key = [each for each in key if not any(each is other for other in pixels)]
+            facts = _parted(state)[1] if block.index else None
+            pixels = [facts, *((each.shape, each.dtype) for each in pixels)]
+        known, known_pixels, found = kept.pop(self, ((), (), None))
         # Outside a step, anything may have changed between two passes.
-        if len(known) != len(key) or not all(map(is_, known, key)) or not (step or block.index):
+        is_same = len(known) == len(key) and all(map(is_, known, key)) and known_pixels == pixels
+        if not is_same or not (step or block.index):
             del found
             tables = {path: block.part(path) for path in self.outline.tables}
             for path in (path for path, module in self._modules.items() if attrgetter(path)(self.model) is not module):
                 raise UsageError(f"{path} has been replaced since the model was cut. Split it again.")
             if step:
                 _check_memory(step, block, tables)
-            found = record(self.model, self.outline, self.forward, microbatch, tables)
+            found = record(self.model, self.outline, self.forward, microbatch, tables, facts)
         if step or not block.is_last:
-            kept[self] = key, found
+            kept[self] = key, pixels and [found.facts, *pixels[1:]], found
         return found  # type: ignore[no-any-return]
 
     def forget(self) -> None:
@@ -73,12 +81,14 @@ class Cut:
 
 
 class Block(nn.Module):
-    """A layer, or all that comes before the first or after the last. It hands on the tensors that are still needed."""
+    """A layer, or all that comes before or after a stack of them. It hands on the tensors that are still needed."""
 
     def __init__(self, cut: Cut, index: int, parts: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.cut, self.index, self.is_last = cut, index, index == len(cut.outline.holds) - 1
         self.training = cut.model.training
+        #: The keys of a microbatch whose values no other block reads, for the Pipeline.
+        self.private_inputs = cut.outline.images.pixels if cut.outline.images and not index else ()
         self._names: dict[str, str] = {}
         for path, part in parts.items():
             name = "layer" if path in cut.outline.layers else path.rpartition(".")[2] or "model"
@@ -102,10 +112,11 @@ class Block(nn.Module):
     def forward(self, state: Any, batch: Any = None) -> Any:
         if torch.compiler.is_compiling():  # Placeholders cannot be traced. The layers themselves can be compiled.
             return torch.compiler.disable(Block.forward)(self, state, batch)
-        return self.run(state, self.record(batch if self.index else state))
+        return self.run(state, self.record(batch if self.index else state, state))
 
-    def record(self, microbatch: Microbatch) -> Record:
-        return self.cut.record(self, microbatch)
+    def record(self, microbatch: Microbatch, state: Any = None) -> Record:
+        """`state` is the block's input, which may tell what the first block has read of the pixels."""
+        return self.cut.record(self, microbatch, state)
 
     def run(
         self,
@@ -117,7 +128,12 @@ class Block(nn.Module):
     ) -> Any:
         """`instead` stand in for units, by path. With `until`, the result is the input of that unit."""
         given = record.entering[self.index]
-        state = (state,) if len(given) == 1 else state if given else ()
+        if not self.index:
+            given, state = [*record.pixels.values()], tuple(state[key] for key in record.pixels)
+        elif record.facts:
+            state = _parted(state)[0]
+        else:
+            state = (state,) if len(given) == 1 else state if given else ()
         if not isinstance(state, tuple) or len(state) != len(given):
             raise UsageError(f"block {self.index} needs the {len(given)} tensors that the block before it hands on")
         values = dict(zip(given, state, strict=True))
@@ -145,7 +161,20 @@ class Block(nn.Module):
         if self.is_last:
             return map_leaves(fill, record.output)
         live = tuple(values[slot] for slot in record.entering[self.index + 1])
-        return live[0] if len(live) == 1 else live
+        return (*live, record.facts) if record.facts else live[0] if len(live) == 1 else live
+
+
+def _pixels(keys: tuple[str, ...], microbatch: Microbatch, index: int) -> list[Any]:
+    found = {key: each for key in keys if isinstance(each := microbatch.get(key), Tensor)}
+    if not index and not getattr(microbatch.get("input_ids"), "is_meta", False):
+        for key in (key for key, each in found.items() if each.is_meta):
+            raise UsageError(f"{key} is on the meta device, and the first block needs its values")
+    return list(found.values())
+
+
+def _parted(state: Any) -> tuple[Any, str]:
+    """The tensors and the facts."""
+    return (state[:-1], state[-1]) if type(state) is tuple and state and type(state[-1]) is str else (state, "")
 
 
 def _check_memory(step: Step, block: Block, tables: Mapping[str, nn.Module]) -> None:

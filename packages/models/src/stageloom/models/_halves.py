@@ -22,7 +22,8 @@ from stageloom.models._blocks import Block
 from stageloom.models._nested import leaves, map_leaves
 from stageloom.models._outline import Seam
 from stageloom.models._own_tensors import child_slots, must_be_whole, set_children
-from stageloom.models._record import NEED_VALUES, WITHOUT_SHAPE, operator_name
+from stageloom.models._record import NEED_VALUES, WITHOUT_SHAPE
+from stageloom.models._shapes import operator_name
 
 _LIKE_THE_SENT = WITHOUT_SHAPE | {"device", "element_size", "is_inference"}
 _Call = Callable[[nn.Module, type[nn.Module], tuple[Any, ...], dict[str, Any]], Any]

@@ -50,6 +50,21 @@ class Seam(NamedTuple):
     results: dict[str, Any]
 
 
+class Images(NamedTuple):
+    """What differs for a microbatch with images."""
+
+    #: The keys of the microbatch whose values only the first block reads.
+    pixels: tuple[str, ...]
+    #: The layers that text alone leaves out.
+    layers: frozenset[str]
+    #: The block between the tower's layers and the language model's, or 0 if none of them comes first.
+    join: int
+    #: For the units whose results' shapes follow no simple rule, what works them out.
+    hollow: dict[str, Callable[..., Any]]
+    #: "tower" or "projector", by the path of a module or a tensor.
+    parts: dict[str, str]
+
+
 @dataclass
 class Outline:
     """A unit is a module with weights that the outer forward calls. Layers are units, and each call begins a block."""
@@ -75,6 +90,23 @@ class Outline:
     seams: dict[int, Seam] = field(default_factory=dict)
     #: Whether the forward draws random numbers in training.
     is_random: bool = False
+    #: None if it is cut for text alone, and then why, if images were tried.
+    images: Images | None = None
+    refusal: str = ""
+
+    def by_block(self) -> list[str | None]:
+        """Each block's layer, if it has one."""
+        found: list[str | None] = [None, *self.layers, None]
+        if self.images and self.images.join:
+            found.insert(self.images.join, None)
+        return found
+
+    def part_of(self, name: str) -> str:
+        """For a module or a tensor: "tower", "projector" or "language"."""
+        parts = self.images.parts if self.images else {}
+        while name and name not in parts:
+            name = name.rpartition(".")[0]
+        return parts.get(name, "language")
 
 
 class Call(NamedTuple):
@@ -154,7 +186,7 @@ def outline_of(model: nn.Module, calls: Sequence[Call], others: Sequence[Call]) 
     units: dict[str, list[Any]] = {path: [] for path in called if path not in tables}
     for call in (call for call in calls if call.path in units):
         again = [other for other in others if other.path == call.path][len(units[call.path]) :]
-        units[call.path].append(_expected(call, again[0] if again else call))
+        units[call.path].append(expected_of(call, again[0] if again else call))
     if layers.isdisjoint(units):
         raise UsageError("its forward calls no member of an nn.ModuleList of layers")
     names = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
@@ -164,7 +196,7 @@ def outline_of(model: nn.Module, calls: Sequence[Call], others: Sequence[Call]) 
     return Outline(units, [call.path for call in calls if call.path in layers], outer, tables, bare, head)
 
 
-def _expected(call: Call, other: Call) -> Any:
+def expected_of(call: Call, other: Call) -> Any:
     counterparts = iter(leaves(other.results))
 
     def expect(leaf: Any) -> Any:

@@ -45,6 +45,21 @@ def forward_hooks(module: nn.Module) -> set[int]:
     return {key for each in module.modules() for key in (*each._forward_pre_hooks, *each._forward_hooks)}
 
 
+def output_collectors(module: nn.Module) -> list[Any]:
+    """The hooks through which transformers gathers `hidden_states`, from which a projector may take its input."""
+    hooks = module._forward_hooks.values()
+    return [hook for hook in hooks if getattr(hook, "__module__", None) == "transformers.utils.output_capturing"]
+
+
+def strip_hooks(module: nn.Module) -> nn.Module:
+    for each in module.modules():
+        each._forward_pre_hooks.clear()
+        each._forward_hooks.clear()
+        each._compiled_call_impl = None
+        vars(each).pop("forward", None)
+    return module
+
+
 def child_slots(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -1,7 +1,8 @@
 """What a model does to the product of its head, for a loss that never holds the logits."""
 
 from stageloom.models._outline import Readout
-from stageloom.models._record import Lazy, Record
+from stageloom.models._record import Record
+from stageloom.models._shapes import Lazy
 
 _PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 _QUOTIENTS = ("div", "div_", "__truediv__", "__itruediv__")

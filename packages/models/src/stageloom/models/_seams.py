@@ -12,13 +12,16 @@ from stageloom.models._blocks import Block
 from stageloom.models._halves import halves_of
 from stageloom.models._nested import leaves, map_leaves
 from stageloom.models._outline import Microbatch, Seam
-from stageloom.models._record import RANDOM, operator_name
+from stageloom.models._record import RANDOM
+from stageloom.models._shapes import operator_name
 
 
 def find_seam(block: Block, state: Any, microbatch: Microbatch) -> Seam | None:
     """The most even one that a single tensor crosses. `state` is the block's input."""
     outline = block.cut.outline
-    path = outline.layers[block.index - 1]
+    # Text alone passes the tower's layers by.
+    if (path := outline.by_block()[block.index]) is None or (outline.images and path in outline.images.layers):
+        return None
     is_alone = outline.holds[block.index] == [path] and len(outline.units[path]) == 1
     if not is_alone or outline.hands_on[block.index - 1 : block.index + 1] != [1, 1] or outline.units[path][0][1]:
         return None

@@ -1,8 +1,8 @@
 """Cuts a model, and compares the cut with the model's own forward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,12 @@ from stageloom.models._halves import in_halves
 from stageloom.models._nested import leaves, map_leaves
 from stageloom.models._outline import Call, Forward, Microbatch, Outline, Readout, outline_of, watching
 from stageloom.models._own_tensors import fills_its_children, initialize_as_transformers, is_plain
+from stageloom.models._probes import Probes, image_probes, pixel_keys, takes_images
 from stageloom.models._readout import readout_of
-from stageloom.models._record import Bare, Lazy, record
+from stageloom.models._record import Bare, Record, record
 from stageloom.models._seams import find_seam
+from stageloom.models._shapes import Lazy
+from stageloom.models._towers import add_images, find_parts
 from stageloom.models._twin import few_terms, twin_of
 
 _HOST = torch.device("cpu")
@@ -28,20 +31,42 @@ _NO_BALANCING = (
 _Result = tuple[Tensor, list[Any]]
 
 
-def split(model: nn.Module, *, halves: bool = False) -> list[nn.Module]:
+class _Run(NamedTuple):
+    """What the twin's own forward has given."""
+
+    training: bool
+    microbatch: Microbatch
+    result: _Result
+
+
+def split(
+    model: nn.Module, *, halves: bool = False, images: bool | None = None, sample: Microbatch | None = None
+) -> list[nn.Module]:
     """The blocks of a transformers language model: all before its first layer, each layer, and all after the last.
 
     A microbatch is a dict of the forward's arguments, and the last block gives the logits. The blocks hold the model's
     own modules, which may be on the meta device. A model that cannot be cut exactly is refused with a `UsageError`.
 
     With `halves`, each layer that allows it is two blocks, such as its attention and its MLP.
+
+    An image-text model's tower is cut too. If it cannot be, the blocks take text alone, or with `images=True` the model
+    is refused. `images=False` leaves the tower out. `sample` is a microbatch with images to use for made-up ones.
     """
     inner = [each for each in model.modules() if isinstance(each, PreTrainedModel)] if hasattr(model, "modules") else []
     if not inner:
         raise UsageError(f"split takes a transformers model, not a {type(model).__name__}")
     if getattr(inner[0].config.get_text_config(), "output_router_logits", False):
         raise UsageError(f"the model's config {_NO_BALANCING}")
-    outline = checked_outline(model, _logits, halves=halves)
+    if sample is not None and (images is False or not isinstance(sample, Mapping) or not pixel_keys(sample)):
+        raise UsageError("sample is for cutting a tower, so it must be a dict with pixel_values, and images not False")
+    if images is None and sample is None and takes_images(model):
+        try:
+            outline = checked_outline(model, _logits, halves=halves, images=True)
+        except UsageError as error:
+            outline = checked_outline(model, _logits, halves=halves)
+            outline.refusal = str(error)
+    else:
+        outline = checked_outline(model, _logits, halves=halves, images=bool(images or sample), sample=sample)
     seams = {
         index: seam
         for index, seam in outline.seams.items()
@@ -68,17 +93,20 @@ def _logits(model: nn.Module, microbatch: Microbatch) -> Any:
     return output["logits"] if "logits" in output else output[0]
 
 
-def checked_outline(model: nn.Module, forward: Forward, *, halves: bool = False) -> Outline:
+def checked_outline(
+    model: nn.Module, forward: Forward, *, halves: bool = False, images: bool = False, sample: Microbatch | None = None
+) -> Outline:
     """Found and checked on a twin, so the model's weights are neither read nor needed."""
     try:
         try:
-            return _outline_on(_HOST, model, forward, halves)
+            return _outline_on(_HOST, model, forward, halves, images, sample)
         except _OwnForwardError:  # Its kernels may be an accelerator's alone.
             if (device := get_backend().device) == _HOST:
                 raise
-            return _outline_on(device, model, forward, halves)
+            return _outline_on(device, model, forward, halves, images, sample)
     except UsageError as error:
-        raise UsageError(f"{type(model).__name__} cannot be cut exactly: {error}") from error.__cause__
+        name = type(model).__name__ + " with images" * images
+        raise UsageError(f"{name} cannot be cut exactly: {error}") from error.__cause__
 
 
 class _OwnForwardError(UsageError):
@@ -95,7 +123,9 @@ def _blaming(kind: type[UsageError], what: str) -> Iterator[None]:
         raise kind(f"{what} raises {type(error).__name__}: {error}") from error
 
 
-def _outline_on(device: torch.device, model: nn.Module, forward: Forward, halves: bool) -> Outline:
+def _outline_on(
+    device: torch.device, model: nn.Module, forward: Forward, halves: bool, images: bool, sample: Microbatch | None
+) -> Outline:
     with (
         torch.random.fork_rng([] if device == _HOST else [device], device_type=device.type),
         torch.inference_mode(False),
@@ -112,23 +142,35 @@ def _outline_on(device: torch.device, model: nn.Module, forward: Forward, halves
             modules = list(twin.modules())
             evaluated, calls = _own_results(twin.eval(), forward, padded)
             in_training, others = _own_results(twin.train(), forward, plain)
+        runs = [_Run(True, plain, in_training), _Run(False, padded, evaluated)]
+        unrun: list[Microbatch] = []
+        if images:
+            shown, unrun, image_calls = _image_runs(twin, forward, device, sample)
+            runs += shown
         if modules != list(twin.modules()):
             raise UsageError("its forward replaces some of its modules, depending on the input")
         with _blaming(UsageError, "without its weights, the code around its layers"):
             outline = outline_of(twin, calls, others)
-            _assign(outline, twin, forward, [(False, padded), (True, plain)])
+            if images:
+                add_images(outline, twin, pixel_keys(runs[-1].microbatch), image_calls)
+            microbatches = [runs[1][:2], runs[0][:2], *(run[:2] for run in runs[2:]), *((True, each) for each in unrun)]
+            records = _assign(outline, twin, forward, microbatches)
+            if outline.images:
+                outline.images.parts.update(find_parts(outline, twin, records[1], records[2]))
             blocks = Cut(twin, outline, forward).blocks()
 
-            def compare(some: Sequence[nn.Module]) -> list[Any]:
+            def compare(some: Sequence[nn.Module]) -> list[list[Any]]:
+                """What passes between the blocks in each run in training."""
                 with few_terms(twin):
-                    passed = _compare(some, twin.train(), plain, in_training)
-                    _compare(some, twin.eval(), padded, evaluated)
-                    _compare_apart(some, blocks[0].cut, twin.train(), plain, passed)
-                return passed
+                    found = [(run, _compare(some, twin.train(run.training), *run[1:])) for run in runs]
+                    for run, passed in (each for each in found if each[0].training):
+                        _compare_apart(some, blocks[0].cut, twin.train(), run.microbatch, passed)
+                return [passed for run, passed in found if run.training]
 
-            passed = compare(blocks)
-        outline.hands_on = [len(leaves(state)) for state, _ in passed[1:-1]]
-        outline.is_random = not torch.equal(passed[0][1], passed[-1][1])
+            passed, *_ = every = compare(blocks)
+        counts = [[sum(type(leaf) is not str for leaf in leaves(state)) for state, _ in each[1:-1]] for each in every]
+        outline.hands_on = [max(each) for each in zip(*counts, strict=True)]
+        outline.is_random = any(not torch.equal(each[0][1], each[-1][1]) for each in every)
         if halves:
             with suppress(Exception):  # Whatever the halves get wrong, the layers stay whole.
                 with few_terms(twin):
@@ -137,6 +179,37 @@ def _outline_on(device: torch.device, model: nn.Module, forward: Forward, halves
                     compare(in_halves(blocks, seams))
                     outline.seams = seams
         return outline
+
+
+def _image_runs(
+    twin: nn.Module, forward: Forward, device: torch.device, sample: Microbatch | None
+) -> tuple[list[_Run], list[Microbatch], list[Call]]:
+    """The twin's own runs with images, the microbatches that are too large for one, and the last run's calls."""
+
+    def run(probes: Probes) -> tuple[list[_Run], list[Microbatch], list[Call]]:
+        runs, calls = [], list[Call]()
+        for training, microbatch in [(True, probes.one), (False, probes.several)][: 2 - probes.is_large]:
+            result, calls = _own_results(twin.train(training), forward, microbatch)
+            runs.append(_Run(training, microbatch, result))
+        return runs, [probes.several] * probes.is_large, calls
+
+    if sample is not None:
+        given = map_leaves(lambda leaf: leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf, dict(sample))
+        with _blaming(_OwnForwardError, "on the sample and made-up weights, its own forward"):
+            return run(Probes(given, given))
+    failure, probes = "", image_probes(twin, device)
+    while True:
+        with few_terms(twin):
+            if (guess := next(probes, None)) is None:
+                break
+        try:
+            return run(guess)
+        except Exception as error:
+            failure = f" ({type(error).__name__}: {error})"
+    raise _OwnForwardError(
+        f"its forward takes none of the layouts of images that are tried{failure}, so pass sample= with a microbatch "
+        "from its processor"
+    )
 
 
 def _own_results(twin: nn.Module, forward: Forward, microbatch: Microbatch) -> tuple[_Result, list[Call]]:
@@ -163,12 +236,15 @@ def _graph(output: Tensor) -> list[Any]:
     return described
 
 
-def _assign(outline: Outline, twin: nn.Module, forward: Forward, runs: Sequence[tuple[bool, Microbatch]]) -> None:
+def _assign(
+    outline: Outline, twin: nn.Module, forward: Forward, runs: Sequence[tuple[bool, Microbatch]]
+) -> list[Record]:
     """Note what each block has to hold, and what follows the head."""
-    holds: list[dict[str, None]] = [{} for _ in range(len(outline.layers) + 2)]
-    used, readouts = set[str](), set[Readout | None]()
+    holds: list[dict[str, None]] = [{} for _ in outline.by_block()]
+    used, readouts, records = set[str](), set[Readout | None](), list[Record]()
     for training, microbatch in runs:
         found = record(twin.train(training), outline, forward, microbatch, {})
+        records.append(found)
         kept = [*twin.buffers(), *(vars(twin.get_submodule(path)) for path in outline.outer)]
         if any(type(leaf) is Lazy for leaf in leaves(kept)):
             raise UsageError("the code around its layers keeps an activation in an attribute")
@@ -182,6 +258,7 @@ def _assign(outline: Outline, twin: nn.Module, forward: Forward, runs: Sequence[
                     paths[node.target] = None
     outline.readout = readouts.pop() if len(readouts) == 1 else None
     outline.holds, outline.bare = [list(paths) for paths in holds], sorted(used)
+    return records
 
 
 def _compare(blocks: Sequence[nn.Module], twin: nn.Module, microbatch: Microbatch, expected: _Result) -> list[Any]:
@@ -225,9 +302,11 @@ def _agree(found: Any, expected: Any) -> bool:
     return len(found) == len(expected) and all(map(_is_near, found, expected))
 
 
-def _is_near(found: Tensor | None, expected: Tensor | None) -> bool:
-    if found is None or expected is None or found.shape != expected.shape or found.dtype != expected.dtype:
-        return found is expected
+def _is_near(found: object, expected: object) -> bool:
+    if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
+        return type(found) is type(expected) and found == expected
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return False
     if torch.equal(found, expected) or not found.is_floating_point():
         return torch.equal(found, expected)
     slack = 8 * torch.finfo(found.dtype).eps * float(expected.nan_to_num(0, 0, 0).abs().max())

@@ -71,6 +71,10 @@ class _FewTerms(TorchFunctionMode):
     """Shortens the sums of large products."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention and len(args) == 3 and args[1].shape[-2] ** 2 > _LARGE:
+            args = (args[0], *(each[..., :_TERMS, :] for each in args[1:]))
+            if (mask := (kwargs or {}).get("attn_mask")) is not None:
+                kwargs = kwargs | {"attn_mask": mask[..., :_TERMS]}
         at = _PRODUCTS.get(getattr(func, "__name__", ""))
         if at is not None and len(args) > at + 1:
             left, right = args[at : at + 2]
