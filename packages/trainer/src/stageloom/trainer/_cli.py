@@ -14,7 +14,7 @@ from stageloom.trainer._commands.planning import plan, schedule, simulate
 from stageloom.trainer._commands.profile import profile
 from stageloom.trainer._commands.results import export
 from stageloom.trainer._commands.results import report as report_command
-from stageloom.trainer._commands.training import check, prepare, train
+from stageloom.trainer._commands.training import check, evaluate, prepare, train
 from stageloom.trainer._launch.failures import Failure, report
 from stageloom.trainer._launch.gc_tuning import collecting_rarely
 from stageloom.trainer._log import show_log
@@ -49,8 +49,8 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for reads_config in (train, check, prepare, profile):
-        app.command(cls=TakesSettings)(reads_config)
+    for reads_config in (train, evaluate, check, prepare, profile):
+        app.command("eval" if reads_config is evaluate else None, cls=TakesSettings)(reads_config)
     for command in (plan, simulate, schedule, export, report_command, cache, backends, doctor):
         app.command(cls=RunsAlone)(command)
     app.add_typer(mup.app, name="mup")

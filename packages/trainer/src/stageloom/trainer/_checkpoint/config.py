@@ -11,6 +11,7 @@ class CheckpointConfig:
     """The `checkpoint` section."""
 
     every: int = 500
+    minutes: float | None = None
     keep: int = 2
     check_classes: bool = True
     #: Another run's folder, or one of its checkpoints.
@@ -19,6 +20,8 @@ class CheckpointConfig:
 
     def check(self) -> None:
         check_range("checkpoint.every", self.every, 0, 10**9)
+        if self.minutes is not None:
+            check_range("checkpoint.minutes", self.minutes, 1e-6, 1e6)
         check_range("checkpoint.keep", self.keep, 1, 10**9)
         if self.init_from is not None and not self.init_from.strip():
             raise UsageError("checkpoint.init_from is empty; name a run's folder, or leave it out")

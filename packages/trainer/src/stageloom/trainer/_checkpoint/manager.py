@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.best import Best, StepChoice
 from stageloom.trainer._checkpoint.chunks import Held, Record
-from stageloom.trainer._checkpoint.manifest import VERSION, Checkpoint, refuse_newer
+from stageloom.trainer._checkpoint.manifest import VERSION, Checkpoint, DamagedError, refuse_newer
 from stageloom.trainer._checkpoint.parts import write_part
 from stageloom.trainer._files import matching, sync, write_whole
 from stageloom.trainer._run.folder import CHECKPOINTS, METRICS
@@ -38,6 +39,32 @@ class CheckpointManager:
     def newest(self) -> int:
         return max(self.steps(), default=0)
 
+    def find(self, choice: StepChoice) -> int:
+        """The step of a kept checkpoint. A refusal lists those that there are."""
+        run, steps = self.folder.parent, self.steps()
+        if choice == "best":
+            if not ((best := self.best(self.newest())) and best.step):
+                why = "it has none yet" if best or not steps else "that takes training with evaluation.best=loss"
+                is_damaged = steps and not self._progress(steps[0])
+                why = f"{self.path(steps[0])}, which would name it, is damaged" if is_damaged else why
+                raise UsageError(f"{run} has no best checkpoint: {why}. It has {self._listed()}.")
+            choice = best.step
+        if (step := self.newest() if choice is None else choice) not in steps:
+            raise UsageError(f"{run} has no checkpoint of step {step}; it has {self._listed()}")
+        return step
+
+    def best(self, step: int) -> Best | None:
+        """As it stood at that checkpoint."""
+        return Best.of(self._progress(step))
+
+    def _progress(self, step: int) -> Record:
+        with suppress(DamagedError):
+            return Checkpoint.read(self.path(step)).progress
+        return {}
+
+    def _listed(self) -> str:
+        return ", ".join(map(str, reversed(self.steps()))) or "none"
+
     def partial(self, lineage: str, step: int) -> "PartialCheckpoint":
         """Parts belong together only if they come from one lineage: ranks that started from the same state."""
         return PartialCheckpoint(self, self.path(step).with_suffix(f".{lineage}.partial"), step)
@@ -60,9 +87,15 @@ class CheckpointManager:
         for _, path in self._named(_PARTIAL):
             shutil.rmtree(path, ignore_errors=True)
 
-    def prune(self, step: int, keep: int) -> None:
-        """Called only when the checkpoint of `step` is safely on disk."""
-        for old in [each for each in self.steps() if each < step and not self._keep_all][keep - 1 :]:
+    def prune(self, step: int, keep: int, best: Best | None = None) -> None:
+        """Called only when the checkpoint of `step` is safely on disk.
+
+        A run may go back to any of those that are kept, so the best step of each stays too.
+        """
+        earlier = [each for each in self.steps() if each < step and not self._keep_all]
+        kept, spare = earlier[: keep - 1], earlier[keep - 1 :]
+        bests = {each.step for each in (best, *map(self.best, kept)) if each} if best and spare else set()
+        for old in (each for each in spare if each not in bests):
             # Renamed first, so that a kill leaves no half of a checkpoint under a finished name.
             with suppress(OSError):
                 self.path(old).rename(self.path(old).with_suffix(".old.partial"))
@@ -142,7 +175,7 @@ class PartialCheckpoint:
                 sync(self.path)
                 self._clear(self.path.rename(self.checkpoints.path(self.step)))
                 sync(self.checkpoints.folder)
-                self.checkpoints.prune(self.step, whole.about["config"]["checkpoint"]["keep"])
+                self.checkpoints.prune(self.step, whole.about["config"]["checkpoint"]["keep"], Best.of(whole.progress))
         except OSError as error:
             if self.step > self.checkpoints.newest():
                 raise self.checkpoints.refusal(self.step, error) from None

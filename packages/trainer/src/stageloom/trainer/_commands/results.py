@@ -18,7 +18,7 @@ def export(
     dtype: Annotated[str | None, option("fp32, bf16 or fp16. By default the narrowest that keeps the update.")] = None,
     base: Annotated[str | None, option("The adapters' base model, if it has moved or has another name.")] = None,
     shard_size: Annotated[str, option("The size of each weights file.")] = "5GB",
-    step: Annotated[int | None, option("A kept checkpoint's step. By default the newest.")] = None,
+    step: Annotated[str | None, option("A kept checkpoint's step, or best. By default the newest.", "N")] = None,
 ) -> None:
     """Write a run's model and tokenizer for from_pretrained.
 
@@ -29,11 +29,12 @@ def export(
       stageloom train examples/quickstart.yaml
       stageloom export runs/quickstart my-model --dtype bf16
     """
+    from stageloom.trainer._checkpoint.best import step_choice
     from stageloom.trainer._precision.config import dtype_name
 
     apart = choose("--lora", lora, ("merged", "apart")) == "apart"
     name = dtype and dtype_name("--dtype", dtype)
-    shard_bytes = byte_size("--shard-size", shard_size)
+    shard_bytes, choice = byte_size("--shard-size", shard_size), step_choice(step)
     if not exists(run):  # Before the slow imports.
         raise UsageError(f"{run} is not a folder; name a run's folder, which is its run.dir")
 
@@ -41,7 +42,7 @@ def export(
     from stageloom.trainer._export.writers import ExportOptions
     from stageloom.trainer._workflows import export as exporting
 
-    options = ExportOptions(apart, Policy(name).dtype if name else None, base, shard_bytes, step)
+    options = ExportOptions(apart, Policy(name).dtype if name else None, base, shard_bytes, choice)
     notes, code = exporting.export(run, out, options)
     log.info("\n".join([*notes, f"Wrote {out}. Load it with", f"  {code}"]))
 

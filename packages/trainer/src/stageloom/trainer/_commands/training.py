@@ -1,12 +1,19 @@
-"""`stageloom train`, `check` and `prepare`."""
+"""`stageloom train`, `eval`, `check` and `prepare`."""
 
+import json
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stageloom.core import UsageError
+from stageloom.core._internal import write_text
 from stageloom.trainer._commands._arguments import ConfigFile, Overrides, option, read_config
+from stageloom.trainer._config.checks import exists
 from stageloom.trainer._config.trees import escaped
+from stageloom.trainer._log import log
+from stageloom.trainer._run.folder import CONFIG
 from stageloom.trainer._text import printable
 
 
@@ -31,6 +38,40 @@ def train(
 
     planned = [f"pipeline.plan={escaped(str(plan))}"] if plan else []
     CommandTrainer(read_config(config, overrides, *planned)).fit()
+
+
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    step: Annotated[
+        str | None, option("A kept checkpoint's step, best, or 0 for the model before training.", "N")
+    ] = None,
+    out: Annotated[Path | None, option("Also write the figures to this new file, as JSON.")] = None,
+) -> None:
+    """Score a model or a checkpoint on held-out data.
+
+    Takes the newest checkpoint in run.dir or, if there is none, the model that the config names. CONFIG may be a run's
+    folder. Trains nothing, and leaves run.dir alone.
+
+    \b
+    Examples:
+      stageloom eval examples/quickstart.yaml --step 250 parallel.pipeline=1
+      stageloom eval examples/sft.yaml model.name=my-model --step 0 --out scores.json
+    """
+    from stageloom.trainer._distributed import torchrun
+    from stageloom.trainer._train.trainer import CommandTrainer
+
+    if exists(resolved := Path(config, CONFIG)):
+        config, overrides = str(resolved), [f"run.dir={escaped(config)}", *(overrides or [])]
+    writes = out and not (torchrun.is_rank() and os.environ["RANK"] != "0")
+    if out and writes and (exists(out) or not os.access(out.parent, os.W_OK)):
+        raise UsageError(f"--out {out} must be a new file, in a folder that can be written to")
+    figures = CommandTrainer(read_config(config, overrides)).evaluate(step)
+    width = max(map(len, figures))
+    lines = (f"{name:{width}}  {'not finite' if value is None else f'{value:.9g}'}" for name, value in figures.items())
+    log.info("\n".join(["", *lines]))
+    if out and writes:
+        write_text(out, json.dumps(figures, indent=2) + "\n")
 
 
 def check(config: ConfigFile, overrides: Overrides = None) -> None:

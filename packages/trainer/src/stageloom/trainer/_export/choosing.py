@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.best import StepChoice
 from stageloom.trainer._checkpoint.chunks import Chunk, Record
 from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.manifest import MANIFEST as CHECKPOINT_MANIFEST
@@ -54,7 +55,7 @@ class _Masters(weights.WeightFiles):
         return whole
 
 
-def open_saved(path: Path, step: int | None = None, rebuild: Rebuild | None = None) -> SavedWeights:
+def open_saved(path: Path, step: StepChoice = None, rebuild: Rebuild | None = None) -> SavedWeights:
     """`path` is a run's folder, or its weights or one of its checkpoints."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder; name a run's folder, which is its run.dir")
@@ -71,16 +72,16 @@ def open_saved(path: Path, step: int | None = None, rebuild: Rebuild | None = No
     )
 
 
-def _attempts(path: Path, step: int | None, rebuild: Rebuild | None) -> Iterator[Callable[[], SavedWeights]]:
+def _attempts(path: Path, step: StepChoice, rebuild: Rebuild | None) -> Iterator[Callable[[], SavedWeights]]:
     if (path / CHECKPOINT_MANIFEST).exists() and (place := path.resolve()).parent.name == CHECKPOINTS:
+        checkpoints = CheckpointManager(place.parents[1])
+        if step is not None and checkpoints.path(checkpoints.find(step)) != place:
+            raise UsageError(f"{path} is not the checkpoint that --step {step} means. Name its run's folder.")
         yield partial(_from_checkpoint, place.parents[1], place, rebuild)
         return
     run, final = (path.resolve().parent, path) if (path / MANIFEST).exists() else (path, path / WEIGHTS)
     checkpoints = CheckpointManager(run)
-    folders = [checkpoints.path(each) for each in checkpoints.steps() if step in (None, each)]
-    if step is not None and not folders:
-        kept = ", ".join(map(str, reversed(checkpoints.steps()))) or "none"
-        raise UsageError(f"{run} has no checkpoint of step {step}; it has {kept}")
+    folders = map(checkpoints.path, checkpoints.steps() if step is None else [checkpoints.find(step)])
     attempts = [partial(_from_checkpoint, run, folder, rebuild) for folder in folders]
     if step is None and (final / MANIFEST).exists():
         # Weights without checksums are also without their masters, and the last checkpoint has both.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.best import StepChoice
 from stageloom.trainer._export.adapters import (
     adapted_weight,
     frozen,
@@ -43,7 +44,7 @@ class ExportOptions:
     base: str | None = None
     shard_bytes: int = 5 * 10**9
     #: None is the newest that is whole.
-    step: int | None = None
+    step: StepChoice = None
 
 
 def write_transformer(saved: SavedWeights, folder: Path, out: Path, options: ExportOptions) -> tuple[str, str]:

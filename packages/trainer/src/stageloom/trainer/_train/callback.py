@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from stageloom.schedules import Pipeline
+    from stageloom.trainer._checkpoint.best import Best
 
 
 @dataclass(kw_only=True)
@@ -24,6 +25,8 @@ class TrainerState:
     metrics: dict[str, Any] = field(default_factory=dict)
     #: For each module of experts, how many of that step's tokens each expert got.
     expert_load: dict[str, list[int]] = field(default_factory=dict)
+    #: The best step so far, with evaluation.best. From `on_log` it takes in the present step.
+    best: Best | None = None
     rank: int
     folder: Path
     #: This rank's blocks, and their optimizer.

@@ -13,22 +13,23 @@ import torch.distributed as dist
 
 from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Plan
-from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._distributed.collectives import gather, on_first_rank
 from stageloom.trainer._export.save import save_weights
 from stageloom.trainer._log import log
 from stageloom.trainer._model.expert_load import loads_in
-from stageloom.trainer._model.model import Model
 from stageloom.trainer._run.folder import SUMMARY
 from stageloom.trainer._train.banner import describe_job, describe_plan
 from stageloom.trainer._train.callback import Callback, TrainerState
+from stageloom.trainer._train.callbacks.best import BestStep, best_so_far, is_out_of_patience
 from stageloom.trainer._train.callbacks.checkpointing import Checkpointing
 from stageloom.trainer._train.callbacks.display import Display
-from stageloom.trainer._train.callbacks.evaluation import Evaluation, write_sample
+from stageloom.trainer._train.callbacks.evaluation import Evaluation
 from stageloom.trainer._train.callbacks.experts import ExpertLoads
 from stageloom.trainer._train.callbacks.logger import RunLogger, store_plan, store_summary
 from stageloom.trainer._train.callbacks.replanning import Replanning
+from stageloom.trainer._train.callbacks.samples import Samples
 from stageloom.trainer._train.callbacks.tracing import Tracing
+from stageloom.trainer._train.callbacks.tracking import Tracking
 from stageloom.trainer._train.configs.load import config_text
 from stageloom.trainer._train.identity import changed_parts, result_changes
 from stageloom.trainer._train.job import Job
@@ -63,22 +64,30 @@ def train_rank(job: Job) -> Outcome:
         )
     memory = open_memory(job)
     earlier = earlier_plan(job, memory)
-    with open_start(job, memory, same_plan=earlier.has_same_stages) as start:
+    is_restart = _is_restart()
+    with (
+        Tracking(job.config.tracking, folder, is_restart=is_restart) as tracking,
+        open_start(job, memory, same_plan=earlier.has_same_stages) as start,
+    ):
         job, plan = job.with_settings("train", steps=start.steps), earlier.usable
         before = Progress.read(start.saved.progress) if start.saved else None
         if plan and earlier.is_new and not dist.get_rank():
             store_plan(folder, plan)  # Only now, when no snapshot of other stages is left.
         is_finished = on_first_rank((folder / SUMMARY).exists)
         # A run that a callback has stopped goes on only when the user starts it again.
-        stays_stopped = bool(before and before.stopped and (not is_finished or _is_restart()))
+        gave_up = is_out_of_patience(job, best_so_far(job, before))
+        stays_stopped = bool(before and before.stopped and (not is_finished or is_restart or gave_up))
         if before and is_finished and (stays_stopped or start.step == start.steps):
-            _leave_finished(job, start)
+            _leave_finished(job, start, gave_up=gave_up)
             last = before
+            if not dist.get_rank():
+                tracking.start()
         elif plan and (start.saved or was_replanned(plan)):
-            last = _train(job, start, before, plan, stays_stopped)
+            last = _train(job, start, before, plan, stays_stopped, tracking)
         else:
             job = replace(job, plan=replace(job.plan, most_rows=earlier.most_rows))
-            last = _train(with_kernels_of(earlier.stored, job) if before else job, start, before, None, stays_stopped)
+            job = with_kernels_of(earlier.stored, job) if before else job
+            last = _train(job, start, before, None, stays_stopped, tracking)
         return Outcome(on_first_rank(lambda: json.loads((folder / SUMMARY).read_bytes())), last.extra_state)
 
 
@@ -86,21 +95,25 @@ def _is_restart() -> bool:
     return on_first_rank(lambda: os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")
 
 
-def _leave_finished(job: Job, start: ResumePoint) -> None:
+def _leave_finished(job: Job, start: ResumePoint, *, gave_up: bool) -> None:
     """With other settings it is a mistake, or a loop over learning rates would pass for a success."""
     assert start.saved
     changes, parts = start.changes(), changed_parts(start.saved.about, start.about)
+    end = f"stopped early at step {start.step}" if gave_up else f"finished its {start.step} steps"
+    keys = " and ".join(["evaluation.patience"] * gave_up + ["train.steps"] * (start.step == start.steps))
     message = (
-        f"{job.config.run.folder} holds a run that has finished its {start.step} steps, so nothing was trained"
+        f"{job.config.run.folder} holds a run that has {end}, so nothing was trained"
         f"{''.join(f'; {change}' for change in (*changes.values(), *parts))}. "
-        "Raise train.steps to go on with it, or start a new run with run.dir=..."
+        f"Raise {keys or 'train.steps'} to go on with it, or start a new run with run.dir=..."
     )
     if parts or result_changes(changes, by_token=job.objective.reduction == "token"):
         raise UsageError(message)
     log.info(message)
 
 
-def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | None, stopped: bool) -> Progress:
+def _train(
+    job: Job, start: ResumePoint, before: Progress | None, plan: Plan | None, stopped: bool, tracking: Tracking
+) -> Progress:
     config, folder = job.config, job.config.run.folder
     model, blocks = build_blocks(job)
     offset = start.examples - start.step * config.train.global_batch
@@ -129,24 +142,30 @@ def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | N
             pipeline=pipe,
             optimizer=train_step.optimizer,
             stopping=stopped,
+            best=best_so_far(job, before),
         )
         state.metrics = dict(before.metrics) if before else {}
 
         callbacks: list[Callback] = [
             *job.callbacks,
+            samples := Samples(job, model),
             Replanning(job, pipe, meter, resumed=bool(plan and before)),
             checkpointing,
         ]
         if job.data.held_out is not None:
-            callbacks.insert(0, Evaluation(job.data.held_out, job.objective, batches, config.evaluation.every))
+            callbacks.insert(
+                0, evaluation := Evaluation(job.data.held_out, job.objective, batches, config.evaluation.every)
+            )
+            if state.best and config.evaluation.figure:
+                callbacks.insert(1, BestStep(job, state.best, partial(evaluation.figures, pipe)))
         if loads_in(model.module):
             callbacks.insert(0, ExpertLoads(model.module, config.parallel.ranks // config.parallel.pipeline))
         if meter.traced_step:
             callbacks.append(Tracing(meter.traced_step))
         if not state.rank:
             logger = RunLogger(config_text(config), None if plan and before else pipe.prediction)
-            callbacks.append(cleanup.enter_context(closing(logger)))
-            callbacks.append(cleanup.enter_context(closing(Display(start.steps, job.data.speed_unit))))
+            display = Display(start.steps, job.data.speed_unit, lambda at: batches.consumed(at) / len(batches.split))
+            callbacks += [cleanup.enter_context(closing(logger)), tracking, cleanup.enter_context(closing(display))]
         # The logger clears the folder of an earlier run's files before any other callback writes to it.
         _call(sorted(callbacks, key=lambda each: not isinstance(each, RunLogger)), "on_train_begin", state)
         gc.collect()  # The models that were built to be measured or compared hold tensors in cycles.
@@ -166,8 +185,8 @@ def _train(job: Job, start: ResumePoint, before: Progress | None, plan: Plan | N
                     break
 
         save_weights(pipe, model, job.data.tokenizer, folder, train_step.optimizer.pairs())
-        sample = _sample(job, model, pipe)
-        summary = meter.summarize(state.metrics)
+        sample = samples.write(pipe)
+        summary = meter.summarize(state.metrics, state.best)
         _call(callbacks, "on_train_end", state)
         pipe.gather(None)  # The summary marks the run as finished, so no rank may have anything left to fail at.
         if not state.rank:
@@ -186,9 +205,3 @@ def _agree(pipe: PlannedPipeline, state: TrainerState, own: dict[str, Any]) -> N
     everyones = pipe.gather((state.stop_requested, json_figures(state.metrics, but=own)))
     state.stopping = any(stop for stop, _ in everyones)
     state.metrics = own | {name: value for _, added in reversed(everyones) for name, value in added.items()}
-
-
-def _sample(job: Job, model: Model, pipe: PlannedPipeline) -> str | None:
-    if not (job.config.sample.tokens and isinstance(job.data, TokenData)) or job.objective.head == "score":
-        return None
-    return write_sample(pipe, model, job.data, job.config.sample, is_chat=job.objective.records != "text")

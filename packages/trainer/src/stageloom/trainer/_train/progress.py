@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from stageloom.trainer._checkpoint.best import Best
 from stageloom.trainer._train.metrics import HELD_OUT, Metrics, json_figures
 from stageloom.trainer._train.summary import Predictions
 
@@ -34,6 +35,7 @@ class Progress:
     stopped: bool = False
     #: How far each source's order has come, for a run that starts from this one. It is only written here.
     used: dict[str, int] | None = None
+    best: Best | None = None
 
     def record(self) -> dict[str, Any]:
         others = dict(self.metrics)
@@ -41,6 +43,7 @@ class Progress:
         held_out = {name.removeprefix(HELD_OUT): others.pop(name) for name in list(others) if name.startswith(HELD_OUT)}
         return vars(self) | {
             "step": own["step"],
+            "best": self.best and self.best._asdict(),
             "metrics": {**own, "others": others, "held_out": held_out},
             "figures": {name: getattr(self.figures, field) for name, field in _FIGURES.items()}
             | {_FIRST: self.figures.first_seconds},
@@ -57,6 +60,5 @@ class Progress:
         figures = Predictions(**{field: record["figures"][name] for name, field in _FIGURES.items()})
         figures.first_seconds = record["figures"].get(_FIRST)
         later = record.get("extra_state", {}), record.get("previous_seconds"), record.get("stopped", False)
-        return cls(
-            metrics | json_figures(named, but=metrics), record["examples"], record["loss_scale"], figures, *later
-        )
+        metrics |= json_figures(named, but=metrics)
+        return cls(metrics, record["examples"], record["loss_scale"], figures, *later, best=Best.of(record))

@@ -8,6 +8,7 @@ from statistics import median
 
 from stageloom.core import get_backend
 from stageloom.profiler import Plan
+from stageloom.trainer._checkpoint.best import Best
 from stageloom.trainer._distributed.collectives import gather
 from stageloom.trainer._train.metrics import Metrics
 
@@ -21,6 +22,9 @@ class Summary:
     steps: int
     loss: float
     held_out_loss: float | None
+    #: With evaluation.best: that step, and its figure.
+    best_step: int | None = None
+    best_value: float | None = None
     #: As the first steps have corrected it, and as the profile gave it.
     predicted_step_seconds: float
     first_predicted_step_seconds: float
@@ -84,7 +88,7 @@ class StepMeter:
         self._counted_step, self.figures.predicted_peaks, self.figures.measured_peaks = step, _peaks(plan), []
         self._disturbed.add(step)
 
-    def summarize(self, last: Metrics) -> Summary:
+    def summarize(self, last: Metrics, best: Best | None = None) -> Summary:
         """The first step warms up, and stands in only when a run is too short to have another."""
         steady = [time for step, time in enumerate(self._seconds, self._steps.start) if step not in self._disturbed]
         return Summary(
@@ -92,6 +96,8 @@ class StepMeter:
             steps=last["step"],
             loss=last["loss"],
             held_out_loss=last.get("held_out_loss"),
+            best_step=best.step or None if best else None,
+            best_value=best.value if best else None,
             predicted_step_seconds=self.figures.predicted_seconds,
             first_predicted_step_seconds=self.figures.first_seconds or self.figures.predicted_seconds,
             measured_step_seconds=median(steady or self._seconds[:1] or [last["step_seconds"]]),

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.best import step_choice
 from stageloom.trainer._log import show_log
 from stageloom.trainer._model.config import OFFERED_KEYS, ModelConfig
 from stageloom.trainer._objectives.config import ObjectiveConfig
@@ -15,6 +17,7 @@ from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._optimizer.config import ADAMW_KEYS, OptimizerConfig
 from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
+from stageloom.trainer._train.configs.loop import EvaluationConfig
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, read_job
 from stageloom.trainer._train.origin import check_origin
@@ -88,6 +91,7 @@ class Trainer:
         Modules, an objective and callbacks that were given then have the state that the run ended with.
         """
         check_origin(self.config)
+        self.config.tracking.check_installed()
         job = self._job()
         check_writable(job.config.run.folder)
         # Importing these takes seconds, so every mistake that can be caught without them is caught above.
@@ -95,10 +99,14 @@ class Trainer:
 
         from stageloom.trainer._checkpoint.extra import decode
         from stageloom.trainer._export.saved import load_weights
+        from stageloom.trainer._train.callbacks.best import check_best
         from stageloom.trainer._train.callbacks.checkpointing import stateful_parts
+        from stageloom.trainer._train.callbacks.samples import check_samples
         from stageloom.trainer._train.loop import train_rank
         from stageloom.trainer._train.recovery.supervisor import run_supervised
 
+        check_best(job)
+        check_samples(job)
         summary, states = run_supervised(train_rank, job, from_script=self._from_script)
         loaders = {name: part.load_state_dict for name, part in stateful_parts(job.objective, job.callbacks).items()}
         if job.config.model.is_built:
@@ -115,6 +123,27 @@ class Trainer:
         from stageloom.trainer._train.check import check_rank
 
         return launch(check_rank, job, ranks=job.config.parallel.ranks, from_script=self._from_script)
+
+    def evaluate(self, step: int | str | None = None) -> dict[str, Any]:
+        """The held-out figures of a kept checkpoint, by default the newest. It leaves run.dir alone.
+
+        `step` may be "best". With 0, or if there is no checkpoint, the model is scored as the config gives it.
+        """
+        config, choice = self.config, step_choice(step)
+        if is_alone := bool(config.data.held_out_path) and not (config.data.path or config.data.function):
+            data = replace(config.data, path=str(config.data.held_out_path), held_out_path=None)
+            config = replace(config, data=data, evaluation=EvaluationConfig(tokens=0))
+        show_log()
+        job = prepare_job(config, self._callbacks)
+        if is_alone:
+            job = replace(job, data=replace(job.data, held_out=job.data.train))
+        if job.data.held_out is None:
+            raise UsageError("there is nothing to score: set evaluation.tokens above 0, and name data.held_out_path")
+        from stageloom.trainer._launch.ranks import launch
+        from stageloom.trainer._train.evaluate import evaluate_rank
+
+        ranks = job.config.parallel.ranks
+        return launch(partial(evaluate_rank, step=choice), job, ranks=ranks, from_script=self._from_script)
 
     def _job(self) -> Job:
         show_log()

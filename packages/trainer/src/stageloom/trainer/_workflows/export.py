@@ -11,6 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._config.trees import escaped
 from stageloom.trainer._export.choosing import open_saved
 from stageloom.trainer._export.save import describe
@@ -37,6 +38,9 @@ def export(run: Path, out: Path, options: ExportOptions) -> tuple[list[str], str
     source = "the end of the run" if saved.step is None else f"the checkpoint of step {saved.step}"
     notes = [f"{problem}, so it was passed over." for problem in saved.passed_over]
     notes.append(f"The weights are from {source}.")
+    checkpoints = CheckpointManager(run)
+    if (best := checkpoints.best(checkpoints.newest())) and best.step:
+        notes.append(f"--step best is {best.describe()}.")
     return notes if options.dtype else [*notes, f"They are {why}."], code
 
 

@@ -40,6 +40,13 @@ def stateful_parts(objective: Objective, callbacks: Sequence[Callback]) -> dict[
     return found
 
 
+def layout_name(job: Job) -> str:
+    """Under it each rank's own extra state is stored."""
+    parallel = job.config.parallel
+    others = "".join(f", {axis} {size}" for axis in ("expert", "context") if (size := getattr(parallel, axis)) > 1)
+    return f"{parallel.pipeline}x{parallel.data}x{parallel.tensor}{others}"
+
+
 class Checkpointing(Callback):
     """Every rank builds it together, which restores the step that the run starts from."""
 
@@ -56,7 +63,7 @@ class Checkpointing(Callback):
     ) -> None:
         self._job, self._model, self._pipe, self._train_step = job, model, pipe, train_step
         self._batches, self._start, self._figures, self.progress = batches, start, figures, before
-        optimizer, parallel = train_step.optimizer, job.config.parallel
+        optimizer = train_step.optimizer
         self._state = TrainingState(
             model.module, pipe, optimizer, start.hosts, frozen_too=model.spec.checkpoint is None
         )
@@ -69,8 +76,7 @@ class Checkpointing(Callback):
             parts["optimizer:"] = Stateful(
                 "the optimizer", self._state.state_dict, self._state.load_state_dict, is_spread=True
             )
-        others = "".join(f", {axis} {size}" for axis in ("expert", "context") if (size := getattr(parallel, axis)) > 1)
-        self._extra = ExtraState(parts, pipe, f"{parallel.pipeline}x{parallel.data}x{parallel.tensor}{others}")
+        self._extra = ExtraState(parts, pipe, layout_name(job))
         self._about = {
             **start.about,
             **identify_model(model),
@@ -111,8 +117,9 @@ class Checkpointing(Callback):
         )
         examples, scale = self._batches.consumed(state.step), self._train_step.loss_scale()
         extra, used = self._extra.record(), self._batches.used(state.step)
+        metrics = json_figures(state.metrics)
         self.progress = Progress(
-            json_figures(state.metrics), examples, scale, self._figures, extra, previous, state.stopping, used
+            metrics, examples, scale, self._figures, extra, previous, state.stopping, used, best=state.best
         )
         self._checkpointer.keep(self.progress.record(), is_last=state.is_last_step)
 

@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
 
 from stageloom.trainer._log import log
 from stageloom.trainer._train.callback import Callback, TrainerState
@@ -16,15 +18,26 @@ _STEPS_AVERAGED = 200
 _ACCURACIES = ("rewards/accuracies", "accuracy")
 
 
+class _Bar(Progress):
+    """With the figures below it, where a narrow terminal wraps them and hides none."""
+
+    figures = ""
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield from super().get_renderables()
+        yield Text(self.figures)
+
+
 class Display(Callback):
     """For the first rank."""
 
-    def __init__(self, steps: int, unit: str, console: Console | None = None) -> None:
-        self._steps, self._unit = steps, unit
+    def __init__(self, steps: int, unit: str, epochs: Callable[[int], float], console: Console | None = None) -> None:
+        """`epochs` gives how many have passed when a step ends."""
+        self._steps, self._unit, self._epochs = steps, unit, epochs
         self._console = console or Console()
         columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
         # No refresh thread: it would take time from the rank in the middle of a step.
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+        self._bar = _Bar(*columns, console=self._console, auto_refresh=False, transient=True)
         self._task = self._bar.add_task("", total=steps)
         self._step_ends: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._last_shown = 0.0
@@ -35,10 +48,8 @@ class Display(Callback):
     def show(self, metrics: Metrics) -> None:
         now = time.monotonic()
         self._step_ends.append(now)
-        status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} {self._unit}/s"
-        status += f"  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else ""
-        status += f"  {self._time_left(metrics)} left"
-        status += f"  {metrics['skipped_steps']} skipped" if metrics.get("skipped_steps") else ""
+        figures, left = self._figures(metrics), f"{self._time_left(metrics)} left"
+        status = f"{figures}  {left}"
         position = f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}"
         interval = 0.1 if self._console.is_interactive else _SECONDS_BETWEEN_LINES
         due = now - self._last_shown >= interval or metrics["step"] in (1, self._steps)
@@ -51,8 +62,9 @@ class Display(Callback):
         elif not due:
             return
         elif self._console.is_interactive:
+            self._bar.figures = figures
             self._bar.start()
-            self._bar.update(self._task, completed=metrics["step"], description=status, refresh=True)
+            self._bar.update(self._task, completed=metrics["step"], description=left, refresh=True)
         else:
             log.info(f"{position}  {status}")
         self._last_shown = now
@@ -63,6 +75,13 @@ class Display(Callback):
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+    def _figures(self, metrics: Metrics) -> str:
+        norm = "none" if metrics["grad_norm"] is None else f"{metrics['grad_norm']:.3g}"
+        text = f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.2e}  grad norm {norm}"
+        text += f"  epoch {self._epochs(metrics['step']):.2f}  {metrics['tokens_per_second']:,.0f} {self._unit}/s"
+        text += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
+        return text + (f"  {metrics['skipped_steps']} skipped" if metrics.get("skipped_steps") else "")
 
     def _time_left(self, metrics: Metrics) -> timedelta:
         # From the clock, not from the steps' own times, so that evaluations count.

@@ -27,7 +27,7 @@ class RunLogger(Callback):
 
     def on_train_begin(self, state: TrainerState) -> None:
         run = state.folder
-        with _writing(run):
+        with writing(run):
             if not state.metrics and (earlier := folder.set_aside(run)):
                 log.info(
                     f"{run} held a run with no checkpoint, now in {earlier}. This one starts at step {state.step + 1}."
@@ -48,7 +48,7 @@ class RunLogger(Callback):
 
     def on_log(self, state: TrainerState) -> None:
         assert self._log
-        with _writing(state.folder):
+        with writing(state.folder):
             self._log.write(
                 json_figures(state.metrics) | ({"expert_load": state.expert_load} if state.expert_load else {})
             )
@@ -59,19 +59,19 @@ class RunLogger(Callback):
 
 
 def store_plan(run: Path, plan: Plan) -> None:
-    with _writing(run):
+    with writing(run):
         write_schedule(run / folder.SCHEDULE, plan.schedule)
         write_plan(run / folder.PREDICTION, plan)
 
 
 def store_kernels(run: Path, pipe: Pipeline) -> None:
-    with _writing(run):
+    with writing(run):
         folder.write_json(run / folder.KERNELS, kernels_record(pipe.kernels, get_backend().name, pipe.replans))
 
 
 def store_summary(run: Path, summary: Summary, sample: str | None) -> None:
     """It marks the run as finished."""
-    with _writing(run):
+    with writing(run):
         if sample is not None:
             write_whole(run / folder.SAMPLE, sample.encode())
         folder.write_json(run / folder.SUMMARY, asdict(summary))
@@ -88,7 +88,7 @@ def store_summary(run: Path, summary: Summary, sample: str | None) -> None:
 
 
 @contextmanager
-def _writing(run: Path) -> Iterator[None]:
+def writing(run: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

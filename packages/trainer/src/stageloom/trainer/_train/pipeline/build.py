@@ -1,6 +1,6 @@
 """The job's model as a Pipeline. Each rank materialises only its own blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from stageloom.core import UsageError
 from stageloom.profiler import Plan, Repeats
 from stageloom.profiler._internal import pipeline_costs
+from stageloom.schedules import Costs, Schedule
 from stageloom.trainer._model.drawing import Initialize, drawing_ahead, spare_threads
 from stageloom.trainer._model.expert_load import expert_modules
 from stageloom.trainer._model.flops import count_flops
@@ -38,12 +39,29 @@ def build_pipeline(
     prediction = prediction or choose_cut(job, model, lambda each, cut: choose_plan(each, model, cut, steps))
     blocks = blocks_for(prediction.schedule, job, model)
     profile, layout = prediction.profile, prediction.layout
-    shard: Any = layout.shard
     peak = peak_rate(config.precision.dtype, tuple(profile.kernels.items())) if steps.flops else None
+    costs = pipeline_costs(profile, layout, global_batch=config.train.global_batch)
+    pipe = place_model(job, model, blocks, prediction.schedule, profile.kernels, layout.shard, costs)
+    pipe.prediction, pipe.batching, pipe.peak = prediction, steps.batching(layout.micro_batch), peak
+    pipe.first_steps, pipe.fills = steps, parallel.expert > 1 or layout.shard == "weights"
+    return pipe
+
+
+def place_model(
+    job: Job,
+    model: Model,
+    blocks: Sequence[nn.Module],
+    schedule: Schedule,
+    kernels: Mapping[str, str],
+    shard: Any,
+    costs: Costs | None = None,
+) -> PlannedPipeline:
+    """As it is, it can evaluate. `build_pipeline` adds what training needs."""
+    config, parallel = job.config, job.config.parallel
     splits = model.tensor_plan(parallel.tensor_plan, sequence=parallel.sequence) if parallel.tensor > 1 else None
     is_transformers = config.model.name and not config.hiddens.enabled
-    with _initializing(job, model, blocks, prediction) as initialize:
-        pipe = PlannedPipeline(
+    with _initializing(job, model, blocks, schedule) as initialize:
+        return PlannedPipeline(
             blocks,
             mesh=build_mesh(parallel),
             shard=shard,
@@ -57,14 +75,11 @@ def build_pipeline(
             initialize=initialize,
             seed=config.run.seed,
             timeout=config.pipeline.timeout,
-            schedule=prediction.schedule,
-            kernels=profile.kernels,
-            costs=pipeline_costs(profile, layout, global_batch=config.train.global_batch),
+            schedule=schedule,
+            kernels=kernels,
+            costs=costs,
             reduction="token" if job.objective.reduction == "token" else "microbatch",
         )
-    pipe.prediction, pipe.batching, pipe.peak = prediction, steps.batching(layout.micro_batch), peak
-    pipe.first_steps, pipe.fills = steps, parallel.expert > 1 or shard == "weights"
-    return pipe
 
 
 def _experts(job: Job, model: Model, blocks: Sequence[nn.Module]) -> list[str]:
@@ -82,12 +97,12 @@ def _warm_up(job: Job, model: Model, blocks: Sequence[nn.Module], steps: FirstSt
 
 
 def _initializing(
-    job: Job, model: Model, blocks: Sequence[nn.Module], plan: Plan
+    job: Job, model: Model, blocks: Sequence[nn.Module], schedule: Schedule
 ) -> AbstractContextManager[Initialize | None]:
     """A model from scratch has this rank's weights drawn on all its cores."""
     if model.initialize is None or job.model.checkpoint or (threads := spare_threads()) == 1:
         return nullcontext(model.initialize)
     parallel = job.config.parallel
     place = dist.get_rank() // (parallel.ranks // parallel.pipeline) if parallel.pipeline > 1 else 0
-    own = [block for start, stop, rank in plan.schedule.stages if rank == place for block in blocks[start:stop]]
+    own = [block for start, stop, rank in schedule.stages if rank == place for block in blocks[start:stop]]
     return drawing_ahead(model.initialize, model.module, own, job.config.run.seed, threads)

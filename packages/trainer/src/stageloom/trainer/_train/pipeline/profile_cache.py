@@ -34,7 +34,7 @@ _IRRELEVANT = {
     "optimizer": ("lr", "warmup_ratio", "min_lr_ratio"),
     "pipeline": ("schedule", "plan", "kernels", "recompute", "memory_limit", "timeout"),
 }
-_IRRELEVANT_SECTIONS = ("version", "checkpoint", "recovery", "evaluation", "sample")
+_IRRELEVANT_SECTIONS = ("version", "checkpoint", "recovery", "evaluation", "sample", "tracking")
 _PACKAGES = ("core", "schedules", "precision", "mup", "hiddens", "models", "profiler", "trainer")
 #: The environment variables that choose a library's kernels, allocator or links.
 _VARIABLES = re.compile("ASCEND_|ATEN_|CUBLAS|CUDA_|DNNL_|GLOO_|[HN]CCL_|MALLOC_|MKL_|NVIDIA_|OMP_|ONEDNN_|(PY)?TORCH_")

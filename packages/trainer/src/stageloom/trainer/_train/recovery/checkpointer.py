@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import torch
 
 from stageloom.core import StageloomError, get_backend
+from stageloom.trainer._checkpoint.best import Best
 from stageloom.trainer._checkpoint.chunks import Record
 from stageloom.trainer._checkpoint.manager import CheckpointManager
 from stageloom.trainer._checkpoint.state import TrainingState
@@ -42,6 +43,8 @@ class _Report(NamedTuple):
     #: What the last step's snapshot has cost the loop, and what that step took without any.
     copy_seconds: float
     step_seconds: float
+    #: Since the last checkpoint was begun.
+    unsaved_seconds: float
 
 
 class InMemoryCheckpointer:
@@ -76,6 +79,10 @@ class InMemoryCheckpointer:
         #: Of the unkept step's weights, if so.
         self._fingerprint: list[torch.Tensor] = []
         self._kept_step = start.step
+        #: When the last checkpoint was begun, and whether checkpoint.minutes asks for the next.
+        self._saved_at, self._is_late = time.monotonic(), False
+        #: Whether the last checkpoint that was begun is of a best step.
+        self._saves_best = False
         self._copy_seconds = self._waited_seconds = self._step_seconds = 0.0
         #: From one update to the next, evaluations included.
         self._longest_seconds, self._updated_at = 0.0, time.perf_counter()
@@ -98,8 +105,10 @@ class InMemoryCheckpointer:
         # Write the checkpoint that the failure cut short.
         every = config.checkpoint.every
         due = start.step if start.step == self._last_step else every and start.step - start.step % every
+        # The clock starts again with the ranks, and must not put the checkpoint off for ever.
+        due = start.step if restored and (config.checkpoint.minutes or _is_best(restored.progress)) else due
         if restored and on_first_rank(self._checkpoints.newest) < due:
-            self._saver.start(restored)
+            self._save(restored)
         self._cleanup.enter_context(self._stop)
         return self
 
@@ -121,8 +130,11 @@ class InMemoryCheckpointer:
         self._longest_seconds, self._updated_at = max(self._longest_seconds, now - self._updated_at), now
         self._waited_seconds = now - begun
         copied, self._copy_seconds = self._copy_seconds and self._copy_seconds + self._waited_seconds, 0.0
-        reports = self._pipe.gather(_Report(self._stop.signal, self._saver.status(), copied, self._step_seconds))
+        own = _Report(self._stop.signal, self._saver.status(), copied, self._step_seconds, self._unsaved_seconds())
+        reports, minutes = self._pipe.gather(own), self._config.checkpoint.minutes or math.inf
         self._saver.agree([report.save for report in reports])
+        # One clock decides. A disk that is still busy with the last checkpoint is not waited for.
+        self._is_late = reports[0].unsaved_seconds >= 60 * minutes and not self._saver.step
         self._stopping = any(report.stop for report in reports)
         if copied := max(report.copy_seconds for report in reports):
             self._interval.add(copied, max(report.step_seconds for report in reports))
@@ -131,27 +143,40 @@ class InMemoryCheckpointer:
     def keep(self, progress: Record, *, is_last: bool) -> None:
         """Called when a step has finished."""
         step, every = progress["step"], self._config.checkpoint.every
-        due = is_last or bool(every and step % every == 0)
+        due = is_last or self._is_late or _is_best(progress) or bool(every and step % every == 0)
         # From here on the run does without the one that it started from, which may be pruned.
         due |= bool(self._start.origin and every) and step == self._start.step + 1
         self._step_seconds = progress["metrics"]["step_seconds"] - self._waited_seconds
         finished = self._unkept = Snapshot(self._about, progress, self._state.capture())
         if self._stopping or (due and not self._buffers):
             self._stop.patience = math.inf
-        if due or (self._stopping and self._buffers == 1):
+        if due or (self._stopping and (self._buffers == 1 or self._is_saving_best())):
             self._saver.wait()
-        if self._buffers and (due or self._stopping or step - self._kept_step >= self._interval.steps):
+        is_time = step - self._kept_step >= self._interval.steps and not self._is_saving_best()
+        if self._buffers and (due or self._stopping or is_time):
             self._copy(finished, wait=due or self._stopping or self._may_write)
         elif due or self._stopping:
             self._unkept = None
             self._saver.stream(finished)
+            self._saved_at = time.monotonic()
         self._fingerprint = self._state.fingerprint() if self._unkept and self._may_write else []
         if self._stopping:
             wait_for_all()
             self._stop.deliver()
         elif due and self._buffers:
-            self._saver.start(self._own.snapshots()[step])
+            self._save(self._own.snapshots()[step])
         self._stop.patience = self._patience()
+
+    def _save(self, snapshot: Snapshot) -> None:
+        self._saver.start(snapshot)
+        self._saved_at, self._saves_best = time.monotonic(), _is_best(snapshot.progress)
+
+    def _unsaved_seconds(self) -> float:
+        return time.monotonic() - self._saved_at
+
+    def _is_saving_best(self) -> bool:
+        """No later step is kept meanwhile. A restart from one would name a best step that never reached the disk."""
+        return self._saves_best and bool(self._saver.step)
 
     def _copy(self, finished: Snapshot, *, wait: bool) -> None:
         """A checkpoint's buffer stays as it is on every rank until all have written, so a fault can go back to it."""
@@ -173,7 +198,7 @@ class InMemoryCheckpointer:
     def _keep_after(self, error: Exception) -> None:
         """A mistake, divergence or a lack of memory leaves the weights whole until the update. A crash may not."""
         trusted = isinstance(error, StageloomError) or get_backend().is_out_of_memory(error)
-        finished = self._unkept if trusted else None
+        finished = self._unkept if trusted and not self._is_saving_best() else None
         if finished:
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
             # Closing the pipeline tells the other ranks, but shards cannot be placed once its groups have gone.
@@ -200,3 +225,7 @@ class InMemoryCheckpointer:
                 self._saver.write_part(finished)
         finally:
             wait_for_all()  # The first rank to exit has the others killed.
+
+
+def _is_best(progress: Record) -> bool:
+    return (best := Best.of(progress)) is not None and best.step == progress["step"]

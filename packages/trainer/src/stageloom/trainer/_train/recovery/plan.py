@@ -29,6 +29,7 @@ _NO_BEARING = (
     "recovery.",
     "evaluation.",
     "sample.",
+    "tracking.",
     "train.steps",
     "train.callbacks",
     "pipeline.timeout",

@@ -1,0 +1,66 @@
+"""evaluation.best and evaluation.patience."""
+
+from collections.abc import Callable, Iterable
+
+from stageloom.core import UsageError
+from stageloom.trainer._checkpoint.best import Best
+from stageloom.trainer._log import log
+from stageloom.trainer._train.callback import Callback, TrainerState
+from stageloom.trainer._train.job import Job
+from stageloom.trainer._train.metrics import HELD_OUT
+from stageloom.trainer._train.progress import Progress
+
+
+def check_best(job: Job) -> None:
+    if job.config.evaluation.figure and job.data.held_out is None:
+        raise UsageError(
+            "evaluation.best and evaluation.patience need held-out examples, and this run has none. "
+            "Name some in data.held_out_path, or leave those keys out."
+        )
+
+
+def best_so_far(job: Job, before: Progress | None) -> Best | None:
+    """A run that no longer asks for a best step keeps the one that it had."""
+    config, saved = job.config.evaluation, before.best if before else None
+    if not config.figure or job.data.held_out is None:
+        return saved
+    fresh = Best(HELD_OUT + config.figure, config.seeks_highest(), job.data.held_out.fingerprint)
+    return saved if saved and saved[:3] == fresh[:3] else fresh
+
+
+def is_out_of_patience(job: Job, best: Best | None) -> bool:
+    return best is not None and 0 < job.config.evaluation.patience <= best.waited
+
+
+class BestStep(Callback):
+    """Keeps `state.best`, and stops the run early. By `on_log` all ranks have the same figures, and so decide alike."""
+
+    def __init__(self, job: Job, best: Best, figures: Callable[[], Iterable[str]]) -> None:
+        """`figures` evaluates, which finds a wrong name before the first step. A callback may add any name."""
+        self._job = job
+        if not (best.until or job.callbacks or job.config.evaluation.figure == "loss"):
+            _require(best.figure, [HELD_OUT + name for name in figures()])
+
+    def on_log(self, state: TrainerState) -> None:
+        best, metrics = state.best, state.metrics
+        if best is None or f"{HELD_OUT}loss" not in metrics:
+            return
+        if not (best.until or state.stopping):  # A step that a callback has stopped is evaluated after its turn.
+            _require(best.figure, [name for name in metrics if name.startswith(HELD_OUT)])
+        if best.figure in metrics:
+            value = None if isinstance(metrics[best.figure], str) else metrics[best.figure]
+            state.best = best.after(state.step, value, self._job.config.evaluation.min_delta)
+            state.stopping |= is_out_of_patience(self._job, state.best)
+
+    def on_train_end(self, state: TrainerState) -> None:
+        assert state.best
+        if is_out_of_patience(self._job, state.best):
+            log.info(f"stopped      at step {state.step}, since {state.best.describe_wait()}")
+        advice = ". `stageloom export` takes it with --step best" * bool(state.best.step)
+        log.info(f"best         {state.best.describe()}{advice}")
+
+
+def _require(figure: str, found: list[str]) -> None:
+    if figure not in found:
+        names = ", ".join(name.removeprefix(HELD_OUT) for name in found)
+        raise UsageError(f"evaluation.best={figure.removeprefix(HELD_OUT)} is no figure of this run. It has {names}.")

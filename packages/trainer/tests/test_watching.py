@@ -1,0 +1,165 @@
+"""The best step, stopping early, saving by the clock, and samples."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed as dist
+
+from packages.trainer.tests.forked import read_metrics
+from stageloom.core import UsageError
+from stageloom.trainer import Callback, Trainer, load_config
+from stageloom.trainer._checkpoint.best import Best
+from stageloom.trainer._checkpoint.manager import CheckpointManager
+from stageloom.trainer._export.choosing import open_saved
+from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.recovery import checkpointer
+
+USUAL = ["evaluation.every=1", "evaluation.tokens=40", "pipeline.schedule=1f1b", "train.global_batch=2"]
+SCORED = [*USUAL, "evaluation.best=own_accuracy", "checkpoint.keep=2", "checkpoint.every=3", "train.steps=10"]
+SCORES = (math.nan, 0.5, math.inf, 0.5, 0.1, 0.2, 0.51, 0.3, math.nan, 0.2)
+
+
+class Scores(Callback):
+    """Only the last rank knows the figure."""
+
+    def on_step_end(self, state):
+        if state.rank == 1:
+            state.metrics["held_out_own_accuracy"] = SCORES[state.step - 1]
+
+
+class Clock(Callback):
+    """A step takes a minute on the first rank's clock, and an hour on the other's."""
+
+    now = 0
+
+    def on_step_begin(self, state):
+        self.now += 3600 if state.rank else 60
+
+
+def watched(job):
+    run, real = job.config.run.folder, checkpointer.time
+    if dist.get_rank() == 0 and run.name == "rewound":
+        shutil.copytree(run.with_name("patient"), run)
+        (run / "summary.json").unlink()
+        shutil.rmtree(run / "checkpoints/step-00000007")
+    dist.barrier()
+    clock = Clock()
+    checkpointer.time = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=real.perf_counter)
+    try:
+        summary = train_rank(replace(job, callbacks=[Scores(), clock] * ("refused" not in run.name))).summary
+    finally:
+        checkpointer.time = real
+    best = open_saved(run, "best").step if summary["best_step"] else None
+    samples = sorted(path.name for path in run.glob("samples/*"))
+    return SimpleNamespace(summary=summary, kept=CheckpointManager(run).steps()[::-1], best=best, samples=samples)
+
+
+def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
+    patient = [*SCORED, "run.dir=patient", "evaluation.min_delta=0.1", "sample.tokens=1", "sample.every=1"]
+    cases = {
+        "highest": SCORED,
+        "lowest": [*SCORED, "evaluation.direction=min", "recovery.keep_last_step=false", "train.steps=6"],
+        "stopped": [*patient, "evaluation.patience=2"],
+        "again": [*patient, "evaluation.patience=2"],
+        "resumed": [*patient, "evaluation.patience=5"],
+        "rewound": [*patient, "evaluation.patience=4", "run.dir=rewound", "train.steps=6"],
+        "unasked": [*USUAL, "train.steps=10", "checkpoint.keep=1", "run.dir=lowest"],
+        "refused": [*USUAL, "evaluation.best=accuracy"],
+    }
+    runs = on_ranks(watched, 2, cases)
+    found = {
+        name: (run.value.summary["steps"], run.value.best, run.value.kept) for name, run in runs.items() if run.value
+    }
+    assert found == {
+        "highest": (10, 7, [7, 9, 10]),
+        "lowest": (6, 5, [5, 6]),
+        "stopped": (4, 2, [2, 3, 4]),
+        "again": (4, 2, [2, 3, 4]),
+        # 0.51 is the best, and too small a gain to count. Step 6 may be gone back to, and its best is step 2.
+        "resumed": (7, 7, [2, 6, 7]),
+        "rewound": (6, 2, [2, 6]),
+        "unasked": (10, 5, [5, 10]),
+    }
+    assert runs["highest"].value.summary["best_value"] == 0.51
+    assert "held_out_own_accuracy has not improved in 2 evaluations" in runs["stopped"].out
+    assert "stopped early at step 4, so nothing was trained. Raise evaluation.patience to" in runs["again"].out
+    assert runs["rewound"].value.samples == runs["resumed"].value.samples[:6]
+    assert (runs["refused"].refusal, runs["refused"].metrics) == (
+        "evaluation.best=accuracy is no figure of this run. It has loss.",
+        [],
+    )
+
+
+def test_one_clock_decides_and_samples_leave_the_losses_alone(on_ranks, tmp_path):
+    plain = [*USUAL, "model.dropout=0.2", "checkpoint.every=0", "checkpoint.keep=9", "train.steps=7"]
+    plain += ["evaluation.every=0", "recovery.keep_last_step=false"]
+    watching = ["checkpoint.minutes=2.5", "sample.tokens=5", "sample.every=3", "sample.prompt=ab"]
+    short = [*plain, "train.steps=3", "optimizer.warmup_ratio=0", "optimizer.min_lr_ratio=1"]
+    plain += short[-2:]
+    runs = on_ranks(watched, 2, {"plain": plain, "watched": [*plain, *watching], "short": [*short, *watching[1::2]]})
+    assert (runs["plain"].value.kept, runs["watched"].value.kept) == ([7], [3, 6, 7])
+    assert [line["loss"] for line in runs["watched"].metrics] == [line["loss"] for line in runs["plain"].metrics]
+    assert runs["watched"].value.samples == ["step-00000003.txt", "step-00000006.txt"]
+    assert (tmp_path / "watched/samples/step-00000003.txt").read_bytes() == (tmp_path / "short/sample.txt").read_bytes()
+
+
+STUCK_SAVE = """
+import os, signal, threading
+from stageloom.trainer._checkpoint import manager
+from stageloom.trainer._train.callbacks.evaluation import Evaluation
+from stageloom.trainer._train.step import TrainStep
+
+write, figures, run = manager.write_part, Evaluation.figures, TrainStep.run
+fails = lambda: (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0")
+manager.write_part = lambda *given: threading.Event().wait() if fails() else write(*given)
+Evaluation.figures = lambda self, pipe: figures(self, pipe) | {"error": pipe.step_index}
+TrainStep.run = lambda self, step, *given: (
+    os.kill(os.getpid(), signal.SIGKILL) if step == 5 and fails() else run(self, step, *given)
+)
+"""
+
+
+@pytest.mark.usefixtures("forked_ranks")
+def test_a_rank_dies_with_the_best_checkpoint_half_written(stageloom, tmp_path):
+    """The ranks have gone three steps further by then."""
+    settings = [*USUAL, "evaluation.best=error", "checkpoint.keep=1", "train.steps=6"]
+    stageloom("train", *settings, fault=STUCK_SAVE).succeeds()
+    lines = read_metrics(tmp_path / "run")
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert CheckpointManager(tmp_path / "run").steps() == [6, 1]
+    scored = stageloom("eval", *settings, "--step", "best", "--out", "best.json").succeeds()
+    assert json.loads((tmp_path / "best.json").read_text()) == {"step": 1, "held_out_loss": lines[0]["held_out_loss"]}
+    assert f"held_out_loss  {lines[0]['held_out_loss']:.9g}" in scored.out
+
+
+def test_nothing_is_best_until_a_figure_is_finite():
+    best = Best("held_out_loss", False, "").after(1, math.nan, 0).after(2, None, 0).after(3, -math.inf, 0)
+    assert (best.step, best.value, best.waited) == (0, None, 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("evaluation.best=true", "must name a held-out figure"),
+        ("evaluation.best=rewards/chosen", "set evaluation.direction"),
+        ("evaluation.direction=max", "no effect without evaluation.best"),
+        ("evaluation.min_delta=0.1", "no effect without evaluation.patience"),
+        ("evaluation.patience=2 evaluation.every=0", "evaluation.every must be more than 0"),
+        ("evaluation.best=loss evaluation.tokens=0", "evaluation.tokens must be more than 0"),
+        ("sample.every=2", "needs sample.tokens"),
+        ("checkpoint.minutes=0", "checkpoint.minutes must be"),
+        ("objective.kind=orm data.path=examples/data/pairs.jsonl sample.every=1 sample.tokens=1", "cannot write"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(config_file, tmp_path, settings, message, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    with pytest.raises(UsageError, match=message):
+        Trainer(
+            load_config(config_file, [f"run.dir={tmp_path}/run", "data.sequence_length=99", *settings.split()])
+        ).fit()
+    assert not (tmp_path / "run").exists()
