@@ -61,9 +61,9 @@ def find_parts(outline: Outline, twin: nn.Module, text: Record, images: Record) 
     for node, name in own:
         follows_a_layer |= name in outline.layers
         is_used = any(type(leaf) is Lazy and images.last[leaf.slot] >= 0 for leaf in leaves(node.results))
-        if follows_a_layer and is_used and name == node.target and name not in outline.layers:
-            if any(each.ndim > 1 for each in twin.get_submodule(name).parameters()):
-                parts[name] = "projector"
+        is_between = follows_a_layer and is_used and name == node.target and name not in outline.layers
+        if is_between and any(each.ndim > 1 for each in twin.get_submodule(name).parameters()):
+            parts[name] = "projector"
     return parts
 
 

@@ -16,7 +16,7 @@ from stageloom.schedules._plan.sizes import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from stageloom.schedules._plan.search import auto, peak_of_1f1b, priced, with_slack
-    from stageloom.schedules._runtime.measure.block_costs import BlockProbe
+    from stageloom.schedules._runtime.measure.block_costs import BlockProbe, over_samples
     from stageloom.schedules._runtime.measure.message_costs import measure_messages
     from stageloom.schedules._runtime.parallel.expert_module import GROUPED
     from stageloom.schedules._runtime.pipeline.executor import Stopwatch
@@ -69,6 +69,7 @@ __all__ = [
     "measure_messages",
     "next_node_number",
     "operations_of",
+    "over_samples",
     "parse_bytes",
     "parse_limit",
     "peak_of_1f1b",
@@ -103,6 +104,7 @@ _LAZY = {
     "device_name": "_runtime.pipeline.speeds",
     "is_experts": "_runtime.stage.grouped",
     "measure_messages": "_runtime.measure.message_costs",
+    "over_samples": "_runtime.measure.block_costs",
     "next_node_number": "_runtime.utils.internals",
     "operations_of": "_runtime.pipeline.repricing",
     "peak_of_1f1b": "_plan.search",

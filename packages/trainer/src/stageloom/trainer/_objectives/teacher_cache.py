@@ -45,7 +45,10 @@ class CachedTeacher:
         found, train = len(self._stored), context.batches
         held_out = context.held_out and context.held_out.fingerprint
         end = train.consumed(context.steps), train.examples(context.steps)
-        order, start = [train.split.fingerprint, held_out, context.model.seed, end], train.consumed(context.first_step - 1)
+        order, start = (
+            [train.split.fingerprint, held_out, context.model.seed, end],
+            train.consumed(context.first_step - 1),
+        )
         # It lists files that hold all that such a run needs, which spares a restart the pass over its data.
         receipt = self._folder / f"run-{digest(order)[:16]}.json"
         if not on_first_rank(partial(self._holds, receipt, start)):

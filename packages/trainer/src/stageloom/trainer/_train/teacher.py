@@ -83,7 +83,9 @@ def check_teacher_layout(parallel: ParallelConfig, teacher: ModelSpec) -> None:
     name, sizes = f"{_KEY}={teacher.config.name}", teacher.divided_sizes()
     for what, size in sizes.items():
         if size % parallel.tensor:
-            raise UsageError(f"parallel.tensor={parallel.tensor} does not divide the {size} {what} of {name}. {_OR_CACHED}")
+            raise UsageError(
+                f"parallel.tensor={parallel.tensor} does not divide the {size} {what} of {name}. {_OR_CACHED}"
+            )
     if parallel.context > 1:
         problem, ranks = teacher.context_problem(), parallel.context * parallel.tensor
         if not problem and sizes.get("attention heads", ranks) < ranks:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from stageloom.core import UsageError
+from stageloom.schedules._runtime.checks.private_inputs import PrivateInputs
 from stageloom.schedules._runtime.comm import payload
 from stageloom.schedules._runtime.comm.communicator import Communicator
-from stageloom.schedules._runtime.parallel_dims import Axis
+from stageloom.schedules._runtime.parallel_dims import PIPELINE, Axis
 from stageloom.schedules._runtime.utils import internals, pytree
 
 #: Of a larger tensor, this many are compared, evenly spaced.
@@ -102,6 +103,8 @@ class ValueSample(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> ValueSample:
+        if tensor.is_meta:
+            return cls(tensor.shape, torch.uint8, repr(tuple(tensor.shape)).encode())
         part = tensor
         if (size := tensor.numel()) > _SAMPLED_ELEMENTS:
             part = tensor.detach().reshape(-1)[:: size // _SAMPLED_ELEMENTS | 1]  # odd, so that columns take turns
@@ -129,12 +132,19 @@ class ValueSample(NamedTuple):
 class DataCheck:
     """Samples a call's microbatches before any block can write to them, and compares the ranks' after the call."""
 
-    def __init__(self, microbatches: Sequence[Any]) -> None:
-        self._samples = list(map(_samples, microbatches))
+    def __init__(
+        self, microbatches: Sequence[Any], private: PrivateInputs | None = None, *, has_copies: bool = False
+    ) -> None:
+        """The values of `private` tensors are compared only if other ranks run copies of this one's blocks."""
+        self._shared = [_samples(private.hidden(each) if private else each) for each in microbatches]
+        self._all = list(map(_samples, microbatches)) if has_copies and private and private.keys else self._shared
 
-    def checksum(self) -> int:
+    def _along(self, axis: Axis) -> list[list[ValueSample]]:
+        return self._shared if axis is PIPELINE else self._all
+
+    def checksum(self, axis: Axis = PIPELINE) -> int:
         total = 0
-        for samples in self._samples:
+        for samples in self._along(axis):
             for sample in samples:
                 total = zlib.crc32(sample.data(), total)
         return total
@@ -143,7 +153,7 @@ class DataCheck:
         """`checksums` are those of the ranks along the axis."""
         if len(set(checksums)) == 1:
             return
-        own = [[sample.on_host() for sample in samples] for samples in self._samples]
+        own = [[sample.on_host() for sample in samples] for samples in self._along(axis)]
         ranks = comm.dims.group_ranks[axis]
         first, *others = comm.gather("comparing the microbatches", own, axis)
         for rank, theirs in zip(ranks[1:], others, strict=True):
@@ -162,7 +172,7 @@ def _samples(microbatch: Any) -> list[ValueSample]:
     """Beside tensors, plain values are left out, since a path or a time may well differ."""
     items = contents(microbatch)
     arrays = (item if isinstance(item, Tensor) else _as_tensor(item) for item in items if type(item) not in PLAIN)
-    found = [ValueSample.of(each) for each in arrays if each is not None and is_dense(each)]
+    found = [ValueSample.of(each) for each in arrays if each is not None and (is_dense(each) or each.is_meta)]
     return found or [ValueSample((), torch.uint8, repr([item for item in items if type(item) in PLAIN]).encode())]
 
 

@@ -7,16 +7,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from stageloom.core import Backend, get_backend
+from stageloom.core import Backend, UsageError, get_backend
 from stageloom.core._context import blaming_split
 from stageloom.core.devices import Kernels
-from stageloom.schedules._plan.costs import BlockCost, Costs
+from stageloom.schedules._plan.costs import BlockCost, Costs, Saving
+from stageloom.schedules._runtime.checks.microbatches import listed
 from stageloom.schedules._runtime.comm.communicator import Communicator
 from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
@@ -37,6 +39,8 @@ from stageloom.schedules._runtime.stage.context import LossFn
 _REPEATS, _MOST_REPEATS = 3, 15
 _SECONDS_PER_BLOCK = 0.1
 _TIMES = ("forward", "backward_input", "backward_weight", "split_overhead")
+_SIZES: tuple[str, ...] = ("state", "activation", "weight_stash", "output")
+_SIZES += ("transient_forward", "transient_input", "transient_backward", "transient_weight")
 
 
 class BlockProbe:
@@ -126,20 +130,60 @@ class BlockProbe:
 
 def measure_costs(
     blocks: Iterable[BlockSource],
-    sample: Any,
+    sample: Any = None,
     loss_fn: LossFn | None = None,
     *,
+    samples: Iterable[Any] | None = None,
     initialize: Initializer | None = None,
     kernels: Mapping[str, str] | None = None,
 ) -> Costs:
-    """Measure each block on one microbatch, holding one block at a time. Messages are not measured.
+    """Measure each block on a microbatch, or on several, holding one block at a time. Messages are not measured.
 
     Weights, gradients, buffers and random state are left as they were.
     """
-    backend = get_backend()
+    backend, given = get_backend(), samples_of(sample, samples) or [sample]
     spec = UnsplitModelSpec(blocks, backend, model=None, tied=(), initialize=initialize)
     choices = backend.tune_kernels(spec.compute_dtypes) if kernels is None else kernels
-    return measure(spec, backend.kernels(choices), sample, loss_fn)
+    return over_samples([measure(spec, backend.kernels(choices), each, loss_fn) for each in given])
+
+
+def samples_of(sample: Any, samples: Iterable[Any] | None) -> list[Any]:
+    if samples is None:
+        return [] if sample is None else [sample]
+    if sample is not None or not (found := listed(samples)):
+        raise UsageError("pass sample= with one microbatch, or samples= with a list of one or more, but not both")
+    return found
+
+
+def over_samples(samples: Sequence[Costs]) -> Costs:
+    """From the same blocks' costs on unlike microbatches: their mean times, and for each block its largest sizes."""
+    if len(samples) == 1:
+        return samples[0]
+    blocks = tuple(map(_over_samples, zip(*(costs.blocks for costs in samples), strict=True)))
+    return replace(samples[0], blocks=blocks, overhead=statistics.median(costs.overhead for costs in samples))
+
+
+def _over_samples(same: Sequence[BlockCost]) -> BlockCost:
+    count = max(len(cost.savings) for cost in same)
+    ladders = [[*cost.savings, *[Saving(0, 0)] * (count - len(cost.savings))] for cost in same]
+
+    def freed(whole: str, part: str) -> list[float]:
+        """After each saving, the block holds the most that it then would for any sample."""
+        held = [
+            list(accumulate((-getattr(each, part) for each in ladder), initial=getattr(cost, whole)))
+            for cost, ladder in zip(same, ladders, strict=True)
+        ]
+        return [before - after for before, after in pairwise(max(0, *each) for each in zip(*held, strict=True))]
+
+    steps = zip(freed("activation", "bytes"), freed("weight_stash", "stash"), zip(*ladders, strict=True), strict=True)
+    mean = statistics.fmean
+    savings = tuple(
+        Saving(size, mean(each.seconds for each in alike), stash, mean(each.weight_seconds for each in alike))
+        for size, stash, alike in steps
+    )
+    values: dict[str, Any] = {name: mean(getattr(cost, name) for cost in same) for name in _TIMES}
+    values |= {name: max(getattr(cost, name) for cost in same) for name in _SIZES}
+    return replace(same[0], **values, rebuild=mean(cost.rebuild_seconds for cost in same), savings=savings)
 
 
 def measure(

@@ -28,7 +28,7 @@ def _copy(microbatch: Any, device: str | None) -> Any:
     copies: dict[int, Tensor] = {}
 
     def copy(tensor: Tensor) -> Tensor:
-        own = tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+        own = tensor.detach().to(None if tensor.is_meta else device, copy=True).requires_grad_(tensor.requires_grad)
         return copies.setdefault(id(tensor), own)
 
     return pytree.map_tensors(copy, microbatch)

@@ -80,7 +80,9 @@ class StepContext:
     def _place(self, seen: list[Tensor], tensor: Tensor) -> Tensor:
         if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
             self.gradients.inputs[id(tensor)] = self.gradients.inputs.get(id(tensor), 0) + 1
-        seen.append(tensor if tensor.device == self._device else tensor.to(self._device, non_blocking=True))
+        seen.append(
+            tensor if tensor.device == self._device or tensor.is_meta else tensor.to(self._device, non_blocking=True)
+        )
         return seen[-1]
 
     def microbatch_tensors(self, index: int) -> list[Tensor]:
