@@ -20,9 +20,9 @@ def build_blocks(job: Job, policy: Policy | None = None) -> tuple[Model, list[nn
     """`policy` takes the place of the config's."""
     model = scale_model(_assemble(job.objective, job.model), job.config.mup, partial(_assemble, job.objective))
     cast_model(model.module, model.blocks, chosen := policy or build_policy(job.config.precision))
+    store_though_frozen(assign_rules(job.config.optimizer, model.module, model.blocks, hidden_matrices(model)))
     layers = model.blocks[1 : -1 - job.objective.extra_blocks]
     job.objective.attach_teacher(model, chosen, is_given=policy is not None)
-    store_though_frozen(assign_rules(job.config.optimizer, model.module, model.blocks, hidden_matrices(model)))
     for block in model.blocks:
         block.train(job.objective.dropout)
     if job.config.model.compile and not job.model.is_reference:
