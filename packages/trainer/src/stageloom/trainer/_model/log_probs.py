@@ -5,6 +5,9 @@ weight, each times its token's probability. That is the input's gradient but for
 has only to scale it. The weight's gradient is the only part that a pipeline can defer. It needs the logits'
 exponentials, which are either kept or, as the block's first saving, made again with the same bits.
 
+The log of the softmax's denominator, for a z-loss, has the gradient of the label's logit less that of its
+log-probability. So it changes the factors, and adds no product.
+
 The label's own logit is kept out of the sums. Its probability can be so near 1 that the rest would round away.
 
 With the vocabulary split among tensor ranks, each sweeps its own share. They exchange two numbers a row in the
@@ -36,11 +39,13 @@ def label_log_probs(
     soft_cap: float | None = None,
     group: TensorGroup | None = None,
     rows: TokenRows | None = None,
+    *,
+    with_log_z: bool = False,
 ) -> Tensor:
     """`log_softmax(hidden @ weight.T)` at each row's label, in at least fp32. `hidden` is [rows, width].
 
     With a `group`, `weight` is this rank's rows, and the labels count from the first of them. `rows` take the place
-    of some of the weight's.
+    of some of the weight's. `with_log_z` gives [2, rows], with each row's log-sum-exp second.
     """
     kind, dtype = hidden.device.type, weight.dtype
     if torch.is_autocast_enabled(kind) and dtype is not torch.float64:
@@ -51,7 +56,8 @@ def label_log_probs(
         values, places = rows or (None, ())
         products = weight_products(weight) if torch.is_grad_enabled() and weight.requires_grad and not rows else None
         keeps = products is not None and products.keeps_for_weight()
-        output: Tensor = _LabelLogProbs.apply(hidden, weight, values, labels, soft_cap, wanted, keeps, group, places)  # type: ignore[no-untyped-call]
+        options = soft_cap, wanted, keeps, group, places, with_log_z
+        output: Tensor = _LabelLogProbs.apply(hidden, weight, values, labels, *options)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -119,36 +125,42 @@ class _LabelLogProbs(torch.autograd.Function):
         keeps: bool,
         group: TensorGroup | None,
         places: tuple[int, ...],
+        with_log_z: bool,
     ) -> Tensor:
         products = weight_products(weight)
         kernels = products.kernels if products else TorchKernels()
         ctx.rows = rows = None if values is None else TokenRows(values.detach(), places)
         head = _Head(hidden.detach(), weight.detach(), labels, cap, kernels, rows)
         kept: list[Tensor] = []
-        own, others, tops, direction = _sweep(head, group, kept if keeps else None, with_direction=wanted)
+        own, others, tops, toward, away = _sweep(head, group, kept if keeps else None, with_direction=wanted)
+        direction = None if toward is None or away is None else away.neg_().add_(toward)
         trained = any(ctx.needs_input_grad[1:3])
-        ctx.save_for_backward(hidden if trained else None, head.weight, labels, own, others, tops, direction, *kept)
+        for_hidden = direction, toward if with_log_z else None
+        ctx.save_for_backward(hidden if trained else None, head.weight, labels, own, others, tops, *for_hidden, *kept)
         ctx.call = weight, products, cap, head.kernels, hidden.dtype, group
-        return logsigmoid(own - others)[:, 0]
+        log_probs = logsigmoid(own - others)[:, 0]
+        return torch.stack([log_probs, torch.logaddexp(own, others)[:, 0]]) if with_log_z else log_probs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph("The fused head", "Compute the logits yourself.")
-        hidden, data, labels, own, others, tops, direction, *kept = ctx.saved_tensors
+        hidden, data, labels, own, others, tops, direction, toward, *kept = ctx.saved_tensors
         weight, products, cap, kernels, dtype, group = ctx.call
-        # The gradient of the label's logit. The other tokens share its negative, in proportion to their probability.
+        gradient, lift = (gradient[0] - gradient[1], gradient[1, :, None]) if gradient.dim() == 2 else (gradient, None)
+        # The gradient of the label's logit, but for `lift`. The other tokens share its negative, by their probability.
         factor = gradient[:, None] * torch.sigmoid(others - own)
         for_hidden = None
         if direction is not None:
-            for_hidden = (group.sum_(direction * factor) if group else direction * factor).to(dtype)
-        rest = (None,) * 6
+            for_hidden = direction * factor if lift is None else (direction * factor).addcmul_(toward, lift)
+            for_hidden = (group.sum_(for_hidden) if group else for_hidden).to(dtype)
+        rest = (None,) * 7
         if hidden is None:
             return for_hidden, None, None, *rest
         head = _Head(hidden.detach(), data, labels, cap, kernels, ctx.rows)
         if ctx.rows:  # The weight is frozen then.
             with torch.autocast(data.device.type, enabled=False):
-                return for_hidden, None, _rows_gradient(head, ctx.rows, others, factor), *rest
-        add = partial(_add_weight_gradient, head, kept, tops, own, others, factor)
+                return for_hidden, None, _rows_gradient(head, ctx.rows, own, others, factor, lift), *rest
+        add = partial(_add_weight_gradient, head, kept, tops, own, others, factor, lift)
         if products and products.defer(weight, add):
             return for_hidden, None, None, *rest
         for_weight = torch.zeros_like(data, dtype=weight.grad_dtype)
@@ -159,9 +171,9 @@ class _LabelLogProbs(torch.autograd.Function):
 
 def _sweep(
     head: _Head, group: TensorGroup | None, kept: list[Tensor] | None, *, with_direction: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The label's logit, the log-sum-exp of the others, each slice's shift, and the input's gradient of the first less
-    the second. `kept` gets each slice's numerators.
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The label's logit, the log-sum-exp of the others, each slice's shift, and the input's gradient of each of the
+    first two. `kept` gets each slice's numerators.
     """
     top = head.first_top()
     mixed = torch.zeros_like(head.hidden, dtype=head.wide) if with_direction else None
@@ -188,7 +200,7 @@ def _sweep(
         own, others = ranks[:, 0].amax(0), ranks[:, 1].logsumexp(0)
         total = (others - top).exp_()
     if mixed is None:
-        return own, others, tops, None
+        return own, others, tops, None, None
     toward = head.weight[rows if group else head.labels].to(head.hidden.dtype)
     if head.rows:
         for at, place in head.replaced(range(len(head.weight))):
@@ -198,7 +210,7 @@ def _sweep(
         toward.masked_fill_(elsewhere, 0)
     if head.soft_cap:
         toward.mul_(1 - (own / head.soft_cap).square())
-    return own, others, tops, toward.sub_(mixed.div_(total))
+    return own, others, tops, toward, mixed.div_(total)
 
 
 def _numerators_again(head: _Head, tops: Tensor) -> Iterator[Tensor]:
@@ -209,7 +221,14 @@ def _numerators_again(head: _Head, tops: Tensor) -> Iterator[Tensor]:
 
 
 def _add_weight_gradient(
-    head: _Head, kept: list[Tensor], tops: Tensor, own: Tensor, others: Tensor, factor: Tensor, into: Tensor
+    head: _Head,
+    kept: list[Tensor],
+    tops: Tensor,
+    own: Tensor,
+    others: Tensor,
+    factor: Tensor,
+    lift: Tensor | None,
+    into: Tensor,
 ) -> None:
     """A slice's gradient is its numerators times one number a row. They leave out the labels, which come last."""
     slices = iter(kept) if kept else _numerators_again(head, tops)
@@ -222,13 +241,17 @@ def _add_weight_gradient(
         head.kernels.add_weight_gradient(rows, *factors)
         del factors
     labels = head.labels.clamp(0, len(into) - 1)
-    factor = factor * (labels == head.labels)[:, None]  # Another tensor rank has the rest.
+    factor = (factor if lift is None else factor + lift) * (labels == head.labels)[
+        :, None
+    ]  # Another tensor rank has the rest.
     if head.soft_cap:
         factor.mul_(1 - (own / head.soft_cap).square())
     head.kernels.add_embedding_gradient(into, head.hidden * factor, labels)
 
 
-def _rows_gradient(head: _Head, rows: TokenRows, others: Tensor, factor: Tensor) -> Tensor:
+def _rows_gradient(
+    head: _Head, rows: TokenRows, own: Tensor, others: Tensor, factor: Tensor, lift: Tensor | None
+) -> Tensor:
     """Zeros for the rows that another tensor rank has."""
     gradient = torch.zeros_like(rows.values, dtype=head.wide)
     for at, place in head.replaced(range(len(head.weight))):
@@ -236,4 +259,7 @@ def _rows_gradient(head: _Head, rows: TokenRows, others: Tensor, factor: Tensor)
         for tokens, weight in alone.slices():
             part = head.softmax.gradient(*alone.logits(tokens, weight), others, factor, head.soft_cap)
             head.kernels.add_weight_gradient(gradient[at : at + 1], part, head.hidden)
+        if lift is not None:
+            slope = 1 - (own / head.soft_cap).square() if head.soft_cap else 1
+            gradient[at] += (head.hidden * (lift * slope * (head.labels == place)[:, None])).sum(0)
     return gradient

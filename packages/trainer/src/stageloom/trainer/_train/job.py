@@ -169,7 +169,7 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
         if isinstance(objective, Distill):
             check_teacher_data(objective.teacher, data)
     config.model = model.config
-    if config.optimizer.lr is None and config.optimizer.name == "adamw":
+    if config.optimizer.lr is None and config.optimizer.is_built_in:
         config.optimizer.lr = _default_rate(model, objective, earlier)
     examples = config.train.epochs and config.train.epochs * len(data.train)
     config.train.count_steps(len(data.train))
