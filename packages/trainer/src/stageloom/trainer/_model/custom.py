@@ -95,6 +95,8 @@ class CustomModel(Model):
 class LogProbsBlock(nn.Module):
     """A user's last block, which gives every logit, made to give what `HeadBlock` does."""
 
+    z_loss = 0.0
+
     def __init__(self, block: nn.Module, vocabulary: int) -> None:
         super().__init__()
         self.block = block
@@ -111,7 +113,7 @@ class LogProbsBlock(nn.Module):
             )
         if "labels" not in batch:
             return at_least_fp32(last_positions(logits, batch))
-        return own_log_probs(at_least_fp32(logits), batch["labels"])
+        return own_log_probs(at_least_fp32(logits), batch["labels"], self.z_loss)
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:

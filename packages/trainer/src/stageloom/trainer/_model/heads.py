@@ -1,6 +1,5 @@
 """The last block: a language-model head, or a reward model's score."""
 
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -8,13 +7,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stageloom.core import TensorGroup, UsageError, current_step
+from stageloom.core import TensorGroup, UsageError, add_loss, current_step
 from stageloom.models._internal import Block
 from stageloom.mup import readout_multiplier
 from stageloom.schedules import join_tokens, split_tokens, sum_tokens
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
 from stageloom.trainer._model.log_probs import label_log_probs
 from stageloom.trainer._model.token_rows import rows_of
+
+Z_LOSS = "z_loss"
 
 
 class HeadBlock(nn.Module):
@@ -25,6 +26,8 @@ class HeadBlock(nn.Module):
 
     #: Whether with labels it stops before its product, for a loss that needs more than their log-probabilities.
     gives_hidden = False
+    #: The weight of the mean squared log-sum-exp of the logits, which the block adds as a loss.
+    z_loss = 0.0
 
     def __init__(self, norm: nn.Module, lm_head: nn.Linear, soft_cap: float | None = None, scale: float = 1) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class HeadBlock(nn.Module):
         if "labels" in batch and self.gives_hidden:
             return cast("Tensor", self.norm(hidden))
         if "labels" in batch:
-            return self.log_probs(self.norm(hidden), batch["labels"], batch["host_labels"])
+            return self.log_probs(self.norm(hidden), batch["labels"], batch["host_labels"], self.z_loss)
         return self.logits(last_positions(hidden, batch))
 
     @property
@@ -60,26 +63,36 @@ class HeadBlock(nn.Module):
         shares = [own if rank == group.rank else share for rank, share in enumerate(group.stack(own.detach()))]
         return torch.cat(shares, -1)[..., :vocabulary]
 
-    def log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64]) -> Tensor:
+    def log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64], z_loss: float = 0) -> Tensor:
         """[rows, T], with zero where the label is IGNORED. Those positions cost nothing."""
         if not self.is_fused:
-            return own_log_probs(self.logits(normed, is_normed=True), labels)
+            return own_log_probs(self.logits(normed, is_normed=True), labels, z_loss)
         own_host = split_tokens(torch.tensor(host_labels), fill=IGNORED).numpy() if _is_split() else host_labels
-        return join_tokens(self._fused_log_probs(normed, _own_labels(normed, labels), own_host), labels.shape[1])
+        own = self._fused_log_probs(normed, _own_labels(normed, labels), own_host, z_loss)
+        return join_tokens(own, labels.shape[1])
 
-    def _fused_log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64]) -> Tensor:
+    def _fused_log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64], z_loss: float) -> Tensor:
         # muP's multiplier is a hook on the module, which the fused loss never calls.
         if (multiplier := readout_multiplier(self.lm_head) * self.scale) != 1:
             normed = normed * multiplier
         group = self._group()
         first = group.rank * -(-self.lm_head.out_features // group.size) if group else 0
-        score = partial(label_log_probs, soft_cap=self.soft_cap, group=group, rows=rows_of(self.lm_head))
+
+        def score(rows: Tensor, labels: Tensor) -> Tensor:
+            head = self.lm_head
+            found = label_log_probs(
+                rows, head.weight, labels, self.soft_cap, group, rows_of(head), with_log_z=bool(z_loss)
+            )
+            if z_loss:
+                _add_z_loss(found[1], z_loss)
+            return found[0] if z_loss else found
+
         rows, flat = normed.flatten(0, 1), labels.flatten() - first if first else labels.flatten()
         counted = np.flatnonzero(host_labels != IGNORED)
         if len(counted) == len(flat):
-            return score(rows, self.lm_head.weight, flat).view(labels.shape)
+            return score(rows, flat).view(labels.shape)
         index = _on_device(counted, rows)
-        found = score(rows.index_select(0, index), self.lm_head.weight, flat[index])
+        found = score(rows.index_select(0, index), flat[index])
         return found.new_zeros(len(flat)).index_copy(0, index, found).view(labels.shape)
 
     def _group(self) -> TensorGroup | None:
@@ -130,7 +143,9 @@ class ModelHead(HeadBlock):
         logits = at_least_fp32(self.block.run(hidden, record, instead=instead))
         if self._whole:
             return _whole_rows(logits, batch)
-        return own_log_probs(logits, batch["labels"]) if "labels" in batch else last_positions(logits, batch)
+        return (
+            own_log_probs(logits, batch["labels"], self.z_loss) if "labels" in batch else last_positions(logits, batch)
+        )
 
 
 class ModelScore(ScoreBlock):
@@ -144,10 +159,16 @@ class ModelScore(ScoreBlock):
         return super().forward(self.block(hidden, batch=batch), batch)
 
 
-def own_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+def own_log_probs(logits: Tensor, labels: Tensor, z_loss: float = 0) -> Tensor:
     own = _own_labels(logits, labels)
+    if z_loss:
+        _add_z_loss(logits.logsumexp(-1).where(own != IGNORED, 0), z_loss)
     losses = nn.functional.cross_entropy(logits.flatten(0, 1), own.flatten(), ignore_index=IGNORED, reduction="none")
     return join_tokens(-losses.view(own.shape), labels.shape[1])
+
+
+def _add_z_loss(log_z: Tensor, weight: float) -> None:
+    add_loss(Z_LOSS, sum_tokens(log_z.square().sum()), weight=weight)
 
 
 def last_positions(values: Tensor, batch: Microbatch) -> Tensor:

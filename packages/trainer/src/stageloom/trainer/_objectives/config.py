@@ -24,6 +24,7 @@ class ObjectiveConfig:
     reduction: str = "token"
     mtp_depth: int = 0
     mtp_weight: float = MTP_WEIGHT
+    z_loss: float = 0.0
     beta: float | None = None
     gamma: float | None = None
     loss_type: str = "sigmoid"
@@ -48,6 +49,7 @@ class ObjectiveConfig:
         self.reference = choose("objective.reference", self.reference, ["cached", "live"])
         check_range("objective.mtp_depth", self.mtp_depth, 0, 1024)
         check_range("objective.mtp_weight", self.mtp_weight, 0)
+        check_range("objective.z_loss", self.z_loss, 0)
         check_range("objective.gamma", self.gamma or 0, 0)
         beta = DPO_BETA if self.beta is None else self.beta
         check_margin_options(beta, self.loss_type, self.label_smoothing, self.sft_weight, prefix="objective.")

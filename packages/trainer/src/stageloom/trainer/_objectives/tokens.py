@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class NextToken(Objective):
     """The cross-entropy of every token, and with multi-token prediction that of the tokens further ahead."""
 
-    head, keys = "log_probs", ("reduction", "mtp_depth", "mtp_weight")
+    head, keys = "log_probs", ("reduction", "mtp_depth", "mtp_weight", "z_loss")
     takes_flat_rows = True
 
     def __init__(self, config: ObjectiveConfig) -> None:
@@ -48,30 +48,37 @@ class NextToken(Objective):
     def add_blocks(self, model: Model) -> Sequence[nn.Module]:
         from stageloom.trainer._objectives.multi_token import add_depths
 
+        if self.config.z_loss:
+            vars(model.blocks[-1])["z_loss"] = self.config.z_loss
         return add_depths(model, self.extra_blocks, self.config.mtp_weight) if self.extra_blocks else ()
 
     def describe(self) -> str:
         ahead = f", multi-token prediction of depth {self.extra_blocks} and weight {self.config.mtp_weight:g}"
-        return self.config.kind + (ahead if self.extra_blocks else "")
+        return (
+            self.config.kind
+            + ahead * bool(self.extra_blocks)
+            + f", z-loss {self.config.z_loss:g}" * bool(self.config.z_loss)
+        )
 
     def unsplit(
         self, model: Model, blocks: Sequence[nn.Module], microbatches: Sequence[Microbatch]
     ) -> Callable[[], float]:
+        from stageloom.trainer._model.heads import Z_LOSS
         from stageloom.trainer._objectives.multi_token import loss_name
         from stageloom.trainer._objectives.unsplit import by_document, labelled, losses_ahead
 
-        depths = range(self.extra_blocks + 1)
+        depths, z_loss = range(self.extra_blocks + 1), self.config.z_loss
 
         def sums(documents: list[Document], _: int) -> tuple[list[Tensor], Tensor | float]:
-            return losses_ahead(model, documents, self.extra_blocks)
+            return losses_ahead(model, documents, self.extra_blocks, with_z=bool(z_loss))
 
         weights = {loss_name(depth): self.config.mtp_weight / self.extra_blocks if depth else 1 for depth in depths}
         return partial(
             by_document,
             blocks,
             microbatches,
-            weights,
-            lambda each: [labelled(each, d) for d in depths],
+            weights | ({Z_LOSS: z_loss} if z_loss else {}),
+            lambda each: [labelled(each, d) for d in (*depths, *[0] * bool(z_loss))],
             sums,
             self.reduction,
         )

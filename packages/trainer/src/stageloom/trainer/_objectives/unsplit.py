@@ -150,17 +150,27 @@ def labelled(documents: list[Document], depth: int = 0) -> int:
 def log_probs_of(model: Model, documents: list[Document]) -> tuple[Tensor, Tensor | float]:
     """Each document's, and the balancing loss."""
     outputs, balancing = model.run_documents([each.inputs for each in documents])
+    return _log_probs(outputs, documents), balancing
+
+
+def _log_probs(outputs: list[Tensor], documents: list[Document]) -> Tensor:
     pairs = zip(outputs, documents, strict=True)
-    return -torch.stack([cross_entropy(logits, each.labels, reduction="sum") for logits, each in pairs]), balancing
+    return -torch.stack([cross_entropy(logits, each.labels, reduction="sum") for logits, each in pairs])
 
 
-def losses_ahead(model: Model, documents: list[Document], depths: int) -> tuple[list[Tensor], Tensor | float]:
-    """The summed loss of the next tokens and of each further depth. A document gets one position shorter at each."""
+def losses_ahead(
+    model: Model, documents: list[Document], depths: int, *, with_z: bool = False
+) -> tuple[list[Tensor], Tensor | float]:
+    """The summed loss of the next tokens, of each further depth, and `with_z` the z-loss.
+
+    A document gets one position shorter at each depth.
+    """
     trunks: list[Tensor] = []
     head: Any = model.blocks[-1]
     norm = model.parts().final_norm if depths else None
     with norm.register_forward_pre_hook(lambda _, inputs: trunks.append(inputs[0])) if norm else nullcontext():
-        log_probs, balancing = log_probs_of(model, documents)
+        outputs, balancing = model.run_documents([each.inputs for each in documents])
+    log_probs = _log_probs(outputs, documents)
     sums = [-log_probs.sum(), *(log_probs.new_zeros(()) for _ in range(depths))]
     for hidden, document in zip(trunks, documents, strict=True) if depths else ():
         modules = list(model.module.get_submodule("mtp.depths").children())
@@ -170,4 +180,7 @@ def losses_ahead(model: Model, documents: list[Document], depths: int) -> tuple[
             logits = head.lm_head(hidden[0]) * head.scale
             logits = head.soft_cap * (logits / head.soft_cap).tanh() if head.soft_cap else logits
             sums[depth] = sums[depth] + cross_entropy(logits, document.labels[depth:], reduction="sum")
+    if with_z:
+        counted = torch.cat([each.labels for each in documents]) != IGNORED
+        sums.append(torch.cat(outputs)[counted].logsumexp(-1).square().sum())
     return sums, balancing

@@ -11,14 +11,14 @@ from stageloom.trainer._config.checks import check_range, choose
 from stageloom.trainer._config.load import not_a_key
 from stageloom.trainer._user_code import is_named
 
-ADAMW_KEYS = ("weight_decay", "beta1", "beta2", "eps")
+_ADAMW = ("weight_decay", "beta1", "beta2", "eps")
 #: The keys that each built-in optimizer reads, of those that not all do.
 _KEYS = {
-    "adamw": (*ADAMW_KEYS, "amsgrad"),
-    "adamw-8bit": ADAMW_KEYS,
+    "adamw": (*_ADAMW, "amsgrad"),
+    "adamw-8bit": _ADAMW,
     "sgd": ("weight_decay", "momentum", "nesterov"),
     "muon": (
-        *ADAMW_KEYS,
+        *_ADAMW,
         "amsgrad",
         "momentum",
         "nesterov",

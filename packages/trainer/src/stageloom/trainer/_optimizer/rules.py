@@ -88,7 +88,9 @@ def _for_muon(
     config: OptimizerConfig, model: nn.Module, blocks: Sequence[nn.Module], names: Names, hidden: Collection[str] | None
 ) -> set[Tensor]:
     """The first block has the embeddings, and the last the head."""
-    ends = {*blocks[0].parameters(), *blocks[-1].parameters()}
+    everyones = set(model.parameters())
+    own = [found for block in blocks if (found := everyones.intersection(block.parameters()))]  # Not a teacher's.
+    ends = own[0] | own[-1]
     chosen = {each for each in _matrices(model) if each in names and each not in ends and min(each.shape[-2:]) > 1}
     chosen = {each for each in chosen if hidden is None or any(name in hidden for name in names[each])}
     chosen |= _matched(

@@ -53,7 +53,7 @@ _BEARS_ON_THE_RESULT = (
     *("model.function", "model.dropout", "model.lora_dropout", "model.balancing_weight", "model.bias_rate"),
     *(
         f"objective.{key}"
-        for key in ("args", "reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight")
+        for key in ("args", "reduction", "mtp_", "beta", "gamma", "loss_type", "label_", "sft_weight", "z_loss")
     ),
     *(f"objective.{key}" for key in ("teacher_dtype", "teacher_top_k", "temperature", "divergence")),
 )

@@ -36,6 +36,8 @@ class Progress:
     #: How far each source's order has come, for a run that starts from this one. It is only written here.
     used: dict[str, int] | None = None
     best: Best | None = None
+    #: Of the schedule of rates, and of the test for spikes.
+    update: dict[str, Any] | None = None
 
     def record(self) -> dict[str, Any]:
         others = dict(self.metrics)
@@ -61,4 +63,12 @@ class Progress:
         figures.first_seconds = record["figures"].get(_FIRST)
         later = record.get("extra_state", {}), record.get("previous_seconds"), record.get("stopped", False)
         metrics |= json_figures(named, but=metrics)
-        return cls(metrics, record["examples"], record["loss_scale"], figures, *later, best=Best.of(record))
+        return cls(
+            metrics,
+            record["examples"],
+            record["loss_scale"],
+            figures,
+            *later,
+            best=Best.of(record),
+            update=record.get("update"),
+        )

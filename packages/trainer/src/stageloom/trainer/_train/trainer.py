@@ -14,7 +14,7 @@ from stageloom.trainer._log import show_log
 from stageloom.trainer._model.config import OFFERED_KEYS, ModelConfig
 from stageloom.trainer._objectives.config import ObjectiveConfig
 from stageloom.trainer._objectives.objective import Objective
-from stageloom.trainer._optimizer.config import ADAMW_KEYS, OptimizerConfig
+from stageloom.trainer._optimizer.config import BUILT_IN_KEYS, OptimizerConfig
 from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.loop import EvaluationConfig
@@ -78,7 +78,7 @@ class Trainer:
                     "optimizer= takes a class or a function that makes one from a rank's parameters, such as "
                     "functools.partial(torch.optim.SGD, lr=0.1)"
                 )
-            usual = {key: getattr(OptimizerConfig, key) for key in ADAMW_KEYS}
+            usual = {key: getattr(OptimizerConfig(), key) for key in BUILT_IN_KEYS}
             is_class = isinstance(getattr(optimizer, "func", optimizer), type)
             lr = config.optimizer.lr if is_class and "lr" not in getattr(optimizer, "keywords", ()) else None
             config.optimizer = replace(

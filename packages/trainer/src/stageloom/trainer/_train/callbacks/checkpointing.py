@@ -16,6 +16,7 @@ from stageloom.trainer._model.model import Model
 from stageloom.trainer._model.revisions import write_revisions
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._optimizer.build import class_name
+from stageloom.trainer._optimizer.state import state_fields
 from stageloom.trainer._train.callback import Callback, TrainerState
 from stageloom.trainer._train.identity import check_same_model, identify_model
 from stageloom.trainer._train.job import Job
@@ -65,14 +66,19 @@ class Checkpointing(Callback):
         self._batches, self._start, self._figures, self.progress = batches, start, figures, before
         optimizer = train_step.optimizer
         self._state = TrainingState(
-            model.module, pipe, optimizer, start.hosts, frozen_too=model.spec.checkpoint is None
+            model.module,
+            pipe,
+            optimizer,
+            start.hosts,
+            frozen_too=model.spec.checkpoint is None,
+            fields=partial(state_fields, job.config.optimizer),
         )
         parts = stateful_modules(model.module, pipe)
         for name, part in stateful_parts(job.objective, job.callbacks).items():
             # The loss is computed where the last block is.
             leads = part is job.objective and pipe.prediction.schedule.stages[-1].stop - 1 in pipe.local_blocks
             parts[name] = Stateful(type(part).__name__, part.state_dict, part.load_state_dict, leads)
-        if job.config.optimizer.name != "adamw":
+        if not job.config.optimizer.is_built_in:
             parts["optimizer:"] = Stateful(
                 "the optimizer", self._state.state_dict, self._state.load_state_dict, is_spread=True
             )
@@ -93,7 +99,7 @@ class Checkpointing(Callback):
             is_other = saved.about["config"]["objective"]["kind"] != job.config.objective.kind
             left = ("callback:", *["objective:"] * is_other) if start.origin else ()
             self._extra.restore({key: text for key, text in progress.extra_state.items() if not key.startswith(left)})
-            train_step.resume(start.step, progress.loss_scale)
+            train_step.resume(start.step, progress.loss_scale, progress.update)
             log.info(start.describe())
 
     @contextmanager
@@ -119,7 +125,16 @@ class Checkpointing(Callback):
         extra, used = self._extra.record(), self._batches.used(state.step)
         metrics = json_figures(state.metrics)
         self.progress = Progress(
-            metrics, examples, scale, self._figures, extra, previous, state.stopping, used, best=state.best
+            metrics,
+            examples,
+            scale,
+            self._figures,
+            extra,
+            previous,
+            state.stopping,
+            used,
+            best=state.best,
+            update=self._train_step.state(state.step),
         )
         self._checkpointer.keep(self.progress.record(), is_last=state.is_last_step)
 

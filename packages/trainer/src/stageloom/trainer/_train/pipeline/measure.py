@@ -14,6 +14,7 @@ from stageloom.core import UsageError, get_backend
 from stageloom.profiler import Layout, Profile, Repeats, profile_blocks
 from stageloom.trainer._model.expert_load import expert_modules
 from stageloom.trainer._model.model import Model
+from stageloom.trainer._model.teacher import WithTeacher
 from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._train.job import Job
@@ -56,6 +57,7 @@ def profile_model(
 
     def measure() -> Profile:
         objective, state = job.objective, deepcopy(job.objective.state_dict())
+        whole = WithTeacher(model)
         profile = profile_blocks(
             blocks,
             microbatch,
@@ -71,13 +73,13 @@ def profile_model(
             about={"dtype": config.precision.dtype, "objective": config.objective.kind},
             tensor_sizes=tensor_sizes(config.parallel, job.model),
             layouts=layouts,
-            tensor_plan=model.tensor_plan(parallel.tensor_plan) if False in scattered else None,
-            sequence_plan=model.tensor_plan(parallel.tensor_plan, sequence=True) if True in scattered else None,
-            experts=expert_modules(model.module, blocks, is_custom=job.model.is_custom),
+            tensor_plan=whole.tensor_plan(parallel.tensor_plan) if False in scattered else None,
+            sequence_plan=whole.tensor_plan(parallel.tensor_plan, sequence=True) if True in scattered else None,
+            experts=expert_modules(whole.module, blocks, is_custom=job.model.is_custom),
             tokens=job.data.train.tokens,
             progress=progress,
-            model=model.module,
-            initialize=model.initialize_randomly,
+            model=whole.module,
+            initialize=whole.initializer(model.initialize_randomly, randomly=True),
             kernels=kernels,
             measure_links=links,
         )

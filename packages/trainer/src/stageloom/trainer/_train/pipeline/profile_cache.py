@@ -23,6 +23,7 @@ from stageloom.schedules._internal import device_name
 from stageloom.trainer._data.config import cache_folder
 from stageloom.trainer._data.stores.cache import Cache, digest
 from stageloom.trainer._distributed.collectives import gather, on_first_rank
+from stageloom.trainer._optimizer.config import RATE_KEYS
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.parts import names_code
 
@@ -31,7 +32,7 @@ _IRRELEVANT = {
     "run": ("dir", "seed", "trace"),
     "data": ("path", "held_out_path", "cache_dir"),
     "train": ("steps", "epochs", "global_batch"),
-    "optimizer": ("lr", "warmup_ratio", "min_lr_ratio"),
+    "optimizer": RATE_KEYS,
     "pipeline": ("schedule", "plan", "kernels", "recompute", "memory_limit", "timeout"),
 }
 _IRRELEVANT_SECTIONS = ("version", "checkpoint", "recovery", "evaluation", "sample", "tracking")

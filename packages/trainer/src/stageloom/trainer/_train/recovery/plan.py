@@ -16,6 +16,7 @@ from stageloom.schedules._internal import as_full, format_bytes, per_rank
 from stageloom.trainer._distributed.collectives import gather, on_first_rank
 from stageloom.trainer._launch.failures import MEMORY_ADVICE, Cause, Failure
 from stageloom.trainer._log import log
+from stageloom.trainer._optimizer.config import RATE_KEYS
 from stageloom.trainer._run.folder import CONFIG, PREDICTION
 from stageloom.trainer._train.identity import changed_settings, config_record
 from stageloom.trainer._train.job import Job
@@ -24,7 +25,7 @@ from stageloom.trainer._train.recovery.memory import HostMemory
 
 _NO_BEARING = (
     "run.",
-    *(f"optimizer.{key}" for key in ("lr", "warmup", "min_lr", "weight_decay", "beta", "max_grad")),
+    *(f"optimizer.{key}" for key in (*RATE_KEYS, "weight_decay", "beta", "eps", "max_grad")),
     "checkpoint.",
     "recovery.",
     "evaluation.",
