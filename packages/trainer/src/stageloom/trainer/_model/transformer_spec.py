@@ -71,8 +71,8 @@ class TransformerSpec(ModelSpec):
         if not self.config.name:
             return None
         if (key := repr(self.settings)) not in _context_problems:  # The planner asks for each layout.
-            from stageloom.trainer._distributed.threads import one_thread
-            from stageloom.trainer._model.packing import context_problem
+            from stageloom.core._internal import one_thread
+            from stageloom.models._rows.packing import context_problem
 
             with one_thread():
                 _context_problems[key] = context_problem(self.transformers_config())
