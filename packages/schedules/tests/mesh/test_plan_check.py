@@ -235,7 +235,7 @@ def test_what_cannot_be_compared_is_refused_unless_the_check_is_off():
             ([SummingBackward], MLP, "calls torch.distributed's all_reduce"),
             ([partial(Mlp, needs_ranks)], MLP, "does not run unsplit"),
             ([partial(Checkpointed, reentrant=True)], MLP, "use_reentrant"),
-            ([partial(Mlp, lambda h: h * torch.randint_like(h, 2))], MLP, "differs between two unsplit runs"),
+            ([partial(Mlp, lambda h: h * torch.poisson(torch.ones_like(h)))], MLP, "differs between two unsplit runs"),
             ([linear, nn.ReLU, linear], {"1": "column", "3": "row"}, "still split|different inputs"),
         ):
             with pytest.raises(UsageError, match=f"tensor_plan cannot be checked on block.*({says})"):

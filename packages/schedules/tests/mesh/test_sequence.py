@@ -150,7 +150,7 @@ def refusals():
         (None, PLAN | {"*.mixer": "gather_reduce"}, [8], "1.mixer has no 'row'"),
         (None, SPLITS | {"0": "sequence"}, [8], "the first and the last block"),
         (shifted, PLAN, [1024], "changes what block 2 .* whatever mixes them"),
-        (lambda _, hidden: hidden.cumsum(1), PLAN, [1, 8], "changes what block 2"),
+        (lambda _, hidden: hidden.cumsum(1), PLAN, [1, 8], "block 2 .* reads the positions"),
         (lambda _, hidden: hidden[:, :1], PLAN, [8], r"the output of 2 must be \[rows, tokens"),
         (reporting, PLAN, [1024], "block 2 .* makes the auxiliary loss 'size'"),
         (decaying, PLAN, [8], "block 2 .* makes the auxiliary loss 'decay'"),
@@ -217,6 +217,16 @@ class Routed(nn.Module):
         return hidden + self.down(self.up(hidden).tanh())
 
 
+class Narrow(nn.Linear):
+    """In fp32, where a token's rounding depends on its place."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, hidden):
+        return hidden + (hidden.float() @ self.weight.float() + self.bias.float()).sigmoid()
+
+
 class Crossing(nn.Module):
     """Reads a memory, which at times has the shape of a share, and learned queries."""
 
@@ -253,6 +263,7 @@ UNUSUAL = {
     "graphs that differ": (lambda: around(Routed()), ROUTED, [(1, 1, 1), (1, -1, 1), (-1, 1, -1), (-1, -1, -1)]),
     "graphs that differ at first": (lambda: around(Routed()), ROUTED, [(-1, 1, -1)]),
     "one layer twice": (lambda: around(*[Routed()] * 2), ROUTED, [(1, 1, 1)]),
+    "narrower inside": (lambda: around(Routed(), Narrow()), ROUTED | {"2": "sequence"}, [(1, -1, 1, 1, -1)]),
     "a memory": (lambda: around(Reading()), READING, [(1,) * 7, (1,) * 4, (1,) * 3]),
 }
 
@@ -282,22 +293,39 @@ def distant(_, hidden):
     return hidden + nn.functional.pad(hidden, (0, 0, 6, 0))[:, :-6]
 
 
+def placed(_, hidden):
+    return hidden + 1e-8 * torch.arange(hidden.shape[1]).sin()[:, None]
+
+
+def counted(_, hidden):
+    return hidden * (1 + 1e-4 / hidden.shape[1])
+
+
+def centred(_, hidden):
+    return hidden - 1e-5 * hidden.detach().mean(1, keepdim=True)
+
+
 def quiet_fault(name):
     """Each is too small for a comparison of values to show, or lies where that does not look."""
     outside, kept = torch.ones((), dtype=torch.float64, requires_grad=True), []
     extras = {"faint": faint, "distant": distant, "outside": lambda _, hidden: hidden + outside}
+    extras |= {"placed": placed, "placed in bf16": lambda _, hidden: hidden + 1e4 * (placed(_, 0 * hidden)).to(hidden)}
+    extras |= {"counted": counted, "centred": centred}
     model, plan, microbatches = build(extras.get(name)), PLAN, batches(4, 16)
     model[1].norm.register_forward_hook(lambda _, __, output: kept.append(output))
     penalties = {"decay": lambda: model[1].norm.weight.square().sum(), "kept": lambda: kept[-1].square().mean()}
     if name == "memory":
         model, plan, microbatches = around(Reading(2)), READING, [signed(*[1] * 7), signed(1, 1, 1)]
+    if "bf16" in name:
+        model, microbatches = model.bfloat16(), [each.bfloat16() for each in microbatches]
     with pytest.raises(UsageError, match=QUIET[name]), pipeline(model, plan=plan) as pipe:
         pipe.step(microbatches, lambda *given: (loss_fn(*given)[0] + penalties.get(name, int)(), 1))
 
 
 QUIET = {
     "faint": "block 2 .* mixes the tokens",
-    "distant": "changes what block 2",
+    "distant": "block 2 .* neighbours",
+    **dict.fromkeys(("placed", "placed in bf16", "counted", "centred"), "block 2 .* reads the positions"),
     "outside": r"block 2 .* a tensor of shape \(\)",
     "decay": "block 3 .* or loss_fn uses 1.norm.weight",
     "kept": "block 3 .* or loss_fn uses a share",

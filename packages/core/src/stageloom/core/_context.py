@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from torch.autograd.function import Function
 from torch.nn import functional
 
 from stageloom.core._backend import Backend
-from stageloom.core._errors import StageloomError, UsageError
+from stageloom.core._errors import UsageError, blaming
 from stageloom.core._step import current_step
 
 
@@ -51,19 +51,12 @@ def is_watching() -> bool:
     return _trial.get() is not None
 
 
-@contextmanager
-def blaming_split(backend: Backend) -> Iterator[None]:
-    """Shapes that do not fit are a mistake in the blocks, which no restart mends."""
-    try:
-        yield
-    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        if isinstance(error, StageloomError) or backend.is_out_of_memory(error):
-            raise
-        raise UsageError(
-            f"a block or the loss fails on a context rank's tokens: {type(error).__name__}: {error}. If it runs "
-            "without context ranks, pass whatever it takes from the microbatch through split_tokens, as "
-            "docs/context.md shows."
-        ) from error
+def blaming_split(backend: Backend) -> AbstractContextManager[None]:
+    advice = (
+        "If it runs without context ranks, pass whatever it takes from the microbatch through split_tokens, as "
+        "docs/context.md shows."
+    )
+    return blaming(backend, "a block or the loss fails on a context rank's tokens", advice)
 
 
 @dataclass(frozen=True)

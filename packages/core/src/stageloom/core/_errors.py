@@ -1,5 +1,14 @@
 """The errors that every stageloom package raises."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stageloom.core._backend import Backend
+
 
 class StageloomError(Exception):
     """The base of every error that stageloom raises on purpose."""
@@ -25,3 +34,14 @@ class RankError(StageloomError, RuntimeError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+@contextmanager
+def blaming(backend: Backend, what: str, advice: str) -> Iterator[None]:
+    """Shapes that do not fit are a mistake in how the model is split, which no restart mends."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        if isinstance(error, StageloomError) or backend.is_out_of_memory(error):
+            raise
+        raise UsageError(f"{what}: {type(error).__name__}: {error}. {advice}") from error

@@ -1,5 +1,6 @@
 """Run a function on every rank: on ranks started here through torch's elastic agent, or on torchrun's."""
 
+import faulthandler
 import os
 import pickle
 import sys
@@ -29,6 +30,8 @@ Result = TypeVar("Result")
 
 #: For the default process group, whose waits cover building the model.
 _LEAST_TIMEOUT = 600.0
+#: By its number, since a notebook or a progress bar replaces `sys.stderr` with an object that has none.
+_STDERR = 2
 _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -138,6 +141,8 @@ def _rank_main(
 
 
 def _join_and_call(work: Callable[[], Result], timeout: float) -> Result:
+    if not faulthandler.is_enabled():  # Or a crash in a kernel would leave no trace.
+        faulthandler.enable(_STDERR)
     collect_only_new_objects()
     try:
         init_distributed(timeout=timeout)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from inspect import getattr_static
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -104,7 +105,7 @@ def _members(value: Any) -> Iterator[tuple[object, Any]]:
     elif not issubclass(kind, Tensor | ModuleType | type):
         with suppress(AttributeError, TypeError):
             yield from _items(object.__getattribute__(value, "__dict__"))
-        yield from ((name, getattr(kind, name, None)) for name in ("forward", "__call__") if callable(value))
+        yield from ((name, getattr_static(kind, name, None)) for name in ("forward", "__call__") if callable(value))
 
 
 def _items(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:

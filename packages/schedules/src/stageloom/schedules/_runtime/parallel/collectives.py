@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from stageloom.schedules._runtime.comm.monitor import GRACE_SECONDS
 from stageloom.schedules._runtime.parallel_dims import Axis
 from stageloom.schedules._runtime.utils import internals
 
+T = TypeVar("T")
 _MOMENT = timedelta(milliseconds=50)
 _NEVER_SENT = 0x5EED
 # Newer releases of torch warn about the older names.
@@ -41,7 +42,7 @@ class AxisGroup:
     def __init__(self, comm: Communicator, axis: Axis) -> None:
         dims = comm.dims
         self.rank, self.size, self.group = dims.index(axis), dims.size(axis), dims.group(axis)
-        self._comm, self.backend = comm, comm.backend
+        self._comm, self._axis, self.backend = comm, axis, comm.backend
         self._counting = False
         if self.group is None:
             return
@@ -124,6 +125,10 @@ class AxisGroup:
             self.wait(self.start_broadcast(dense, 0))
             if not tensor.is_contiguous() and self.rank:
                 tensor.copy_(dense)
+
+    def gather_objects(self, tag: str, value: T) -> list[T]:
+        """A small picklable value from each rank. This waits for their hosts, and not for a device."""
+        return self._comm.gather(tag, value, self._axis)
 
     def on_host(self, device: torch.device) -> bool:
         """Whether gloo runs the collectives of this device's tensors."""

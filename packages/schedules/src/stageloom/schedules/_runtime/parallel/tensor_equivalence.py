@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stageloom.core import Backend, StageloomError, UsageError
+from stageloom.core import Backend, UsageError
+from stageloom.core._errors import blaming
 from stageloom.schedules._runtime.checks.unowned import graph_nodes
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
 from stageloom.schedules._runtime.parallel.tensor_runs import PairedRuns, RunResult
@@ -25,7 +26,6 @@ from stageloom.schedules._runtime.parallel.tensor_tokens import (
     is_scatter,
 )
 from stageloom.schedules._runtime.parallel.weights import Weight
-from stageloom.schedules._runtime.parallel_dims import TENSOR
 from stageloom.schedules._runtime.stage import recomputation
 from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
 from stageloom.schedules._runtime.stage.context import LossFn
@@ -245,8 +245,7 @@ class TensorEquivalenceCheck:
         return any(recomputation.fingerprints_differ(first, other, 0) for other in others)
 
     def _from_each(self, what: str, block: Block, own: Any) -> list[Any]:
-        """This waits for the tensor ranks' hosts, and not for a device."""
-        return self._hooks.axis._comm.gather(f"the check of {what} of block {block.index}", own, TENSOR)
+        return self._hooks.axis.gather_objects(f"the check of {what} of block {block.index}", own)
 
     def _anyone(self, flag: bool) -> bool:
         return bool(self._hooks.axis.sum_(torch.tensor([float(flag)], device=self._backend.device)))
@@ -259,19 +258,12 @@ def _refuse(block: Block, reason: Exception, _: object = None) -> None:
     ) from None
 
 
-@contextmanager
-def blaming_plan(block: Block, backend: Backend, on_shares: bool = False) -> Iterator[None]:
-    """Shapes that do not fit are a mistake in the plan, which no restart mends."""
-    try:
-        yield
-    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        if isinstance(error, StageloomError) or backend.is_out_of_memory(error):
-            raise
-        raise UsageError(
-            f"{_name(block)} fails when tensor_plan splits the model: {type(error).__name__}: {error}. If it runs "
-            "without tensor ranks, see that each 'column' leads to a 'row' and each 'row' follows a 'column', and "
-            f"'divide' any size that a reshape between them uses.{f' {_TOKENS}' * on_shares}"
-        ) from error
+def blaming_plan(block: Block, backend: Backend, on_shares: bool = False) -> AbstractContextManager[None]:
+    advice = (
+        "If it runs without tensor ranks, see that each 'column' leads to a 'row' and each 'row' follows a 'column', "
+        f"and 'divide' any size that a reshape between them uses.{f' {_TOKENS}' * on_shares}"
+    )
+    return blaming(backend, f"{_name(block)} fails when tensor_plan splits the model", advice)
 
 
 def _name(block: Block) -> str:

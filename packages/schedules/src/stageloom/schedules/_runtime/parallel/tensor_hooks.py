@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -33,6 +33,8 @@ class TensorHooks:
         self._outside: list[Tensor] = []
         self._originals: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
         self._off, self._tag = False, 1 + axis.rank
+        #: Makes `tokens`. None where a block runs as without sequence parallelism.
+        self._new_tokens: Callable[..., Tokens] | None = Tokens
         #: Set while a block runs on a share of the tokens.
         self.tokens: Tokens | None = None
         #: In the latest such call, how the modules that gathered several tensors did so. That goes by shapes alone.
@@ -84,17 +86,17 @@ class TensorHooks:
                 block.register_forward_hook(self._rejoin)
 
     @contextmanager
-    def unsplit(self, block: nn.Module, *, again: bool) -> Iterator[None]:
+    def unsplit(self, block: nn.Module, *, again: bool, tokens: Callable[..., Tokens] | None = None) -> Iterator[None]:
         """Inside, a block that is given whole weights runs alone. It draws as when split, but for between the sums."""
         originals = [(module, *item) for module in block.modules() for item in self._originals.get(module, {}).items()]
         present = [(module, attribute, getattr(module, attribute)) for module, attribute, _ in originals]
-        self._off, self._tag = True, -1 - again
+        self._off, self._tag, self._new_tokens = True, -1 - again, tokens
         try:
             for change in originals:
                 setattr(*change)
             yield
         finally:
-            self._off, self._tag = False, 1 + self.axis.rank
+            self._off, self._tag, self._new_tokens = False, 1 + self.axis.rank, Tokens
             for change in present:
                 setattr(*change)
 
@@ -116,13 +118,13 @@ class TensorHooks:
     def _begin_share(self, name: str, unsplit: Iterable[nn.Module], _: nn.Module, args: Any, kwargs: Any) -> Any:
         """`unsplit` are the block's modules that see a share."""
         self._reseed(self._tag)
-        if self._off:
+        if not self._new_tokens:
             return None
         value, length = args[0] if type(args[0]) is TokenShare else (args[0], None)
         if (first := first_tensor(value)) is None or first.dim() < 3:
             raise UsageError(f"with sequence parallelism, the first tensor given to {name} must be [rows, tokens, ...]")
         others = (each for each in pytree.tensors_in((args, kwargs)) if length is None or each is not first)
-        self.tokens = Tokens(self.axis, len(first), first.shape[1] if length is None else length, others)
+        self.tokens = self._new_tokens(self.axis, len(first), first.shape[1] if length is None else length, others)
         self.guesses = []
         share = self.tokens.scatter(first, f"the input of {name}", sums=False) if length is None else first
         weights = (weight for module in unsplit for weight in module.parameters(recurse=False))
@@ -132,7 +134,7 @@ class TensorHooks:
         return (value if share is first else replaced(value, first, share), *args[1:]), kwargs
 
     def _end_share(self, name: str, _: nn.Module, __: object, output: object) -> object:
-        if self._off:
+        if not self._new_tokens:
             return output
         tokens = self._tokens_for(name)
         tokens.check_share(first_tensor(output), f"the output of {name}")
@@ -142,7 +144,7 @@ class TensorHooks:
     def _gather_tokens(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """The first tensor, and any other of its shape, such as a residual."""
         self._reseed(0)
-        if self._off:
+        if not self._new_tokens:
             return None
         tokens = self._tokens_for(name)
         first = tokens.check_share(first_tensor((args, kwargs)), f"the input of {name}")
@@ -153,7 +155,7 @@ class TensorHooks:
 
     def _scatter_tokens(self, name: str, sums: bool, _: nn.Module, __: object, output: object) -> object:
         self._reseed(self._tag)
-        if self._off:
+        if not self._new_tokens:
             return output
         first = first_tensor(output)
         return replaced(output, first, self._tokens_for(name).scatter(first, f"the output of {name}", sums=sums))

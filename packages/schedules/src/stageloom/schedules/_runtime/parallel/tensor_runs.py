@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
 from stageloom.core import Step, UsageError, collect_auxiliary
 from stageloom.core._context import unconnected
 from stageloom.core._internal import running
 from stageloom.schedules._runtime.checks.unowned import graph_nodes
 from stageloom.schedules._runtime.parallel.tensor_hooks import TensorHooks
+from stageloom.schedules._runtime.parallel.tensor_positions import Reordered
 from stageloom.schedules._runtime.parallel.tensor_shares import leaves_on_shares, share_behind, watch_for_mixing
 from stageloom.schedules._runtime.parallel.tensor_tokens import TokenShare, all_tokens, first_tensor, replaced
 from stageloom.schedules._runtime.parallel.weights import Weight
@@ -29,11 +29,9 @@ from stageloom.schedules._runtime.stage.context import LossFn
 from stageloom.schedules._runtime.stage.losses import main_term
 from stageloom.schedules._runtime.utils import internals, pytree
 from stageloom.schedules._runtime.utils.restore import keep_attributes
+from stageloom.schedules._runtime.utils.steady import Steady
 
 _IN_PLACE_OF_ZEROS = 0.05
-#: Where the operators that drop have their rate, as a position and a keyword.
-_RATES = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
-_DRAWS = ("rand", "rand_like", "randn", "randn_like", "uniform_", "normal_", "bernoulli", "bernoulli_")
 
 
 @dataclass
@@ -93,7 +91,7 @@ class PairedRuns:
         """With `like`, the same again, but rounded otherwise and with other draws inside the split modules."""
         step = Step(context=unconnected(), replaying=True)
         unsplit = self.hooks.unsplit(self.block.module, again=like is not None)
-        with self._holding(self._whole) as leaves, unsplit, running(step), _Steady(alone=True):
+        with self._holding(self._whole) as leaves, unsplit, running(step), _Alone():
             run, roots, inputs = self._forward(seed, like)
             found = self._backward(run, roots, inputs, leaves, seed, 0.7 if like else 1.0)
         for weight in list(found):
@@ -128,13 +126,46 @@ class PairedRuns:
                 f"uses a tensor of shape {tuple(each.shape)}, which wants a gradient and which it does not hold, on a "
                 "share of the tokens. Make it a parameter of the block."
             )
-        return "mixes the tokens of a share. Do that inside a module with the style 'gather'." if any(mixed) else None
+        if not any(mixed) and not self._reads_order():
+            return None
+        fault = (
+            "mixes the tokens of a share"
+            if any(mixed)
+            else "reads the positions, number or neighbours of a share's tokens"
+        )
+        return f"{fault}. Do that inside a module with the style 'gather'."
+
+    def _reads_order(self) -> bool:
+        """By the widest type that the block runs in. If it takes none, the comparison of values has to do."""
+        for dtype in (torch.float64, torch.float32):
+            with suppress(Exception):
+                usual = self._reordered(Reordered(), 0)
+                ordered, again = (self._reordered(Reordered(usual, dtype), seed) for seed in (0, 1 << 16))
+                shuffled = self._reordered(Reordered(usual, dtype, shuffles=True), 0)
+                # No mode sees inside a kernel, which may work in fp32 for a narrower model.
+                is_double = all(each.dtype is torch.float64 for each in usual.scattered)
+                return shuffled.differs_from(ordered, again, 0 if is_double else torch.finfo(torch.float32).eps)
+        return False
+
+    @torch.no_grad()
+    def _reordered(self, run: Reordered, seed: int) -> Reordered:
+        step = Step(context=unconnected(), replaying=True)
+        unsplit = self.hooks.unsplit(self.block.module, again=False, tokens=run.tokens)
+        with self._holding(self._whole), unsplit, running(step), collect_auxiliary():
+            for module in (each for name, each in self.on_shares.items() if name not in self.hooks.plan.splits):
+                for slots in (internals.parameter_slots(module), internals.buffer_slots(module)) if run.dtype else ():
+                    _widen(slots, run.dtype, self._stack)
+            value, microbatch = recomputation.clone_microbatch((self.value, self.microbatch))
+            self.hooks.backend.seed(seed)
+            with _Alone(), run:
+                run.gathered += pytree.tensors_in(first_tensor(self.block(value, microbatch).value))
+        return run
 
     @contextmanager
     def _as_in_a_step(self) -> Iterator[dict[Weight, nn.Parameter]]:
         shares = {w: torch.zeros_like(t) if self._is_absent(w) else self._share(w, t) for w, t in self._whole.items()}
         step = Step(tensor=self.hooks.axis, context=unconnected(), replaying=True)
-        with self._holding(shares) as leaves, running(step), _Steady(alone=False):
+        with self._holding(shares) as leaves, running(step), Steady():
             yield leaves
 
     def _is_absent(self, weight: Weight) -> bool:
@@ -251,7 +282,7 @@ class PairedRuns:
         if not roots or not sources:
             return {}
         seeds = [(_noise(r, seed + at) if r.dim() else torch.ones_like(r)) * scale for at, r in enumerate(roots)]
-        # Given tensors, autograd.grad would pass through `_Steady`, which is then off for the whole backward.
+        # Given tensors, autograd.grad would pass through `Steady`, which is then off for the whole backward.
         starts, ends = ([get_gradient_edge(tensor) for tensor in each] for each in (roots, sources.values()))
         # A block that checkpoints itself reports its losses again, and the step's own collector is open.
         with collect_auxiliary(), torch.autocast(self.hooks.backend.device.type, enabled=False):
@@ -268,30 +299,20 @@ class PairedRuns:
         return found
 
 
-class _Steady(TorchFunctionMode):
-    """A mode with no dropout and constant noise, since ranks draw their own numbers between a column and its row.
-
-    A block with collectives of its own has no unsplit form, and ranks that are not checking would not join them.
-    """
-
-    def __init__(self, *, alone: bool) -> None:
-        super().__init__()
-        self._alone = alone
+class _Alone(Steady):
+    """A block with collectives of its own has no unsplit form, and ranks that are not checking would not join them."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, module, kwargs = getattr(func, "__name__", ""), getattr(func, "__module__", None) or "", kwargs or {}
-        if self._alone and module.startswith(("torch.distributed", "torch._ops._c10d")):
-            raise UsageError(f"it calls torch.distributed's {name} itself")
-        if name in _RATES or ("dropout" in name and "backward" not in name):
-            at, keyword = _RATES.get(name, (1, "p"))
-            if len(args) > at:
-                args = (*args[:at], 0.0, *args[at + 1 :])
-            else:
-                kwargs = {**kwargs, keyword: 0.0}
-        result = func(*args, **kwargs)
-        if name in _DRAWS:  # A draw that is compared with a rate then keeps, whichever way round the test is.
-            result.detach().fill_(1 if name.startswith("bernoulli") else 0.501)
-        return result
+        if (getattr(func, "__module__", None) or "").startswith(("torch.distributed", "torch._ops._c10d")):
+            raise UsageError(f"it calls torch.distributed's {getattr(func, '__name__', '')} itself")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _widen(slots: Any, dtype: Any, stack: ExitStack) -> None:
+    for name, tensor in list(slots.items()):
+        if tensor is not None and tensor.is_floating_point():
+            stack.callback(slots.__setitem__, name, tensor)
+            slots[name] = tensor.to(dtype)
 
 
 def _floating(tensor: Tensor) -> Tensor:

@@ -71,7 +71,10 @@ class Tokens:
         """This rank's share of a tensor that all have, or of the sum of theirs. It may have a row for each token."""
         if whole is not None and whole.dim() == 2 and len(whole) == self._rows * self.length:
             return self.scatter(whole.reshape(self._rows, self.length, -1), what, sums=sums).flatten(0, 1)
-        share: Tensor = _apply_scatter(_checked(whole, (self._rows, self.length), what), self._axis, sums)
+        return self._share_of(_checked(whole, (self._rows, self.length), what), sums=sums)
+
+    def _share_of(self, whole: Tensor, *, sums: bool) -> Tensor:
+        share: Tensor = _apply_scatter(whole, self._axis, sums)
         return share
 
     def joined(self, share: Tensor) -> Tensor:
