@@ -18,6 +18,8 @@ from stageloom.trainer._text import read_text
 
 # The index of the largest public mixtures of experts has about 14 million.
 _MAX_JSON_CHARACTERS = 100_000_000
+#: What a multimodal model's processor keeps beside the tokenizer's files.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def locate(name: str, files: list[str], revision: str | None = None, key: str = "model.name") -> Path:

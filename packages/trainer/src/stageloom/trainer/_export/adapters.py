@@ -14,12 +14,12 @@ from stageloom.core import UsageError
 from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._export.saved import MANIFEST, SavedWeights
 from stageloom.trainer._export.shards import write_tensors
-from stageloom.trainer._hub import locate
+from stageloom.trainer._hub import PROCESSOR_FILES, locate
 from stageloom.trainer._model.lora_plan import peft_key
 from stageloom.trainer._model.lora_targets import is_within
 from stageloom.trainer._model.model import ADDED
 from stageloom.trainer._model.peft_adapter import PREFIX, WEIGHTS, rank_and_scale
-from stageloom.trainer._model.pretrained import PROCESSOR_FILES, open_checkpoint
+from stageloom.trainer._model.pretrained import open_checkpoint
 from stageloom.trainer._model.quantization import Form, check_installed
 from stageloom.trainer._model.token_rows import ROWS
 from stageloom.trainer._model.vocabulary import edited_again

@@ -26,10 +26,11 @@ from stageloom.trainer._export.rounding import choose_dtype
 from stageloom.trainer._export.saved import MANIFEST, SavedWeights, names_of
 from stageloom.trainer._export.settings import padding, write_config, write_generation_config
 from stageloom.trainer._export.shards import write_shards
+from stageloom.trainer._hub import PROCESSOR_FILES
 from stageloom.trainer._model.architecture import loaded_dtypes, towers, untied
 from stageloom.trainer._model.keys import SCORE, StoredModel, published
 from stageloom.trainer._model.model import ADDED
-from stageloom.trainer._model.pretrained import PROCESSOR_FILES, checked_model
+from stageloom.trainer._model.pretrained import checked_model
 from stageloom.trainer._model.weights import WeightFiles
 from stageloom.trainer._run.folder import write_json
 
@@ -94,7 +95,9 @@ def write_own(saved: SavedWeights, folder: Path, out: Path, options: ExportOptio
 def _write_model(
     model: Any, settings: dict[str, Any], saved: SavedWeights, folder: Path, options: ExportOptions
 ) -> str:
-    folding, has_adapters, apart = Folding(saved), "lora" in saved.manifest, towers(model)
+    folding, has_adapters = Folding(saved), "lora" in saved.manifest
+    untrained = set(model.state_dict()) if saved.manifest.get("frozen_language_model") else towers(model)
+    apart = {name for name in untrained.intersection(model.state_dict()) if name not in saved.tensors.entries}
     _check_all_used(model, saved)
     files = _source(saved, options, needed=bool(apart))
     base, wanted = StoredModel(model, files) if files else None, model.state_dict()
@@ -113,7 +116,7 @@ def _write_model(
 
     def beside_initial() -> Iterator[tuple[Tensor, Tensor]]:
         for name, _ in model.named_parameters():
-            if base and name in base and name not in apart:
+            if base and name in base and (name not in apart or has_adapters):
                 yield trained(name), frozen(name, base.read(name), saved)
 
     dtype, why = options.dtype, ""
@@ -123,8 +126,8 @@ def _write_model(
     tensors = published(model, lambda name: cast(name, trained(name), dtypes[name]), base)
     write_shards(folder, tensors, options.shard_bytes)
     write_config(saved, model, settings, dtype, folder)
-    for file in PROCESSOR_FILES if apart else ():
-        if files and (files.folder / file).is_file():
+    for file in PROCESSOR_FILES if apart else ():  # A run on images has saved its own with its tokenizer.
+        if files and (files.folder / file).is_file() and not (folder / file).exists():
             shutil.copyfile(files.folder / file, folder / file)
     return why
 

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from stageloom.core import UsageError
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.computed import presenting
-from stageloom.trainer._model.config import ModelConfig
+from stageloom.trainer._model.config import PARTS, ModelConfig
 from stageloom.trainer._model.lora_plan import PEFT_ROWS, LoraPlan, peft_key, plan_lora
 from stageloom.trainer._model.lora_targets import is_within
 from stageloom.trainer._model.model import ModelSpec
@@ -32,7 +32,7 @@ def check_adapters(model: Any, config: ModelConfig) -> None:
     """Before any weights are downloaded. `model` is untouched."""
     if config.quantize:
         check_installed(f"model.quantize={config.quantize}")
-    if config.lora_rank:
+    if config.lora_rank and not any(getattr(config, part) for part in PARTS):  # Those are found later.
         plan_lora(model, config)
 
 
@@ -114,7 +114,7 @@ class Adapters:
             layer = model.get_submodule(path)
             vars(layer.lora_magnitude_vector["default"])[_LAYER] = layer
         # Code that reads a weight from outside would keep it whole for the backward, or even write to it.
-        called = [f"{path}.weight" for path in structure.linears if path not in structure.bypassed]
+        called = [f"{path}.weight" for path in structure.quantizable if path not in structure.bypassed]
         called += [name for name in structure.experts if name not in structure.bypassed]
         for name in called if config.quantize else ():
             # A checkpoint that is quantized already has chosen what stays as it is.

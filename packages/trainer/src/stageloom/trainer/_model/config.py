@@ -20,6 +20,8 @@ OFFERED_KEYS = (
 )
 #: fp4 is for the checkpoints that are in it, as bitsandbytes' default leaves them.
 QUANTIZED = ("nf4", "int8", "fp4")
+#: Of a model that is trained on images, and what can be done to each.
+PARTS, _WAYS = ("tower", "projector", "language_model"), ("frozen", "lora", "full")
 
 
 @dataclass
@@ -55,6 +57,12 @@ class ModelConfig:
     lora_dora: bool = False
     lora_adapter: str | None = None
     lora_adapter_revision: str | None = None
+    #: A job fills these in if its data has images, and only then.
+    tower: str | None = None
+    projector: str | None = None
+    language_model: str | None = None
+    #: With them, each part's paths.
+    parts: Any = not_a_key()
     #: The Trainer's blocks or function, in place of what `function` names.
     given: Any = not_a_key()
 
@@ -77,6 +85,8 @@ class ModelConfig:
         self._check_source()
         self._check_sizes()
         self._check_lora()
+        for part in (part for part in PARTS if getattr(self, part) is not None):
+            setattr(self, part, choose(f"model.{part}", getattr(self, part), _WAYS))
         if self.compile and self.quantize:
             raise UsageError("model.compile cannot trace the weights of model.quantize. Leave one of them out.")
         if self.dropout is not None:
@@ -87,6 +97,21 @@ class ModelConfig:
             check_range("model.bias_rate", self.bias_rate, 0, 1)
         if self.bias_rate and self.lora_rank:
             raise UsageError("model.bias_rate changes the routers' biases, which an adapter cannot hold. Leave it out.")
+
+    def check_parts(self) -> None:
+        """Once they are filled in."""
+        ways = {part: getattr(self, part) for part in PARTS}
+        named = ", ".join(f"model.{part}={way}" for part, way in ways.items())
+        if set(ways.values()) == {"frozen"}:
+            raise UsageError(f"{named} leave nothing to train")
+        if bool(self.lora_rank) != ("lora" in ways.values()):
+            raise UsageError(f"{named}: model.lora_rank and a part that is set to lora each need the other")
+        if self.from_scratch and "frozen" in ways.values():
+            raise UsageError(f"{named}: with model.from_scratch, a part that is frozen would stay random")
+        if self.language_model == "frozen" and (self.new_tokens or self.lora_tokens or self.bias_rate):
+            raise UsageError(f"{named}: new tokens and the routers' biases are the language model's, which is frozen")
+        if self.language_model == "full" and self.quantize:
+            raise UsageError(f"{named}: model.quantize freezes the language model")
 
     def _check_source(self) -> None:
         self.name, self.function = ((value or "").strip() or None for value in (self.name, self.function))

@@ -1,7 +1,9 @@
 """How the trainer calls a transformers model, and where that forward is cut."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from stageloom.core._internal import one_thread
@@ -9,8 +11,11 @@ from stageloom.models._internal import Outline, checked_outline
 from stageloom.models._rows.packing import forward_arguments
 from stageloom.trainer._model.architecture import empty_model, with_dropout, with_text
 from stageloom.trainer._model.config import ModelConfig
+from stageloom.trainer._model.model import ModelSpec
 
-_outlines: dict[tuple[str, bool, bool], Outline] = {}
+_outlines: dict[tuple[str, bool, bool, bool], Outline] = {}
+# A microbatch has these in a form of its own.
+_OF_THE_TEXT = ("input_ids", "labels", "attention_mask", "position_ids", "images")
 
 
 def training_settings(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
@@ -18,23 +23,34 @@ def training_settings(settings: Mapping[str, Any], config: ModelConfig) -> dict[
     return with_text(with_dropout(settings, config.dropout), {"use_cache": False, "output_router_logits": False})
 
 
-def forward_for(head: str) -> Callable[[Any, Mapping[str, Any]], Any]:
-    return _hidden_states if head == "score" else _logits
+def forward_for(head: str, *, images: bool = False) -> Callable[[Any, Mapping[str, Any]], Any]:
+    return _hidden_states if head == "score" else partial(_logits, images=images)
 
 
-def outline_of(settings: Mapping[str, Any], head: str, *, halves: bool = False) -> Outline:
+def outline_for(spec: ModelSpec, *, halves: bool = False) -> Outline:
+    settings = training_settings(spec.settings, spec.config)
+    return outline_of(settings, spec.head, halves=halves, images=bool(spec.config.tower))
+
+
+def outline_of(settings: Mapping[str, Any], head: str, *, halves: bool = False, images: bool = False) -> Outline:
     """Checked against the untouched model. It needs no device and no other thread, so the caller may still fork."""
-    if (key := (json.dumps(settings, default=str), head == "score", halves)) not in _outlines:
+    if (key := (json.dumps(settings, default=str), head == "score", halves, images)) not in _outlines:
         model = empty_model(settings, head)
         # Its layers return the most that any attention's do.
         model.config._attn_implementation = "eager"
         with one_thread():
-            _outlines[key] = checked_outline(model, forward_for(head), halves=halves)
+            _outlines[key] = checked_outline(model, forward_for(head, images=images), halves=halves, images=images)
     return _outlines[key]
 
 
-def _logits(model: Any, microbatch: Mapping[str, Any]) -> Any:
-    return model(**forward_arguments(model, microbatch), return_dict=True).logits
+def _logits(model: Any, microbatch: Mapping[str, Any], *, images: bool) -> Any:
+    arguments = forward_arguments(model, microbatch)
+    if images:
+        keys = microbatch["images"].keys if "images" in microbatch else inspect.signature(model.forward).parameters
+        arguments |= {key: microbatch[key] for key in keys if key in microbatch and key not in _OF_THE_TEXT}
+        if getattr(positions := microbatch.get("position_ids"), "ndim", 0) == 3:
+            arguments["position_ids"] = positions
+    return model(**arguments, return_dict=True).logits
 
 
 def _hidden_states(model: Any, microbatch: Mapping[str, Any]) -> Any:

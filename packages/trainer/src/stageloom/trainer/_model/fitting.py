@@ -32,6 +32,8 @@ def fitted(spec: S, data: TokenData, run: Path) -> S:
         and max(tokenizer.eos_id, tokenizer.bos_id or 0, *asked, *data.used_tokens()) >= rows
     ):
         rows = tokenizer.vocabulary
+    if config.language_model == "frozen" and rows > spec.vocabulary:
+        raise UsageError("the data has tokens that the model has no rows for, and model.language_model=frozen")
     if not config.lora_rank and rows == spec.vocabulary:
         return spec
     model = empty_model(spec.settings, spec.head)
@@ -49,7 +51,7 @@ def fitted(spec: S, data: TokenData, run: Path) -> S:
     untie = structure.is_tied and _parts_the_ends(plan, given)
     spec = _edit(spec, model, structure, rows, plan, untie=untie)
 
-    tokens = config.lora_tokens
+    tokens = [] if config.language_model == "frozen" else config.lora_tokens
     if tokens is None and (saved := saved_value(run, "config", "model")) is not None:
         tokens = list(saved.get("lora_tokens") or ())
     elif tokens is None:  # An adapter has had its chance to learn its tokens.

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from stageloom.trainer._data.flat import Shape
+from stageloom.trainer._model.cutting import outline_for
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._model.quantization import forms_of
 from stageloom.trainer._model.supported import EXPERTS
@@ -20,6 +21,21 @@ _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top
 
 
 @dataclass(frozen=True)
+class TowerFlops:
+    """Of one image, by how many values its pixels have. The projector is left out."""
+
+    values_a_patch: int
+    a_patch: float
+    a_score: float
+    #: The most patches that attend to each other, where an image is cut into tiles.
+    tile: float
+
+    def __call__(self, values: int) -> float:
+        patches = values / self.values_a_patch
+        return patches * (self.a_patch + self.a_score * min(patches, self.tile))
+
+
+@dataclass(frozen=True)
 class Flops:
     """Forward and backward, of the matrix products and attention."""
 
@@ -27,9 +43,11 @@ class Flops:
     a_label: float
     #: For each query and key that it sees, by the layers' window.
     a_score: tuple[tuple[float, float], ...]
+    tower: TowerFlops | None = None
 
     def __call__(self, shape: Shape) -> float:
         flops = self.a_token * shape.tokens + self.a_label * shape.labels
+        flops += sum(map(self.tower, shape.images)) if self.tower else 0
         for window, each in self.a_score:
             for prompt, *answers in shape.groups:
                 own = _scores(prompt, window)
@@ -42,7 +60,9 @@ def count_flops(model: Model) -> Flops | None:
     if not isinstance(model.spec, TransformerSpec):
         return None
     if not (teacher := WithTeacher(model).teacher):
-        return _count(model, model.blocks)
+        if not (images := outline_for(model.spec).images if model.spec.config.tower else None):
+            return _count(model, model.blocks)
+        return replace(_count(model, model.blocks[images.join :]), tower=_tower(model, model.blocks[: images.join]))
     own = _count(model, [*model.blocks[: -len(teacher.blocks)], model.blocks[-1].get_submodule("student_head")])
     # A live teacher has only its forward.
     theirs, share = _count(teacher, teacher.blocks), _FORWARD / _FROZEN
@@ -71,6 +91,23 @@ def _count(model: Model, blocks: list[nn.Module]) -> Flops:
             else:
                 a_token += flops
     return Flops(a_token, a_label, _attention(sizes, len(blocks) - 2))
+
+
+def _tower(model: Model, blocks: list[nn.Module]) -> TowerFlops | None:
+    """A frozen tower has only its forward."""
+    weights = [each for each in nn.ModuleList(blocks).parameters() if each.dim() > 1]
+    if len(blocks) < 2 or not weights:
+        return None
+    config: Any = model.module.config
+    sizes, least = config.vision_config.to_dict(), _FORWARD if model.spec.config.tower == "frozen" else _FROZEN
+    layers = (each for each in nn.ModuleList(blocks[1:]).parameters() if each.dim() > 1)
+    a_patch = sum(each.numel() * (_TRAINED if each.requires_grad else least) for each in layers)
+    # The layers that attend within small windows cost next to nothing for that.
+    attending = len(sizes.get("fullatt_block_indexes") or blocks[1:])
+    a_score = 2.0 * (_FORWARD if least == _FORWARD else _TRAINED) * len(weights[0]) * attending
+    side, patch = sizes.get("image_size"), sizes.get("patch_size")
+    tile = (side / patch) ** 2 if isinstance(side, int) and isinstance(patch, int) else math.inf
+    return TowerFlops(weights[0].shape[1:].numel(), a_patch, a_score, tile)
 
 
 def _attention(sizes: dict[str, Any], layers: int) -> tuple[tuple[float, float], ...]:

@@ -136,7 +136,7 @@ class ModelHead(HeadBlock):
         return self._is_simple and super().is_fused
 
     def forward(self, hidden: Any, batch: Microbatch) -> Tensor:
-        record = self.block.record(batch)
+        record = self.block.record(batch, hidden)
         if self._is_simple:
             return super().forward(self.block.run(hidden, record, until=self._path), batch)
         instead = {self._path: self._product} if self._path and self._group() else {}

@@ -36,19 +36,35 @@ class LoraPlan:
 
 def plan_lora(model: Any, config: ModelConfig) -> LoraPlan:
     """Refuses what cannot be trained."""
-    structure, adapter = Structure(model), PeftAdapter.of(config)
+    parts = config.parts or {}
+    adapted, whole = (
+        [p for part in parts for p in parts[part] if getattr(config, part) == w] for w in ("lora", "full")
+    )
+    structure, adapter = Structure(model, adapted if parts else None), PeftAdapter.of(config)
     paths = [
-        p for p, module in model.named_modules() if structure.is_in_language_model(p) and list(module.parameters())
+        path
+        for path, module in model.named_modules()
+        if (is_within(path, adapted + whole) if parts else structure.is_in_language_model(path))
+        and list(module.parameters())
     ]
+    if bare := next((path for path in whole if path not in paths), None):
+        raise UsageError(f"{bare} is in no module of its own, so peft cannot train it whole beside adapters")
     if adapter:
         # peft matches these without a dot before them.
         saved = [path for path in paths if path.endswith(tuple(adapter.settings.get("modules_to_save", ())))]
         targets = structure.checked(_adapted(adapter, model), f"the adapter in {adapter.files.folder}")
     else:
-        saved = _named(paths, config.lora_modules_to_save)
+        saved = [*whole, *_named(paths, config.lora_modules_to_save)]
         if structure.is_tied and any(is_within(path, saved) for path in structure.ends):
             saved = [path for path in paths if path in saved or path in structure.ends]
         targets = [name for name in structure.targets(config.lora_targets) if not is_within(name, saved)]
+    for part, own in parts.items():
+        way, has_adapters = getattr(config, part), any(is_within(name, own) for name in targets)
+        if has_adapters != (way == "lora") or (way == "full" and not all(is_within(path, saved) for path in own)):
+            where = f"the adapter in {adapter.files.folder}" if adapter else "model.lora_targets"
+            raise UsageError(
+                f"model.{part}={way} does not fit {where}, which adapts {'' if has_adapters else 'none of '}it"
+            )
     if not targets:
         raise UsageError("LoRA has nothing to adapt: every target is trained whole, or there is none")
     parameters = [name for name in targets if name in (*structure.experts, *structure.routers)]

@@ -26,7 +26,8 @@ _NOT_THE_VALUES = re.compile(r"dtype|device|shape|size|is_\w+")
 class Structure:
     """The paths of a language model's parts. Make it before any of them is wrapped."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, adapted: Sequence[str] | None = None) -> None:
+        """`adapted` has the paths of the parts that are to have adapters, for a model that is trained on images."""
         paths = {module: path for path, module in model.named_modules()}
         # ModernBERT's head is named decoder.
         decoder = model.base_model if model.get_decoder() is model.get_output_embeddings() else model.get_decoder()
@@ -51,6 +52,13 @@ class Structure:
         routing = {path for path in inside if mixed and _ROUTER.search(path)}
         #: The linear layers within its layers, but for routers.
         self.linears = [p for p, each in inside.items() if isinstance(each, nn.Linear | Conv1D) and p not in routing]
+        #: The language model's own, whichever parts are adapted.
+        self.quantizable, self._adapted = self.linears, adapted
+        if adapted is not None:
+            others = (
+                p for each, p in paths.items() if isinstance(each, nn.Linear) and not self.is_in_language_model(p)
+            )
+            self.linears = [*(path for path in others if is_within(path, adapted)), *self.linears]
         #: The parameters that hold a matrix for each expert.
         self.experts = [name for path, name, dim in arrays if dim == 3 and path in mixed and path not in routing]
         self.routers = [name for path, name, dim in arrays if dim == 2 and path in routing]
@@ -66,15 +74,18 @@ class Structure:
 
     def targets(self, wanted: Sequence[str]) -> list[str]:
         """The modules and the parameters that model.lora_targets names."""
-        usual = [path for path in self.linears if path not in self.bypassed and path not in self.unusual]
-        modules, parameters = [*self.linears, *self.ends], [*self.experts, *self.routers]
+        modules, parameters = (
+            [name for name in names if self._adapted is None or is_within(name, self._adapted)]
+            for names in ([*self.linears, *self.ends], [*self.experts, *self.routers])
+        )
+        usual = [path for path in modules if path not in (*self.ends, *self.bypassed, *self.unusual)]
         chosen: set[str] = set()
         for name in wanted or [ALL_LINEAR]:
             # A name such as down_proj means the experts' only where no linear layer has it.
             found = (usual if name == ALL_LINEAR else ending_in(modules, name)) or [
                 each for each in parameters if ending_in([each, each.rpartition(".")[0]], name)
             ]
-            if not found:
+            if not found and (name != ALL_LINEAR or self._adapted is None):
                 known = [path.rpartition(".")[2] for path in (*usual, *self.ends)]
                 known += [".".join(each.split(".")[-2:]) for each in self.experts]
                 raise UsageError(

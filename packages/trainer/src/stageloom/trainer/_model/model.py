@@ -167,8 +167,13 @@ class Model(ABC):
     def parts(self) -> Parts:
         raise UsageError("layers of its own kind cannot be added to this model")
 
-    def run_documents(self, documents: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | float]:
-        """Each one's logits or score from the model's own forward, and their weighted balancing loss."""
+    def run_documents(
+        self, documents: Sequence[Tensor], images: Sequence[Mapping[str, Tensor]] = ()
+    ) -> tuple[list[Tensor], Tensor | float]:
+        """Each one's logits or score from the model's own forward, and their weighted balancing loss.
+
+        `images` has the processor's inputs for each, if any has images.
+        """
         raise UsageError("this objective needs a model that reads one sequence of tokens")
 
     def write_sample(self, sampler: Sampler, prompt: str, *, is_chat: bool) -> str:

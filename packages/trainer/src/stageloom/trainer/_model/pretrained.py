@@ -1,11 +1,12 @@
 """Fetches and checks the model that `model.name` names."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.models._rows.rotary import context_of
-from stageloom.trainer._hub import first_line, locate, read_json
+from stageloom.trainer._hub import PROCESSOR_FILES, first_line, locate, read_json
 from stageloom.trainer._model.adapters import check_adapters
 from stageloom.trainer._model.architecture import empty_model, untied
 from stageloom.trainer._model.config import ModelConfig
@@ -16,8 +17,6 @@ from stageloom.trainer._model.supported import check_supported
 from stageloom.trainer._model.weights import INDEX, SINGLE, WeightFiles, weight_files
 
 _ADAPTERS = "adapter_config.json"
-#: What a multimodal model's processor keeps beside the tokenizer's files.
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def open_pretrained_model(
@@ -46,6 +45,18 @@ def open_pretrained_model(
         if StoredModel(empty_model(settings, head), checkpoint).breaks_ties:
             raise UsageError(f"model.name={name} has different values for weights that its architecture ties")
     return settings, sizes, checkpoint
+
+
+def settings_of(config: ModelConfig) -> dict[str, Any]:
+    """The config.json of model.name, with its overrides."""
+    return _settings(config, locate(config.name or "", ["config.json"], config.revision))
+
+
+def takes_images(config: ModelConfig) -> bool:
+    """Whether model.name has a tower for them. It may also be named only for its tokenizer."""
+    with suppress(UsageError):
+        return isinstance(settings_of(config).get("vision_config"), dict)
+    return False
 
 
 def context_length(config: ModelConfig) -> int | None:

@@ -21,10 +21,10 @@ def check_spec(spec: ModelSpec, *, adds_layers: bool) -> None:
     if not (config.from_scratch or adds_layers):
         return
     model = empty_model(spec.settings, spec.head)
-    if config.from_scratch and towers(model):
+    if config.from_scratch and towers(model) and not config.tower:
         raise UsageError(
-            f"model.name={config.name} is multimodal, and from scratch nothing would train its towers. Name a folder "
-            "whose config.json is the text_config of this one."
+            f"model.name={config.name} is multimodal, and from scratch nothing would train its towers. Give it data "
+            "with images, or name a folder whose config.json is the text_config of this one."
         )
     last = outline_of(training_settings(spec.settings, config), spec.head).layers[-1]
     check_can_draw(model, "" if config.from_scratch else last)

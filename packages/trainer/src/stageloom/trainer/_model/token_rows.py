@@ -83,7 +83,7 @@ def new_tokens(model: ModelSpec, data: TokenData, shapes: Collection[tuple[int, 
     `shapes` are the embedding's and the head's.
     """
     tokenizer, weights = data.tokenizer, model.checkpoint
-    if weights is None or not (used := set(tokenizer.added).intersection(data.used_tokens())):
+    if weights is None or not (used := set(tokenizer.added).intersection(data.used_tokens()) - tokenizer.unread):
         return []
     template, own = tokenizer.chat_template or "", tokenizer.own_templates
     found = {token for token in used if tokenizer.added[token] in template and tokenizer.added[token] not in own}

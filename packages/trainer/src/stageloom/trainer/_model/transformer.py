@@ -18,9 +18,11 @@ from stageloom.trainer._model.adapters import Adapters, Initialize
 from stageloom.trainer._model.architecture import empty_model, rebuilt, towers
 from stageloom.trainer._model.balancing import find_balancing
 from stageloom.trainer._model.blocks import ExpertsBlock
-from stageloom.trainer._model.cutting import forward_for, outline_of, training_settings
+from stageloom.trainer._model.config import PARTS
+from stageloom.trainer._model.cutting import forward_for, outline_for, training_settings
 from stageloom.trainer._model.expert_load import check_biases, track_loads
 from stageloom.trainer._model.heads import ModelHead, ModelScore
+from stageloom.trainer._model.images import freeze_parts
 from stageloom.trainer._model.initialization import initializer_for, is_pretrained
 from stageloom.trainer._model.model import Model, ModelSpec, Parts
 from stageloom.trainer._model.operators import keep_apart, replace_forwards, use_backend_operators, use_own_operators
@@ -33,7 +35,7 @@ class Transformer(Model):
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, settings = spec, training_settings(spec.settings, spec.config)
-        self._outline = outline = outline_of(settings, spec.head)
+        self._outline = outline = outline_for(spec)
         self._model = self.module = model = empty_model(settings, spec.head)
         self._sizes, self._parameters, apart = model.config.get_text_config(), model.num_parameters(), towers(model)
         self._balancing = find_balancing(model, spec.config.balancing_weight)
@@ -41,19 +43,25 @@ class Transformer(Model):
         check_biases(model, spec.config)
         initializer = initializer_for(model, spec)
         (use_own_operators if spec.is_reference else use_backend_operators)(model)
+        freeze_parts(model, spec.config)
         self._adapters = Adapters(model, spec)
         self.initialize = partial(_as_in_the_model, self._adapters.around(initializer))
         self.initialize_randomly = partial(_as_in_the_model, self._adapters.around(initializer.randomly))
-        first, *self._layers, last = blocks = Cut(model, outline, forward_for(spec.head)).blocks()
+        blocks = Cut(model, outline, forward_for(spec.head, images=bool(outline.images))).blocks()
+        before = 1 + (outline.images.join if outline.images else 0)
+        *self._layers, last = blocks[before:]
+        # An export takes the others from the weights that the run began from.
+        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        apart = set() if spec.config.from_scratch and outline.images else apart - trained
         if unused := _unused(model, blocks, outline.outer, apart):
             last.add_module("unused", unused)
         layers = [self._balanced(block, is_last=block is self._layers[-1]) for block in self._layers]
         head = ModelScore(last, model.score) if spec.head == "score" else ModelHead(last, whole=spec.head == "output")
-        self.blocks = [first, *layers, head]
+        self.blocks = [*blocks[:before], *layers, head]
 
     def halved(self, *, dropout: bool) -> list[nn.Module]:
         """Each half calls the whole block, so the precision policy's casts are those of whole layers."""
-        outline = outline_of(training_settings(self.spec.settings, self.spec.config), self.spec.head, halves=True)
+        outline = outline_for(self.spec, halves=True)
         if not outline.seams:
             raise UsageError("no layer has a place that a single tensor crosses")
         # An adapter's dropout is not in the outline.
@@ -88,11 +96,15 @@ class Transformer(Model):
         plan = tensor_plan(self.module, self.spec)
         return with_sequence(plan, self.module, self._outline.layers) if sequence else plan
 
-    def run_documents(self, documents: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | float]:
+    def run_documents(
+        self, documents: Sequence[Tensor], images: Sequence[Mapping[str, Tensor]] = ()
+    ) -> tuple[list[Tensor], Tensor | float]:
         balancing = self._balancing
         recording: Any = balancing.recording(self._model) if balancing else nullcontext([])
         with self._own_masks(), recording as routed:
-            outputs = [self._run_document(document[None]) for document in documents]
+            outputs = [
+                self._run_document(each[None], images[at] if images else {}) for at, each in enumerate(documents)
+            ]
         if not balancing or (load := balancing.add(None, routed)) is None:
             return outputs, 0.0
         return outputs, balancing.weight * balancing.loss(load)
@@ -102,12 +114,16 @@ class Transformer(Model):
         parts = [title, counted(len(set(self._outline.layers)), "layer"), f"{self._parameters:,} parameters"]
         if config.name:
             parts[0] = f"{config.name}: {parts[0]}{' from scratch' * config.from_scratch}"
+        if config.tower:
+            parts += [f"{part.replace('_', ' ')} {getattr(config, part)}" for part in PARTS]
         if self.spec.head == "score":
             parts.append("its own score head" if is_pretrained(self._model.score) else "a new score head")
         return ", ".join([*parts, *self._adapters.describe()])
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"head": "score" if self.spec.head == "score" else "lm", "config": self.spec.settings}
+        if self.spec.config.language_model == "frozen":
+            record["frozen_language_model"] = True
         if checkpoint := self.spec.checkpoint:
             record["generation_config"] = _generation_config(checkpoint.folder)
         return record | self._adapters.record()
@@ -141,12 +157,12 @@ class Transformer(Model):
         finally:
             self._sizes._attn_implementation = before
 
-    def _run_document(self, input_ids: Tensor) -> Tensor:
+    def _run_document(self, input_ids: Tensor, images: Mapping[str, Tensor]) -> Tensor:
         # transformers' classifier would skip a last token that happens to be the padding token.
         if self.spec.head == "score":
             scores: Tensor = self._model.score(self._model.base_model(input_ids=input_ids, use_cache=False)[0])
             return scores[0, -1, 0]
-        logits: Tensor = self._model(input_ids=input_ids, use_cache=False).logits
+        logits: Tensor = self._model(input_ids=input_ids, **images, use_cache=False).logits
         return logits[0]
 
 

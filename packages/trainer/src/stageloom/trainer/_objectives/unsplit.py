@@ -24,6 +24,8 @@ class Document(NamedTuple):
 
     inputs: Tensor
     labels: Tensor
+    #: Gives the processor's inputs for its images.
+    images: Callable[[], Mapping[str, Tensor]] = dict
 
 
 def unsplit_step(
@@ -136,11 +138,14 @@ def _weighted(
 
 def documents_of(microbatch: Microbatch) -> list[Document]:
     rows = zip(microbatch["input_ids"], microbatch["labels"], microbatch["lengths"], strict=True)
-    return [
+    documents = [
         Document(inputs[end - length : end], labels[end - length : end])
         for inputs, labels, lengths in rows
         for length, end in zip(lengths, accumulate(lengths), strict=True)
     ]
+    if images := microbatch.get("images"):
+        return [each._replace(images=partial(images.alone, at, each.inputs)) for at, each in enumerate(documents)]
+    return documents
 
 
 def labelled(documents: list[Document], depth: int = 0) -> int:
@@ -149,8 +154,13 @@ def labelled(documents: list[Document], depth: int = 0) -> int:
 
 def log_probs_of(model: Model, documents: list[Document]) -> tuple[Tensor, Tensor | float]:
     """Each document's, and the balancing loss."""
-    outputs, balancing = model.run_documents([each.inputs for each in documents])
+    outputs, balancing = _run(model, documents)
     return _log_probs(outputs, documents), balancing
+
+
+def _run(model: Model, documents: list[Document]) -> tuple[list[Tensor], Tensor | float]:
+    inputs, images = [each.inputs for each in documents], [each.images() for each in documents]
+    return model.run_documents(inputs, images) if any(images) else model.run_documents(inputs)
 
 
 def _log_probs(outputs: list[Tensor], documents: list[Document]) -> Tensor:
@@ -169,7 +179,7 @@ def losses_ahead(
     head: Any = model.blocks[-1]
     norm = model.parts().final_norm if depths else None
     with norm.register_forward_pre_hook(lambda _, inputs: trunks.append(inputs[0])) if norm else nullcontext():
-        outputs, balancing = model.run_documents([each.inputs for each in documents])
+        outputs, balancing = _run(model, documents)
     log_probs = _log_probs(outputs, documents)
     sums = [-log_probs.sum(), *(log_probs.new_zeros(()) for _ in range(depths))]
     for hidden, document in zip(trunks, documents, strict=True) if depths else ():

@@ -50,6 +50,8 @@ class Tokenizer(ABC):
     plain_chat = False
     #: The special tokens that the training examples end with. A chat template's need not be the EOS.
     end_ids: tuple[int, ...]
+    #: Those whose embedding the model replaces, as by an image's features.
+    unread: frozenset[int] = frozenset()
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[Sequence[int]]:
