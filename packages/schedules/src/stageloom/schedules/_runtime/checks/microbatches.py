@@ -138,16 +138,16 @@ class DataCheck:
         """The values of `private` tensors are compared only if other ranks run copies of this one's blocks."""
         self._shared = [_samples(private.hidden(each) if private else each) for each in microbatches]
         self._all = list(map(_samples, microbatches)) if has_copies and private and private.keys else self._shared
+        self._checksums: dict[int, int] = {}
 
     def _along(self, axis: Axis) -> list[list[ValueSample]]:
         return self._shared if axis is PIPELINE else self._all
 
     def checksum(self, axis: Axis = PIPELINE) -> int:
-        total = 0
-        for samples in self._along(axis):
-            for sample in samples:
-                total = zlib.crc32(sample.data(), total)
-        return total
+        along = self._along(axis)
+        if id(along) not in self._checksums:
+            self._checksums[id(along)] = zlib.crc32(b"".join(each.data() for samples in along for each in samples))
+        return self._checksums[id(along)]
 
     def compare(self, checksums: Iterable[int], comm: Communicator, axis: Axis) -> None:
         """`checksums` are those of the ranks along the axis."""
