@@ -118,6 +118,7 @@ def test_expert_ranks_have_the_gradients_of_the_untouched_model(on_ranks, tmp_pa
     pairs = ["objective.kind=dpo", f"data.path={DATA}/pairs.jsonl", "data.sequence_length=64"]
     cases = {
         "adapted": [*common, *pairs, "model.lora_rank=2", "model.lora_targets=[q_proj,gate_up_proj,down_proj]"],
+        "quantized": [*common, "model.quantize=nf4", "model.lora_rank=2", "model.lora_targets=[q_proj,down_proj]"],
     }
     for name, outcome in on_ranks("check", 2, cases).items():
         assert outcome.value, (name, outcome.out)

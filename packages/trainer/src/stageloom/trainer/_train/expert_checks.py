@@ -22,7 +22,7 @@ def expert_sizes(model: ModelSpec) -> tuple[int, ...]:
 def _problem(model: ModelSpec) -> str | None:
     name = f"model.name={model.config.name}" if model.config.name else "this model"
     if model.config.name and _count(model):
-        return "model.quantize, which packs all of a layer's experts together" if model.config.quantize else None
+        return None
     if any(text_settings(model.settings).get(key) for key in EXPERTS):
         kind = model.settings.get("model_type")
         return f"{name}: the layers of {kind} have no experts that go through transformers' experts interface"

@@ -61,8 +61,8 @@ def refusal(settings: dict[str, Any], at: Setting, about: dict[str, str]) -> str
             return f"{kind} is not known to take {axis} parallelism. Plan with {without}, or measure the profile."
     if isinstance(heads, int) and heads < at.context * at.tensor:
         return f"the model's {heads} attention heads are too few for {at.context * at.tensor} context and tensor ranks."
-    if "a base in" in about.get("tuning", "") and at.tensor * at.expert > 1:
-        return "neither tensor nor expert ranks can split quantized weights."
+    if "a base in" in about.get("tuning", "") and at.tensor > 1:
+        return "tensor ranks cannot split quantized weights."
     return None
 
 
