@@ -1,6 +1,7 @@
 """Expert ranks against the unsplit model in float64."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from stageloom.core import UsageError, add_loss, current_step
 from stageloom.core.testing import run_ranks
-from stageloom.schedules import Pipeline, Schedule, TensorSplit, expert_linear
+from stageloom.schedules import Costs, Pipeline, Schedule, TensorSplit, expert_linear
 from stageloom.schedules._runtime.parallel import collectives, expert_dispatch
+from stageloom.schedules._runtime.pipeline.overlap import plan_overlaps
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 
 WIDTH = 6
@@ -145,37 +147,74 @@ def test_gradients_losses_and_norm_are_the_unsplit_models(ranks, cases):
     run_ranks(cases, ranks)
 
 
-def order_of_work(schedule):
+class Mixed(Layer):
+    """Its router's weight gets one gradient in the I and one in the W."""
+
+    def forward(self, hidden):
+        return super().forward(hidden) * self.router.weight.cos().mean()
+
+
+def order_of_work(cases):
+    """For each case, the events of a step and its gradients."""
     from stageloom.core.devices import TorchKernels
 
-    events, expert_dispatch.CHUNKED_BYTES = [], 0
+    events, expert_dispatch.CHUNKED_BYTES, found = [], 0, []
 
-    def note(owner, name, event):
-        own = getattr(owner, name)
-        setattr(owner, name, lambda *args, **options: events.append(event) or own(*args, **options))
+    def note(owner, name, event, after=False):
+        def noting(*args, own=getattr(owner, name), **options):  # noqa: B008
+            events.append("" if after else event)
+            result = own(*args, **options)
+            events.append(event if after else "")
+            return result
+
+        setattr(owner, name, noting)
 
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))
-    pipe = Pipeline(build(Grouped, 4, 4), schedule, mesh=mesh, experts=["*.experts"], kernels={})
-    microbatches = [torch.randn(64, WIDTH, dtype=torch.float64)]
-    pipe.step(microbatches, loss_fn, len)
     note(collectives.AxisGroup, "start_all_to_all", "(")
-    note(expert_dispatch._Trip, "wait", ")")
+    note(expert_dispatch._Trip, "wait", ")", after=True)
     note(TorchKernels, "grouped_linear", "x")
     note(TorchKernels, "add_grouped_weight_gradient", "w")
-    note(BlockStage, "backward", " B ")
-    note(BlockStage, "weight_gradients", " W ")
-    pipe.step(microbatches, loss_fn, len)
-    return "".join(events)
+    for name, event in {"forward": " F", "backward": " B", "weight_gradients": " W"}.items():
+        note(BlockStage, name, event)
+    for row, costs in cases:
+        torch.manual_seed(0)
+        blocks, schedule = [Mixed(Grouped(4), 4).double() for _ in range(2)], Schedule.from_order([row], split=[2])
+        torch.manual_seed(dist.get_rank())
+        microbatches = [torch.randn(64, WIDTH).double().requires_grad_() for _ in range(schedule.microbatches)]
+        with Pipeline(blocks, schedule, mesh=mesh, experts=["*.experts"], kernels={}, costs=costs) as pipe:
+            pipe.step(microbatches, loss_fn, len)
+            events.clear()
+            pipe.step(microbatches, loss_fn, len)
+            found.append(("".join(events).split(), [each.grad.to_local().tolist() for each in pipe.parameters()]))
+    return found
 
 
-def test_products_run_while_rows_travel_and_weight_gradients_wait_for_the_w():
-    whole, split = (
-        run_ranks(order_of_work, 2, schedule)[0]
-        for schedule in (Schedule.from_order([row], split=[2]) for row in ("0F0 0B0", "0F0 0I0 0W0"))
-    )
-    assert whole.startswith("(()xx()xx())" * 2 + " B (()xx(ww)xx(ww))")
-    assert "w" not in split.partition(" W ")[0]
-    assert split.partition(" W ")[2].count("w") == 8
+def sized(**sizes):
+    return Costs(blocks=(replace(Costs.unit(1).blocks[0], **sizes),) * 2)
+
+
+def test_weight_gradients_run_while_rows_travel_if_there_is_room_and_no_sum_changes():
+    row = "0F0 0I0 0F1 0W0 0I1 0F2 0I2 0W1 0F3 0W2 0I3 0W3"
+    cases = [("0F0 0B0", None), (row, None), (row, sized(transient_weight=9, transient_input=9, transient_forward=9))]
+    cases += [("0F0 0I0 0F1 0I1 0W0 0F2 0I2 0W1 0F3 0I3 0W2 0W3", sized(activation=4, transient_weight=3))]
+    plain = "(()xx()xx())"
+    for (whole, _), (hidden, sums), (tight, same), (partly, _) in run_ranks(order_of_work, 2, cases):
+        assert whole == ["F" + plain * 2, "B" + "(()xx(ww)xx(ww))" * 2]
+        # The first I shows which weights only a W adds to. An I that a W does not follow has none in it.
+        assert hidden[:2] == ["F" + plain * 2, "B" + plain * 2] == [tight[0], hidden[4]]
+        assert hidden[2:4] == ["F" + "((ww)xx()xx()ww)" * 2, "W"], "an earlier microbatch's, in a forward"
+        assert hidden[6:8] == ["B" + "((ww)xx()xx()ww)" * 2, "W"], "and in an I"
+        assert hidden[10:] == ["B" + "(()xx()xx()wwww)" * 2, "W"], "the I's own"
+        assert tight[6:8] == ["B" + plain * 2, "W" + "w" * 8]
+        assert partly[3] == "B" + plain + "((wwww)xx()xx()wwww)", "once the last block has freed its activations"
+        assert sums == same
+
+
+def test_a_w_starts_early_only_where_the_message_can_wait_for_it():
+    schedule = Schedule.from_order(["0F0 0F1 0I0 0W0 0I1 0W1", "1F0 1I0 1W0 1F1 1I1 1W1"], split=[1, 1])
+    # The first rank idles until the last gradient comes, and has a whole W to spare after the first.
+    early = [set(map(str, plan_overlaps(schedule, rank, None, [rank]))) for rank in range(2)]
+    assert early == [{"0I0", "0I1"}, {"1I0"}]
 
 
 class Normalising(Looped):
@@ -224,10 +263,18 @@ class Skipping(Layer):
         return self.router(hidden) if dist.get_rank() else super().forward(hidden)
 
 
+class Repeating(Layer):
+    """The ranks make as many calls in a step, but not for each microbatch."""
+
+    def forward(self, hidden):
+        once = super().forward(hidden)
+        return super().forward(once) if len(hidden) % 2 == dist.get_rank() else once
+
+
 def refusals():
     cases = [(build(kind), "*.experts") for kind in (Normalising, WithTable, Dense, WithCapacity, Counting)]
     cases += [(build(Looped), "0.router"), (build(Looped, 2, 9), "*.experts"), (build(Looped, 5, 4), "0")]
-    cases += [([kind(Looped(2), 2).double()], "0.experts") for kind in (Bypassing, Penalised, Skipping)]
+    cases += [([kind(Looped(2), 2).double()], "0.experts") for kind in (Bypassing, Penalised, Skipping, Repeating)]
     found = []
     for blocks, pattern in cases:
         group = dist.new_group()  # A failure closes it.
@@ -236,7 +283,7 @@ def refusals():
             pytest.raises(Exception, match="expert") as caught,
             Pipeline(blocks, "1f1b", mesh=mesh, experts=[pattern]) as pipe,
         ):
-            pipe.step([torch.randn(9, WIDTH, dtype=torch.float64)], loss_fn, len)
+            pipe.step([torch.randn(rows, WIDTH, dtype=torch.float64) for rows in (9, 8)], loss_fn, len)
         found.append(str(caught.value))
     return found
 
@@ -244,6 +291,7 @@ def refusals():
 def test_what_cannot_be_shared_out_is_refused():
     reasons = [*["other results than the whole"] * 4, "changes the buffer scales", "other arguments", "outside the 2"]
     reasons += ["first dimension", "read outside", "0.experts.(up|down) gets a gradient", "in different calls"]
+    reasons += ["calls 0.experts, and another has finished its block without that call"]
     for found in run_ranks(refusals, 2):
         for message, reason in zip(found, reasons, strict=True):
             assert re.search(reason, message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -20,6 +21,7 @@ from stageloom.schedules._runtime.utils import internals
 
 #: With less than this from each rank, a second chunk's latency costs more than it hides.
 CHUNKED_BYTES = 1 << 20
+_FINISHED = -1
 
 
 def dispatch(
@@ -31,11 +33,13 @@ def dispatch(
     axis: AxisGroup | None,
     run: Callable[[Tensor, Tensor], Tensor],
     trained: Sequence[Tensor],
+    meanwhile: Callable[[], None] | None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' results, from [tokens, k] `indices` and `weights`.
 
     `counts` are from `count_rows`. `run(rows, numbers)` applies this rank's experts, numbered from 0, and `trained` are
-    their weights. A rank's experts form two chunks, so that one computes while the other's rows travel.
+    their weights. A rank's experts form two chunks, so that one computes while the other's rows travel. Both ways,
+    that leaves the first wait and the last, before each of which `meanwhile` runs.
     """
     ranks, rank = (axis.size, axis.rank) if axis else (1, 0)
     share, flat = -(-experts // ranks), indices.flatten().long()
@@ -50,6 +54,7 @@ def dispatch(
     parts: Any = permute(hidden, order, inverse, indices.shape[1])
     parts = parts.split(list(map(sum, outgoing))) if len(chunks) > 1 else [parts]
     trips = [_Trip(axis, *sizes) for sizes in zip(incoming, outgoing, strict=True)]
+    trips[0].before_wait = meanwhile
     departures = [_start(part, trip) for part, trip in zip(parts, trips, strict=True)]
     del parts
     store: Any = next(filter(None, map(weight_products, trained)), None)
@@ -59,6 +64,7 @@ def dispatch(
         if len(rows):
             rows = _by_expert(rows, sent[:, rank, chunk], table[:, rank], chunk, experts - rank * share, run)
         back = _Trip(axis, trip.outgoing, trip.incoming)
+        back.before_wait = meanwhile if trip is trips[-1] else None
         if isinstance(store, WeightGradStore) and arrived.requires_grad:
             # In a whole backward, the experts' weight products run while their inputs' gradients travel.
             back.after_backward_wait, trip.after_backward_start = store.postpone, store.catch_up
@@ -69,12 +75,14 @@ def dispatch(
     return combine(torch.cat(results) if len(results) > 1 else results[0], weights, order, inverse)
 
 
-def count_rows(indices: Tensor, experts: int, width: int, axis: AxisGroup | None, tag: int) -> tuple[Tensor, Tensor]:
+def count_rows(
+    indices: Tensor, experts: int, width: int, axis: AxisGroup | None, call: tuple[object, ...]
+) -> tuple[Tensor, Tensor]:
     """[ranks, width]: each rank's rows for each expert, on the device and on the host. This waits for the device.
 
-    `tag` says what the call is. All of a model's calls have one `width`, so that ranks in different ones can meet.
+    `call` is its name and its kind. All of a model's calls have one `width`, so that ranks in different ones can meet.
     """
-    flat = indices.flatten().long()
+    flat, tag = indices.flatten().long(), zlib.crc32(repr(call).encode())
     slots = torch.where((flat >= 0) & (flat < experts), flat, width)
     own = flat.new_zeros(width + 2).index_add_(0, slots, torch.ones_like(flat))
     own[-1:].fill_(tag)
@@ -82,12 +90,20 @@ def count_rows(indices: Tensor, experts: int, width: int, axis: AxisGroup | None
     table = everyones.cpu()
     if (table[:, -1] != tag).any():
         raise UsageError(
-            "the expert ranks are in different calls of their experts. Each must call the same modules in the same "
-            "order, with one width and dtype and with gradients for the same inputs, even if it has no tokens for one."
+            f"the expert ranks are in different calls of their experts: this one calls {call[0]}, and another "
+            f"{'has finished its block without' if (table[:, -1] == _FINISHED).any() else 'is not in'} that call. Each "
+            "must call the same modules as often and in the same order, with one width and dtype and with gradients "
+            "for the same inputs, even if it has no tokens for one."
         )
     if table[:, -2].any():
         raise UsageError(f"a token was routed to an expert outside the {experts} that the module has")
     return everyones[:, :-2], table[:, :-2]
+
+
+def finish_calls(width: int, axis: AxisGroup) -> None:
+    """A block has made all its calls. A rank that makes one more meets this in `count_rows`, so none need read it."""
+    own = torch.full((width + 2,), _FINISHED, device=axis.backend.device)
+    axis.wait(axis.start_gather(own.new_empty(axis.size * len(own)), own))
 
 
 def _by_expert(
@@ -108,6 +124,7 @@ def _by_expert(
 class _Trip:
     """One all-to-all, and in the backward its reverse. The sizes count rows, from and to each rank."""
 
+    before_wait: Callable[[], None] | None = None
     after_backward_start: Callable[[], None] | None = None
     after_backward_wait: Callable[[], None] | None = None
 
@@ -125,6 +142,8 @@ class _Trip:
         self._flying.append((pending, into, rows))
 
     def wait(self) -> Tensor:
+        if self.before_wait:
+            self.before_wait()
         pending, into, _ = self._flying.pop()
         if self.axis and pending:
             self.axis.wait(pending)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from stageloom.core import UsageError, current_step
 from stageloom.schedules._runtime.parallel.collectives import AxisGroup
-from stageloom.schedules._runtime.parallel.expert_dispatch import count_rows, dispatch
+from stageloom.schedules._runtime.parallel.expert_dispatch import count_rows, dispatch, finish_calls
 from stageloom.schedules._runtime.stage.blocks import Block
 from stageloom.schedules._runtime.stage.grouped import SORTED, is_experts, run_experts
 from stageloom.schedules._runtime.utils import internals
@@ -58,7 +57,9 @@ class ShardedExperts:
         self, name: str, module: nn.Module, stacks: Sequence[str], count: int, rank: int, ranks: int, slots: int
     ) -> None:
         """`stacks` are the module's names for the parameters that are shared out. `slots` is for `count_rows`."""
-        self.slots, self.calls = slots, 0
+        self.slots = slots
+        #: The running block's.
+        self.meanwhile: Callable[[], None] | None = None
         self._name, self._module, self._stacks, self._count = name, module, stacks, count
         self._shares = [range(count)[at * -(-count // ranks) :][: -(-count // ranks)] for at in range(ranks)]
         self._own, self._earlier = self._shares[rank], vars(module).get("forward")
@@ -94,7 +95,6 @@ class ShardedExperts:
         else:
             raise UsageError(f"this rank has only some of the experts of {self._name}, so run it through its Pipeline")
         call, hidden, indices, weights = self._read(args, kwargs)
-        self.calls += 1
         rows, indices, weights = (each.flatten(0, -2) for each in (hidden, indices, weights))
         if not self._checked:
             self._check(call, rows, indices, weights)
@@ -107,8 +107,9 @@ class ShardedExperts:
         trained = [each for each in self._module.parameters() if each.requires_grad]
         kind = self._name, rows.shape[1], rows.dtype, torch.is_grad_enabled() and rows.requires_grad
         run = partial(self._run, call, weights.dtype, len(self._own))
-        counts = count_rows(indices, count, self.slots, axis, zlib.crc32(repr(kind).encode()))
-        return dispatch(rows, indices, weights, counts, count, axis, run, trained).to(hidden.dtype).view(hidden.shape)
+        counts = count_rows(indices, count, self.slots, axis, kind)
+        output = dispatch(rows, indices, weights, counts, count, axis, run, trained, self.meanwhile)
+        return output.to(hidden.dtype).view(hidden.shape)
 
     def stacks(self) -> dict[int, str]:
         return {
@@ -170,8 +171,11 @@ class ShardedExperts:
             return drawn.to(like.device, like.dtype)
 
         def made_up(name: str, like: Tensor) -> Tensor:
-            if not like.is_floating_point():
-                return like.clone()
+            if not like.is_floating_point():  # Not every code is valid, so this rank's own stand for all experts'.
+                if name not in self._stacks:
+                    return like.clone()
+                own = like if len(like) else like.new_zeros(1, *like.shape[1:])
+                return own[torch.arange(self._count, device=like.device) % len(own)]
             if name not in self._stacks:
                 return draw(like, *like.shape) / math.sqrt(max(like.shape[1:], default=1))
             one = torch.empty(like.shape[1:], device="meta")
@@ -238,18 +242,22 @@ class ShardedExperts:
 def watch_experts(block: Block) -> None:
     guards = (each for module in block.own.modules() for each in vars(module).get(_GUARDS, {}).values())
     if held := list(dict.fromkeys(guards)):
-        block.around = partial(_calling_all, held)
+        block.around = partial(_calling, held, block)
         block.experts = {key: name for each in held for key, name in each.stacks().items()}
 
 
 @contextmanager
-def _calling_all(held: Sequence[ShardedExperts]) -> Iterator[None]:
-    """A rank that leaves a module out says so, or one that calls it would wait, or meet the next microbatch's call."""
-    before = [each.calls for each in held]
-    yield
-    is_left_out = any(each.calls == calls for each, calls in zip(held, before, strict=True))
-    if is_left_out and (step := current_step()) and (axis := cast("AxisGroup | None", step.expert)):
-        count_rows(torch.empty(0, dtype=torch.long, device=axis.backend.device), 0, held[0].slots, axis, -1)
+def _calling(held: Sequence[ShardedExperts], block: Block) -> Iterator[None]:
+    """Each rank says when it has finished. One that calls more would else wait, or meet the next microbatch's call."""
+    try:
+        for each in held:
+            each.meanwhile = block.meanwhile
+        yield
+    finally:
+        for each in held:
+            each.meanwhile = None
+    if (step := current_step()) and step.expert:
+        finish_calls(held[0].slots, cast(AxisGroup, step.expert))
 
 
 def _has_plain_interface(module: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stageloom.core import GradientSink, RankError, Step, UsageError
+from stageloom.schedules._plan.operations import Op
 from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.trace import write_trace
@@ -39,6 +40,7 @@ from stageloom.schedules._runtime.parallel_dims import (
 from stageloom.schedules._runtime.pipeline import executor
 from stageloom.schedules._runtime.pipeline.executor import Program, Stopwatch
 from stageloom.schedules._runtime.pipeline.fillers import filled
+from stageloom.schedules._runtime.pipeline.overlap import Overlap, overlapping, plan_overlaps
 from stageloom.schedules._runtime.pipeline.planner import Planner, schedule_digest
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 from stageloom.schedules._runtime.stage.blocks import LocalModel, derive_seed
@@ -74,6 +76,7 @@ class _Compiled(NamedTuple):
     schedule_digest: str
     #: The parameters whose gradients each stage completes, in the order in which the stages end.
     finished: dict[int, list[Tensor]]
+    overlaps: dict[Op, Overlap]
 
 
 @dataclass
@@ -124,7 +127,7 @@ class Engine:
             accumulator = LossAccumulator(batches, count_fn, self.reduction, loss_scale, self.comm.dims.size(CONTEXT))
             given, batches = len(batches), filled(batches, self.comm)
             most = self._paced(batches, f"the start of step {index}")
-            _, program, name, finished = self._program(most)
+            _, program, name, finished, overlaps = self._program(most)
             program = executor.cut_short(program, len(batches)) if most > len(batches) else program
             self.work = sum(tensor.numel() for tensor in pytree.tensors_in(batches)) if stopwatch else 0
             scale = "a tensor" if isinstance(loss_scale, Tensor) else float(loss_scale)
@@ -143,7 +146,7 @@ class Engine:
                 gradients.set_aside()
                 with self._unsharded():
                     with self.model.foreign_buffers.watching(self._code(loss_fn)):
-                        self._execute(program, tag, context, finished, stopwatch)
+                        self._execute(program, tag, context, finished, overlaps, stopwatch)
                     gradients.adopt_inputs(self.parameters.values())
                     gradients.finish(self.comm)
                 self.comm.drain()
@@ -197,7 +200,7 @@ class Engine:
                     chosen = range(start, min(start + size, most))
                     program = executor.compile_forward(self.planner.stages, chosen, self.comm.rank)
                     program = executor.cut_short(program, len(batches)) if most > len(batches) else program
-                    self._execute(program, tag, context, {})
+                    self._execute(program, tag, context, {}, {})
                     self.comm.drain()
             messages = {
                 at: message._replace(tensors=[t.cpu() for t in message.tensors])
@@ -363,7 +366,7 @@ class Engine:
 
     def _program(self, microbatches: int) -> _Compiled:
         if not microbatches:
-            return _Compiled(None, Program(), "none", {})
+            return _Compiled(None, Program(), "none", {}, {})
         schedule = self.planner.schedule_for(microbatches)
         if microbatches not in self._programs or self._programs[microbatches].schedule is not schedule:
             program = executor.compile_schedule(schedule, self.comm.rank, self.timing)
@@ -375,7 +378,10 @@ class Engine:
                 own = {id(p): p for at in range(start, stop) for p in self.model.blocks[at].parameters}
                 finished[stage] = [parameter for key, parameter in own.items() if key not in seen]
                 seen |= own.keys()
-            self._programs[microbatches] = _Compiled(schedule, program, schedule_digest(schedule), finished)
+            # A sharded weight's gradient has memory only during its own block's operations.
+            routed = [at for at, block in self.model.blocks.items() if block.experts and not self._frees_weights]
+            overlaps = plan_overlaps(schedule, self.comm.rank, self.timing, routed) if routed else {}
+            self._programs[microbatches] = _Compiled(schedule, program, schedule_digest(schedule), finished, overlaps)
         return self._programs[microbatches]
 
     def _execute(
@@ -384,6 +390,7 @@ class Engine:
         tag: str,
         context: StepContext,
         finished: Mapping[int, list[Tensor]],
+        overlaps: Mapping[Op, Overlap],
         stopwatch: Stopwatch | None = None,
     ) -> None:
         stages, blocks, enter = self.planner.stages, self.model.blocks, self.model.foreign_buffers.enter
@@ -400,7 +407,8 @@ class Engine:
 
         operations = ((each.op, each.checkpointed, each.savings) for each in program.instructions)
         gathering = gatherer.following(operations, stages) if gatherer else nullcontext()
-        with context.running(list(blocks.values())), gathering:
+        hiding = overlapping(overlaps, blocks, runners, self.comm.activity, stopwatch)
+        with context.running(list(blocks.values())), gathering, hiding:
             executor.execute(
                 program,
                 tag,

@@ -8,7 +8,8 @@ not finished can always run, even on a device that does one thing at a time.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, assert_never
 
@@ -152,6 +153,22 @@ class Stopwatch:
         self.mark = backend.mark
         self.marks: list[tuple[Op, Mark, Mark]] = []
         self._origin = backend.mark()
+        self._nested: list[tuple[Op, Op, Mark, Mark]] = []
+
+    @contextmanager
+    def inside(self, host: Op, op: Op) -> Iterator[None]:
+        """Around a part of `op` that runs during `host`."""
+        start = self.mark()
+        yield
+        self._nested.append((host, op, start, self.mark()))
+
+    def seconds(self) -> list[float]:
+        """Each operation's own time, wherever it was spent."""
+        own = {op: end.seconds_since(start) for op, start, end in self.marks}
+        for host, op, start, end in self._nested:
+            own[host] -= (moved := end.seconds_since(start))
+            own[op] += moved
+        return list(own.values())
 
     def spans(self) -> list[tuple[Op, float, float]]:
         return [(op, a.seconds_since(self._origin), b.seconds_since(self._origin)) for op, a, b in self.marks]

@@ -117,7 +117,7 @@ class Replanner:
         microbatches = 1 + max((op.microbatch for op, *_ in stopwatch.marks), default=-1)
         row = self._row(engine, microbatches) if microbatches else []
         start = time.thread_time()
-        times = summed(row, (end.seconds_since(begun) for _, begun, end in stopwatch.marks))
+        times = summed(row, stopwatch.seconds())
         self._window.append(TimedStep(microbatches, times, work or 1.0, max(seconds, 1e-9)))
         self._spent += 2 * (time.thread_time() - start)  # Making the marks costs about as much as reading them.
 

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -100,6 +100,8 @@ class BlockStage:
         # Among a microbatch's products, a block's index marks where it and the blocks after it are done.
         self._deferred: dict[int, list[Product | int]] = {}
         self._unfinished = context.size
+        # The weights whose gradients only products add to, by their identities. None until an I has shown which.
+        self._only_deferred: set[int] | None = set()
         self._states: dict[int, recomputation.BlockState] = {}
         self._freed: dict[int, list[tuple[int, Freed]]] = {}
         # Read when the stage finishes, so that the device is not waited for.
@@ -169,8 +171,9 @@ class BlockStage:
             if count is not None:
                 context.accumulator.main_counts[microbatch] = count
         context.interceptor.switch(self._intercepted.pop(microbatch))
-        products: list[Product] = []
-        receiver = products.append if microbatch in self._deferred else context.wgrad_store.add
+        products = self._deferred.get(microbatch)
+        receiver = context.wgrad_store.add if products is None else products.append
+        before = self._gradient_versions() if self._only_deferred is None and products is not None else None
         parts = self._waiting.pop(microbatch)
         self._freed.pop(microbatch, None)  # The graph rebuilds each block's as it gets there.
         while parts:
@@ -178,6 +181,7 @@ class BlockStage:
             graph = self._recompute(part, microbatch) if isinstance(part, _Checkpointed) else part
             del part
             self._use(graph.first)
+            known = len(products or ())
             pairs: list[tuple[Tensor | GradientEdge, Tensor]]
             pairs = [(edge, g) for edge, g in zip(graph.edges, gradients, strict=True) if g is not None]
             pairs += [(total, context.loss_gradient(total, term, microbatch)) for total, term in graph.losses]
@@ -189,16 +193,36 @@ class BlockStage:
                     self._without_gradient = unshare_new_gradients(self._without_gradient)
             gradients, first = graph.stage_input.gradients, graph.first
             del graph, pairs
-            if microbatch in self._deferred:
+            if products is not None:
                 if self._weights:
-                    self._weights.defer(products)
-                self._deferred[microbatch] += [*products, first]
-                products.clear()
+                    self._weights.defer([each for each in products[known:] if not isinstance(each, int)])
+                products.append(first)
             elif parts:  # The first blocks wait until their gradient has been sent on.
                 self._done_from(first)
-        self._unfinished -= microbatch not in self._deferred
+        self._unfinished -= products is None
+        if before is not None:
+            self._only_deferred = {weight for weight, *_ in before & self._gradient_versions()}
         self._without_gradient += context.gradients.collect(self._parameters)
         return boundary.pack_gradients(gradients, context.accumulator.main_counts.get(microbatch))
+
+    def _gradient_versions(self) -> set[tuple[int, int, int]]:
+        with internals.plain_tensors():
+            return {(id(p), id(p.grad), 0 if p.grad is None else internals.version(p.grad)) for p in self._parameters}
+
+    def expect_early_weight_gradients(self) -> None:
+        """Before the first operation, if `start_weight_gradients` will be called."""
+        self._only_deferred = None
+
+    def start_weight_gradients(self, microbatch: int, parts: int) -> None:
+        """Inside another operation, run the first of so many parts of what the microbatch has left for its W.
+
+        A weight that autograd adds to as well is passed over, since the terms of its sum would change places.
+        """
+        products, movable = self._deferred[microbatch], self._only_deferred or ()
+        places = [at for at, each in enumerate(products) if not isinstance(each, int) and id(each.weight) in movable]
+        with torch.no_grad(), self._context.without_autocast():
+            for gone, at in enumerate(places[: -(-len(places) // parts)]):
+                self._context.wgrad_store.add(cast(Product, products.pop(at - gone)))
 
     def weight_gradients(self, microbatch: int) -> None:
         self._enter()

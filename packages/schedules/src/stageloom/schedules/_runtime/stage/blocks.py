@@ -62,6 +62,8 @@ class Block:
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         #: By their identities, the names of the parameters that expert ranks share out.
         self.experts: dict[int, str] = {}
+        #: Other work, for while its tokens travel between the expert ranks.
+        self.meanwhile: Callable[[], None] | None = None
 
     @cached_property
     def norms(self) -> Norms:
