@@ -30,7 +30,7 @@ def download(session: nox.Session, requirement: str, *options: str) -> Path:
 @nox.session
 def peers(session: nox.Session) -> None:
     """Run every comparison that installs a peer."""
-    for name in ("trl", "transformers-4", "quantizers", "nemo"):
+    for name in ("trl", "transformers-4", "quantizers", "nemo", "trackers"):
         session.notify(name)
 
 
@@ -64,6 +64,18 @@ def quantizers(session: nox.Session) -> None:
     install_once(session, "quantizers", ["--no-deps", "--upgrade", "--target", str(target), *packages])
     test = "packages/hiddens/tests/test_peer.py"
     run(session, PYTHON, "-m", "pytest", "-q", test, *session.posargs, env={"PYTHONPATH": str(target)})
+
+
+@nox.session
+def trackers(session: nox.Session) -> None:
+    """Log runs with W&B, offline, and with MLflow, to a local store. Both are installed in a folder apart."""
+    install_everything(session, "test")
+    target, trainer = ENVIRONMENT / session.name, MEMBERS["trainer"]
+    packages = [*extra(trainer, "wandb"), *extra(trainer, "mlflow")]
+    install_once(session, session.name, ["--upgrade", "--target", str(target), *packages], pinned=False)
+    test = "packages/trainer/tests/test_trackers.py"
+    variables = {"PYTHONPATH": str(target), "REAL_TRACKERS": "1"}
+    run(session, PYTHON, "-m", "pytest", "-q", test, *session.posargs, env=variables)
 
 
 @nox.session(name="ascend-contract")

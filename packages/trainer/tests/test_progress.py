@@ -6,7 +6,7 @@ from rich.console import Console
 from stageloom.trainer._log import log, show_log
 from stageloom.trainer._train.callbacks.display import Display
 
-FIGURES = "loss 2.5000  lr 3.00e-04  grad norm 0.5  epoch 0.03  12,345 tokens/s  MFU 41.2%"
+FIGURES = "loss 2.5000  lr 3.00e-04  grad norm 0.5  epoch 0.025  12,345 tokens/s  MFU 41.2%"
 
 
 def shown(*, terminal):
@@ -21,7 +21,7 @@ def _show(output, terminal):
         100,
         "tokens",
         lambda step: step / 40,
-        Console(file=output, force_terminal=terminal, width=80, _environ={"TERM": "xterm"}),
+        Console(file=output, force_terminal=terminal, width=84, _environ={"TERM": "xterm"}),
     )
     log.info("[bold]a\x1b[2J.txt")
     for step in range(1, 101):

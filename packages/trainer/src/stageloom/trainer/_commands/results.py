@@ -48,10 +48,12 @@ def export(
 
 
 def report(
-    source: Annotated[Path, positional("SOURCE", "A run's folder, or a plan's file.")],
-    out: Annotated[Path | None, option("By default report.html in the folder, or the plan's name with .html.")] = None,
+    sources: Annotated[list[Path], positional("SOURCE...", "A run's folder, several to compare, or a plan's file.")],
+    out: Annotated[
+        Path | None, option("By default report.html in the folder, comparison.html, or the plan's name with .html.")
+    ] = None,
 ) -> None:
-    """Make one HTML page of a run or a plan.
+    """Make one HTML page of a run, several runs or a plan.
 
     The page has no scripts and loads nothing, so it can be sent as it is. A run need not have finished.
 
@@ -59,11 +61,17 @@ def report(
     Example:
       stageloom train examples/quickstart.yaml
       stageloom report runs/quickstart --out quickstart.html
+      stageloom report runs/quickstart runs/book
     """
-    from stageloom.trainer._workflows.report.pages import plan_page, run_page
+    from stageloom.trainer._workflows.report.pages import comparison_page, plan_page, run_page
 
-    page = run_page(source) if source.is_dir() else plan_page(source)
-    out = out or (source / REPORT if source.is_dir() else source.with_suffix(".html"))
+    source = sources[0]
+    if len(sources) > 1:
+        page, out = comparison_page(sources), out or Path("comparison.html")
+    elif source.is_dir():
+        page, out = run_page(source), out or source / REPORT
+    else:
+        page, out = plan_page(source), out or source.with_suffix(".html")
     if out.suffix.lower() not in (".html", ".htm") or out.resolve() == source.resolve():
         raise UsageError(f"The page will not be written over {out}. Give --out a new name that ends in .html.")
     write_text(out, page)

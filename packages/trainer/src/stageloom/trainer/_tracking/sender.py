@@ -38,12 +38,15 @@ class Sent:
     """A tracker's run and the rows that it has, in a file: the run's id, and then a step and a hash on each line."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
         self._file = path.open("a+")
-        with suppress(OSError):  # Some cluster file systems have no locks.
-            fcntl.flock(self._file, fcntl.LOCK_EX)  # The sender from before a restart may still be closing the run.
+        self.keep(None)
+
+    def keep(self, count: int | None) -> None:
+        """Forget any rows after that many."""
         self._file.seek(0)
         self.run, *lines = self._file.read().split("\n")
+        lines = lines[:count]
+        self._file.truncate(len("\n".join([self.run, *lines])))
         self._hashes = dict(line.partition(" ")[::2] for line in lines)
         self.count = len(lines)
 
@@ -93,7 +96,10 @@ class Sender:
         threading.Thread(target=self._wait_for_the_end, daemon=True).start()
         folder, asked = self._folder, self._asked
         run_id, name = read_run_id(folder), asked.name or folder.name
-        with (folder / METRICS).open("rb") as metrics:
+        (folder / TRACKING).mkdir(exist_ok=True)
+        with (folder / METRICS).open("rb") as metrics, (folder / TRACKING / f"{self._kind}.lock").open("a") as lock:
+            if not self._take_turn(lock):
+                return
             config = yaml.safe_load((folder / CONFIG).read_bytes())
             tracker = self._retrying(TRACKERS[self._kind], folder, asked.project)
             # A copy of the folder has another id, and so does not write to the original's run.
@@ -101,8 +107,23 @@ class Sender:
             if not sent.run:
                 sent.begin(self._retrying(tracker.create, name))
             self._say(self._retrying(tracker.open, sent.run, name, public_settings(config)))
+            sent.keep(tracker.received)
             self._follow(metrics, tracker, sent)
-        tracker.close(finished=self._finished)
+            tracker.close(finished=self._finished)
+
+    def _take_turn(self, lock: IO[str]) -> bool:
+        """The sender from before a restart may still be at work. After a second restart, the third's goes next."""
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.1)
+                if self._ended.is_set() and not self._finished:
+                    return False
+            except OSError:  # Some cluster file systems have no locks.
+                return True
+            else:
+                return True
 
     def _follow(self, metrics: IO[bytes], tracker: Tracker, sent: Sent) -> None:
         while True:

@@ -1,9 +1,11 @@
 """The two libraries, behind the few calls that a run needs."""
 
+import fcntl
 import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +20,8 @@ class Tracker(Protocol):
 
     #: Tells one server and project from another.
     place: str
+    #: Once it is open, how many rows have reached it, if some that it took may have been lost.
+    received: int | None
 
     def __init__(self, folder: Path, project: str | None) -> None: ...
 
@@ -36,12 +40,14 @@ class Tracker(Protocol):
 class WeightsAndBiases:
     """It drops a row whose own step goes back. So that counts rows, and charts are drawn against `step`."""
 
+    received: int | None = None
+
     def __init__(self, folder: Path, project: str | None) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._wandb, self._folder = import_module("wandb"), os.environ.get("WANDB_DIR") or str(folder)
         self._project = project or os.environ.get("WANDB_PROJECT") or _USUAL_PROJECT
-        self.place = repr([self._project, os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_BASE_URL")])
-        self.place += "disabled" * (os.environ.get("WANDB_MODE") == "disabled")  # Such rows have reached nobody.
+        is_off = os.environ.get("WANDB_MODE") == "disabled"  # Rows then reach nobody.
+        self.place = repr([self._project, os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_BASE_URL"), is_off])
 
     def create(self, name: str) -> str:
         return os.urandom(6).hex()
@@ -62,6 +68,8 @@ class WeightsAndBiases:
         )
         self._run.config.update(dict(settings), allow_val_change=True)
         self._run.define_metric("*", step_metric="step")
+        # It sends in the background, so a job that was killed whole has lost its last rows.
+        self.received = None if self._run.offline else max(0, self._run.step - 1)
         return f"offline, in {Path(self._run.dir).parent}" if self._run.offline else str(self._run.url or "disabled")
 
     def send(self, rows: Sequence[Row], before: int) -> None:
@@ -75,11 +83,21 @@ class WeightsAndBiases:
 class MLflow:
     """Through its client, which sends nothing that it is not given."""
 
+    received: int | None = None
     _METRICS_A_CALL, _PARAMS_A_CALL, _LONGEST_VALUE = 1000, 100, 500
 
     def __init__(self, folder: Path, project: str | None) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        self._entities, self._client = import_module("mlflow.entities"), import_module("mlflow").MlflowClient()
+        mlflow, self._entities = import_module("mlflow"), import_module("mlflow.entities")
+        with ExitStack() as cleanup:
+            # Two runs that set up a new database at once leave it broken.
+            if (uri := mlflow.get_tracking_uri()).startswith("sqlite:///"):
+                with suppress(OSError):
+                    cleanup.callback(
+                        os.close, lock := os.open(Path(uri.removeprefix("sqlite:///")).parent, os.O_RDONLY)
+                    )
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            self._client = mlflow.MlflowClient()
         self._project = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or _USUAL_PROJECT
         self._address = re.sub(r"(?<=://)[^/]*@", "", self._client.tracking_uri)  # A password may change.
         self.place = repr([self._project, self._address])

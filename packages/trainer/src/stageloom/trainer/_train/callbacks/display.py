@@ -79,7 +79,7 @@ class Display(Callback):
     def _figures(self, metrics: Metrics) -> str:
         norm = "none" if metrics["grad_norm"] is None else f"{metrics['grad_norm']:.3g}"
         text = f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.2e}  grad norm {norm}"
-        text += f"  epoch {self._epochs(metrics['step']):.2f}  {metrics['tokens_per_second']:,.0f} {self._unit}/s"
+        text += f"  epoch {self._epochs(metrics['step']):.3f}  {metrics['tokens_per_second']:,.0f} {self._unit}/s"
         text += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
         return text + (f"  {metrics['skipped_steps']} skipped" if metrics.get("skipped_steps") else "")
 

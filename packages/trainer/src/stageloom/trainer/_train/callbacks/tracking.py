@@ -18,6 +18,8 @@ from stageloom.trainer._tracking import sender
 from stageloom.trainer._tracking.config import TrackingConfig
 from stageloom.trainer._train.callback import Callback, TrainerState
 
+_DYING_SECONDS = 5
+
 
 class Tracking(Callback):
     """Starts a sender for each tracker, and prints what they say. Leaving it waits for them, unless the run failed."""
@@ -79,8 +81,9 @@ def _end(name: str, process: subprocess.Popen[bytes], seconds: float) -> None:
     try:
         process.wait(seconds)
     except subprocess.TimeoutExpired:
-        with suppress(OSError):
+        with suppress(OSError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGKILL)
+            process.wait(_DYING_SECONDS)
     _print_notes(name, process)
     if process.returncode != 0:
         why = "within tracking.timeout" if process.returncode in (None, -signal.SIGKILL) else "before it failed"

@@ -12,16 +12,19 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from stageloom.trainer._text import printable
 
 Level = tuple[str, float] | None
 
+_LONGEST_LABEL = 60
 _INK, _MARK = "#7d8894", "#e5484d"  # These suit a light page and a dark one.
+COLOURS = ["#3f7fe8", "#e08a12", "#0e8f8a", "#9a5bd1", "#55861f", "#8793a1", "#d6549b", "#a8703c"]
 _STYLE: dict[str, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
     **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon", "text.parse_math"), False),
-    "axes.prop_cycle": "cycler(color=['#3f7fe8', '#e08a12', '#0e8f8a', '#9a5bd1', '#55861f', '#8793a1'])",
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
     "font.size": 8,
     "svg.fonttype": "none",
     "svg.hashsalt": "stageloom",
@@ -38,11 +41,18 @@ class Chart:
     svg: str = ""
 
 
-def lines(title: str, series: Mapping[str, Sequence[tuple[float, float]]], level: Level = None) -> Chart:
-    """Values against the step, and a dashed `level`."""
+def lines(
+    title: str, series: Mapping[str, Sequence[tuple[float, float]]], level: Level = None, *, logarithmic: bool = False
+) -> Chart:
+    """Values against the step, and a dashed `level`. An empty series keeps its colour, and is not drawn."""
     with _drawing(chart := Chart(title), "step", level) as axes:
-        for name, points in series.items():
-            axes.plot(*zip(*points, strict=True), ".-" if len(points) <= 30 else "-", label=printable(name))
+        for at, (name, points) in enumerate(series.items()):
+            style, label = ".-" if len(points) <= 30 else "-", _shortened(printable(name))
+            if points:
+                axes.plot(*zip(*points, strict=True), style, color=f"C{at}", linewidth=1.2, label=label)
+        axes.set_yscale("log" if logarithmic else "linear")
+        if logarithmic:  # The usual labels are formulas, which are turned off.
+            axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
         axes.locator_params("x", integer=True, min_n_ticks=1)
     return chart
 
@@ -74,6 +84,12 @@ def scatter(
     return chart
 
 
+def _shortened(label: str) -> str:
+    """matplotlib leaves a label that starts with an underscore out of the legend."""
+    label = label if len(label) <= _LONGEST_LABEL else f"{label[:20]}…{label[21 - _LONGEST_LABEL :]}"
+    return f" {label}" if label.startswith("_") else label
+
+
 def _hint(words: str) -> str:
     """matplotlib writes no tooltips, so one travels in its shape's id."""
     return f"hint-{printable(words).encode().hex()}"
@@ -89,7 +105,8 @@ def _drawing(chart: Chart, across: str, level: Level) -> Iterator[Axes]:
         yield axes
         if level:
             axes.axhline(level[1], color=_MARK, linestyle="--", linewidth=1, label=level[0])
-        figure.legend(loc="outside lower left", ncols=3)
+        widest = max(map(len, axes.get_legend_handles_labels()[1]), default=0)
+        figure.legend(loc="outside lower left", ncols=min(3, 90 // (widest + 8)))
         figure.savefig(svg := io.StringIO(), format="svg", transparent=True)
     # A page has no use for the prolog, or for metadata with its links.
     body = re.sub(r"(?s)^.*?(?=<svg)|<metadata>.*?</metadata>", "", svg.getvalue(), count=2)

@@ -1,10 +1,12 @@
-"""The page of a run, and the page of a plan."""
+"""The pages of a run, of several runs, and of a plan."""
 
+import os
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 from jinja2 import Environment, PackageLoader
 
@@ -15,20 +17,55 @@ from stageloom.schedules import write_svg
 from stageloom.schedules._internal import format_bytes
 from stageloom.trainer._text import counted, printable
 from stageloom.trainer._workflows.profile import tables
-from stageloom.trainer._workflows.report import charts
+from stageloom.trainer._workflows.report import charts, curves
 from stageloom.trainer._workflows.report.runs import Run, read_run
 
-_OTHER_CHARTS = {"grad_norm": "Gradient norm", "learning_rate": "Learning rate"}
-_MOST_SERIES, _MOST_REJECTIONS = 6, 500
+_MOST_REJECTIONS = 500
 
 
 def run_page(folder: Path) -> str:
     run = read_run(folder)
-    steps = round(max((step for step, _ in run.series.get("step", ())), default=0))
-    state = f"{counted(steps, 'step')}{'' if run.step_seconds else ' so far'}."
+    state = f"{counted(run.steps, 'step')}{'' if run.step_seconds else ' so far'}."
     notes = [f"{state} {_describe(run.plan)}" if run.plan else state]
     parts = {"figures": _run_figures(run), "charts": _run_charts(run), "config": run.config}
     return _page(run.plan, title=f"Run {folder.resolve().name}", notes=notes, **parts)
+
+
+def comparison_page(folders: Sequence[Path]) -> str:
+    places = list(dict.fromkeys(folder.resolve() for folder in folders))
+    if not 2 <= len(places) <= len(charts.COLOURS):
+        raise UsageError(f"a page compares 2 to {len(charts.COLOURS)} different runs, and {len(places)} were named")
+    shared = os.path.commonpath([place.parent for place in places])
+    runs = {str(place.relative_to(shared)): read_run(place) for place in places}
+    header = ["run", "steps", "loss", "held-out loss", "lowest held-out loss", "step", "tokens/s", "peak memory"]
+    settings = [run.settings() for run in runs.values()]
+    keys = dict.fromkeys(key for each in settings for key in each if key != "run.dir")
+    differences = [[key, *(each.get(key, "") for each in settings)] for key in keys]
+    differences = [row for row in differences if len({each for each in row[1:] if each}) > 1]
+    notes = ["Held-out losses can be compared only between runs with the same held-out data, tokenizer and objective."]
+    return _page(
+        None,
+        title=f"{len(runs)} runs",
+        notes=notes,
+        figures={},
+        runs=[header, *([name, *_comparison_row(run)] for name, run in runs.items())],
+        charts=curves.side_by_side(runs),
+        differences=differences and [["setting", *runs], *differences],
+    )
+
+
+def _comparison_row(run: Run) -> list[str]:
+    losses, held_out = run.series.get("loss"), run.series.get("held_out_loss")
+    speeds = [value for _, value in run.series.get("tokens_per_second", ())]
+    return [
+        f"{run.steps:,}{'' if run.step_seconds else ' so far'}",
+        f"{losses[-1][1]:.4f}" if losses else "",
+        f"{held_out[-1][1]:.4f}" if held_out else "",
+        "{1:.4f} at step {0:,}".format(*min(held_out, key=lambda point: point[1])) if held_out else "",
+        tables.seconds(run.step_seconds) if run.step_seconds else "",
+        f"{median(speeds):,.0f}" if speeds else "",
+        format_bytes(max(run.peak_bytes)) if run.peak_bytes else "",
+    ]
 
 
 def plan_page(path: Path) -> str:
@@ -92,9 +129,7 @@ def _against(predicted: str, ratio: float) -> str:
 
 
 def _run_charts(run: Run) -> Iterator[charts.Chart]:
-    for title, ends in (("Loss", ("loss",)), ("Accuracy", ("accuracy", "accuracies"))):
-        if names := sorted((key for key in run.series if key.endswith(ends)), key=lambda key: (key != "loss", key)):
-            yield charts.lines(title, {name.replace("_", " "): run.series[name] for name in names[:_MOST_SERIES]})
+    yield from curves.of_one(run)
     if times := run.series.get("step_seconds"):
         predicted = run.predicted_seconds or (run.plan.step_seconds if run.plan else None)
         level = ("predicted", predicted) if predicted else None
@@ -102,9 +137,6 @@ def _run_charts(run: Run) -> Iterator[charts.Chart]:
         yield charts.lines("Seconds a step", {"measured": times[2:] or times}, level)
     if run.plan:
         yield _memory(run.plan, run.peak_bytes)
-    for key, title in _OTHER_CHARTS.items():
-        if key in run.series:
-            yield charts.lines(title, {key.replace("_", " "): run.series[key]})
 
 
 def _unit(size: float) -> tuple[str, int]:

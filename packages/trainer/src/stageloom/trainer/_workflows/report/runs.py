@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from stageloom.core import UsageError
 from stageloom.profiler import Plan, read_plan
 from stageloom.trainer._run.folder import CONFIG, METRICS, PREDICTION, SUMMARY
@@ -28,6 +30,25 @@ class Run:
     #: For a microbatch of the data's mean size, where the plan's own time is for the largest.
     predicted_seconds: float | None
     peak_bytes: list[float]
+
+    @property
+    def steps(self) -> int:
+        return round(max((step for step, _ in self.series.get("step", ())), default=0))
+
+    def settings(self) -> dict[str, str]:
+        """By dotted key. Empty if the config cannot be read."""
+        try:
+            # A resolved config has no aliases, with which a small file could unfold into a huge one.
+            has_aliases = any(isinstance(each, yaml.AliasEvent) for each in yaml.parse(self.config, yaml.SafeLoader))
+            sections = {} if has_aliases else dict(yaml.safe_load(self.config))
+        except (yaml.YAMLError, ValueError, TypeError, RecursionError):
+            return {}
+        return {
+            f"{name}.{key}": value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
+            for name, section in sections.items()
+            if isinstance(section, dict)
+            for key, value in section.items()
+        }
 
 
 def read_run(folder: Path) -> Run:
