@@ -30,7 +30,7 @@ from stageloom.trainer._train.pipeline import choosing
 
 CHATS = f"objective.records=answers data.path={Path(__file__).parents[1]}/examples/data/chat.jsonl data.sequence_length=60"
 COMMON = "objective.kind=distill objective.teacher=gemma2 data.tokenizer=bytes objective.temperature=1.5 "
-COMMON += "objective.sft_weight=0.2 parallel.pipeline=1 pipeline.schedule=1f1b train.steps=2"
+COMMON += "objective.sft_weight=0.2 objective.z_loss=0.01 parallel.pipeline=1 pipeline.schedule=1f1b train.steps=2"
 TOP, LORA = "objective.teacher_top_k=7", "model.name=qwen3 model.lora_rank=2"
 JS, REVERSE = "objective.divergence=js", "objective.divergence=reverse_kl"
 PIPELINE, DATA, TENSOR, CONTEXT = (f"parallel.{axis}=2" for axis in ("pipeline", "data", "tensor", "context"))

@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from torch import nn
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM
 
@@ -16,11 +20,20 @@ from packages.trainer.tests import model_samples as samples
 from stageloom.core import UsageError, get_backend
 from stageloom.precision import Policy
 from stageloom.trainer import load_config
+from stageloom.trainer._checkpoint.manifest import Checkpoint
+from stageloom.trainer._data.tokens.tokenizer import bytes_for_transformers
 from stageloom.trainer._distributed.shards import whole
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._model.heads import HeadBlock
+from stageloom.trainer._model.sliced_logits import SlicedLogits
+from stageloom.trainer._objectives.divergences import Divergence, distillation_losses, top_k
+from stageloom.trainer._objectives.teacher_files import StoredScores, write_scores
 from stageloom.trainer._train.float64 import KeepFloat64
 from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import build_pipeline
+from stageloom.trainer._workflows.export import export
 
 CHATS = Path(__file__).parents[3] / "examples/data/chat.jsonl"
 DISTILL = ["objective.kind=distill", "objective.teacher=teacher", "data.tokenizer=bytes", "pipeline.schedule=1f1b"]
@@ -91,3 +104,120 @@ def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path):
     }
     runs = on_ranks(against_plain_loop, 2, {name: [*common, *each] for name, each in cases.items()})
     assert {name: run.value for name, run in runs.items()} == pytest.approx(dict.fromkeys(cases, 0), abs=1e-11)
+
+
+def test_check_agrees_with_adapters_a_bias_and_sharded_weights(on_ranks, tmp_path, monkeypatch):
+    monkeypatch.setitem(samples.FAMILIES, "phi", {"intermediate_size": 24, "num_hidden_layers": 1})
+    samples.pretrained("phi", tmp_path / "biased")
+    adapted = ["model.name=biased", "model.lora_rank=2", "model.lora_targets=[q_proj,lm_head]", "objective.z_loss=0.1"]
+    sharded = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights", "pipeline.schedule=zb-h1"]
+    assert on_ranks("check", 2, {"adapted": [*DISTILL, *adapted, *sharded]})["adapted"].value
+
+
+@pytest.mark.parametrize("kind", ["forward_kl", "js", "top"])
+def test_no_logits_are_whole_at_once(kind):
+    rows, vocabulary = 64, 32768
+    student, teacher = (HeadBlock(nn.Identity(), nn.Linear(size, vocabulary, False)) for size in (2, 3))
+    own, labels = torch.randn(rows, 2, requires_grad=True), torch.randint(vocabulary, (rows,))
+    divergence = Divergence(kind.replace("top", "forward_kl"), 2, 0.5, vocabulary)
+    with get_backend().track_memory() as meter:
+        before, given = meter.live, SlicedLogits.of(teacher.requires_grad_(False), torch.randn(rows, 3))
+        given = top_k(given, 8, 2, vocabulary) if kind == "top" else given
+        distillation_losses(SlicedLogits.of(student, own), given, labels, divergence).sum().backward()
+        assert 0 < meter.peak - before < 0.3 * rows * vocabulary * 4
+
+
+def test_a_run_resumes_in_another_layout_and_stores_only_the_student(on_ranks, tmp_path):
+    samples.pretrained("llama", tmp_path / "other")
+    common = [*DISTILL, "model.num_hidden_layers=1", "optimizer.schedule=constant", "optimizer.warmup_ratio=0"]
+    later = [*common, "run.dir=parts", "parallel.pipeline=1", "parallel.tensor=2"]
+    cases = {
+        "whole": [*common, "train.steps=4", "sample.tokens=3"],
+        "parts": [*common, "train.steps=2"],
+        "refused": [*common, "run.dir=parts", "train.steps=4", "objective.teacher=other"],
+        "resumed": [*later, "train.steps=4"],
+    }
+    runs = on_ranks("train", 2, cases)
+    assert "holds a run with another teacher: objective.teacher was teacher and is now other" in runs["refused"].refusal
+    for key in ("loss", "nll_loss", "held_out_loss", "held_out_nll_loss"):
+        assert runs["resumed"].metrics[3][key] == pytest.approx(runs["whole"].metrics[3][key], rel=1e-4)
+    assert runs["whole"].metrics[3]["held_out_loss"] < runs["whole"].metrics[1]["held_out_loss"]
+    export(tmp_path / "parts", tmp_path / "out", ExportOptions())
+    student, notes = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(notes.values())
+    stored = Checkpoint.read(tmp_path / "parts/checkpoints/step-00000004").about["shapes"]
+    assert set(stored) == set(student.state_dict())
+
+
+def with_faults(job):
+    """Before the run, the first rank does to the cache or the disk what the run's name says."""
+    name = job.config.run.folder.name
+    if os.environ["RANK"] == "0" and name == "cut":
+        (file,) = Path("cache").glob("*/*.safetensors")
+        file.write_bytes(file.read_bytes()[:-9])
+    usage = shutil.disk_usage
+    full = mock.patch("shutil.disk_usage", lambda at: usage(at)._replace(free=999) if "v1-" in str(at) else usage(at))
+    with full if name == "refused-full" else nullcontext():
+        return train_rank(job)
+
+
+def test_the_cache_is_reused_extended_and_never_stale(on_ranks, tmp_path):
+    settings = json.loads((shutil.copytree(tmp_path / "teacher", tmp_path / "edited") / "config.json").read_text())
+    (tmp_path / "edited/config.json").write_text(json.dumps(settings | {"final_logit_softcapping": 1.0}))
+    live = [*DISTILL, "model.num_hidden_layers=1", "train.steps=1", "recovery.snapshot_every=0"]
+    cached = [*live, "objective.teacher_top_k=256", "objective.teacher_cache=cache"]
+    cases = {
+        "live": live,
+        "first": cached,
+        "cut": cached,
+        "longer": [*cached, "train.steps=2", "parallel.pipeline=1", "parallel.data=2"],
+        "edited": [*cached, "objective.teacher=edited"],
+        "refused-full": [*cached, "objective.temperature=2"],
+    }
+    runs = on_ranks(with_faults, 2, cases)
+    counts = {name: re.findall(r"(\d+) documents found, (\d+) scored now", run.out) for name, run in runs.items()}
+    (found, scored), (kept, added) = (map(int, counts[name][0]) for name in ("first", "longer"))
+    assert counts["cut"] == counts["edited"] == counts["first"]
+    assert (found, kept) == (0, scored)
+    assert 0 < added < scored
+    for key in ("loss", "grad_norm", "held_out_loss"):  # The student has 256 tokens.
+        assert runs["cut"].metrics[0][key] == pytest.approx(runs["live"].metrics[0][key], rel=1e-4)
+    assert runs["edited"].metrics[0]["loss"] != pytest.approx(runs["first"].metrics[0]["loss"], rel=1e-2)
+    assert "Lower objective.teacher_top_k" in runs["refused-full"].refusal
+
+
+def test_a_changed_value_in_the_cache_is_noticed(tmp_path):
+    scores = {bytes([n] * 8 + [0] * 8): (np.full((3, 2), n, np.int32), np.full((3, 3), -n, np.float32)) for n in (1, 2)}
+    write_scores(tmp_path, scores, "ours")
+    (file,) = tmp_path.glob("*.safetensors")
+    assert not len(StoredScores(tmp_path, [file.name], "another's"))
+    file.write_bytes(file.read_bytes().replace(np.float32(-2).tobytes(), np.float32(-3).tobytes(), 1))
+    stored, (whole_key, changed) = StoredScores(tmp_path, [file.name], "ours"), scores
+    np.testing.assert_equal(stored.read(whole_key), scores[whole_key])
+    with pytest.raises(UsageError, match="is damaged or gone"):
+        stored.read(changed)
+
+
+def test_what_cannot_be_distilled_is_refused(config_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bytes_for_transformers().save_pretrained(shutil.copytree("teacher", "same"))
+    rules = json.loads((shutil.copytree(tmp_path / "same", tmp_path / "swapped") / "tokenizer.json").read_text())
+    rules["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
+    Path("swapped/tokenizer.json").write_text(json.dumps(rules))
+    assert read_job(load_config(config_file, [*DISTILL, "objective.teacher=same"])).blocks == 7
+    refusals = {
+        "objective.teacher=swapped": "has another tokenizer than the student's, bytes: 2 ids differ, such as 97",
+        "objective.teacher=null": "needs objective.teacher",
+        "objective.teacher=tiny.yaml": "objective.teacher=tiny.yaml is a file",
+        "data.tokenizer=null": "has no tokenizer files, and 640 tokens to the student's 256",
+        "data.sequence_length=65": "more than the 64 positions of objective.teacher=teacher",
+        f"{TOP} objective.divergence=js": "needs the teacher's probability of every token",
+        "objective.teacher_cache=cache": "needs objective.teacher_top_k",
+        "objective.beta=0.2": "the mixture of objective.divergence=js",
+        "objective.mtp_depth=1": "is for pretrain or sft",
+        "model.num_attention_heads=8 parallel.tensor=8": "does not divide the 4 attention heads of objective.teacher",
+        f"data.path={CHATS}": "Set objective.records=answers",
+    }
+    for settings, message in refusals.items():
+        with pytest.raises(UsageError, match=re.escape(message)):
+            read_job(load_config(config_file, [*DISTILL, *settings.split()]))

@@ -16,6 +16,7 @@ from stageloom.core.testing import run_ranks
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 LOGGED = {
+    "distill": "nll_loss",
     "dpo": "rewards/accuracies",
     "lora": "loss",
     "multi_token": "mtp_2_loss",
@@ -37,6 +38,8 @@ def test_the_examples_train(on_ranks, tmp_path):
     cases = {name: [EXAMPLES / f"{name}.yaml", *short] for name in LOGGED}
     pretrained("llama", tmp_path / "small", max_position_embeddings=1024)
     cases["lora"] += ["model.name=small", "data.tokenizer=bytes", "optimizer.lr=0.02"]
+    cases["distill"] += ["model.name=null", "model.overrides={}", "model.num_hidden_layers=1", "data.tokenizer=bytes"]
+    cases["distill"] += ["objective.teacher=small"]
     runs = on_ranks("train", 2, cases)
     for name, run in runs.items():
         first, last = run.metrics

@@ -9,7 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stageloom.core import UsageError, add_loss, add_metric
+from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
+from stageloom.trainer._data.stores.cache import digest
 from stageloom.trainer._model.model import Model, ModelSpec
 from stageloom.trainer._objectives.config import ObjectiveConfig
 from stageloom.trainer._objectives.objective import Objective, RunContext, SplitName
@@ -21,9 +23,11 @@ if TYPE_CHECKING:
     from stageloom.trainer._objectives.divergences import Divergence
     from stageloom.trainer._objectives.unsplit import Document
 
-_NEXT_TOKEN = "nll_loss"
+_NEXT_TOKEN, _Z_LOSS = "nll_loss", "z_loss"
+_CACHE = "teacher.cache"
 _NAMES = {"forward_kl": "forward KL", "reverse_kl": "reverse KL", "js": "Jensen-Shannon"}
 _JS_BETA = 0.5
+_NOT_THE_MODEL = ("transformers_version", "_name_or_path")
 
 
 class Distill(Objective):
@@ -32,7 +36,7 @@ class Distill(Objective):
     head, takes_flat_rows = "log_probs", True
     keys = (
         *("teacher", "teacher_revision", "teacher_dtype", "teacher_top_k", "teacher_cache"),
-        *("records", "temperature", "divergence", "beta", "sft_weight"),
+        *("records", "temperature", "divergence", "beta", "sft_weight", "z_loss"),
     )
     teacher: ModelSpec
     _attach: Callable[[list[Any]], list[Any]] | None = None
@@ -52,11 +56,18 @@ class Distill(Objective):
         """Its head is in the student's last block."""
         return self.teacher.blocks - 1 if live_teacher(self) else 0
 
+    def teacher_fingerprint(self) -> str:
+        """Of its weights and its settings, wherever its folder is."""
+        settings = {key: value for key, value in self.teacher.settings.items() if key not in _NOT_THE_MODEL}
+        return digest([self.teacher.fingerprint(), settings])
+
     def loss(self, output: Tensor, microbatch: Microbatch) -> tuple[Tensor, int]:
         if self.config.sft_weight:
             add_loss(_NEXT_TOKEN, output[1], microbatch["tokens"], weight=self.config.sft_weight)
         else:
             add_metric(_NEXT_TOKEN, output[1].detach(), microbatch["tokens"])
+        if self.config.z_loss:
+            add_loss(_Z_LOSS, output[2], weight=self.config.z_loss)
         return output[0], microbatch["tokens"]
 
     def count(self, microbatch: Microbatch) -> dict[str, int]:
@@ -67,19 +78,21 @@ class Distill(Objective):
         how = f"its top {config.teacher_top_k}, cached" if config.teacher_top_k else "live"
         parts = [f"distill from {config.teacher} ({how}{f', in {config.teacher_dtype}' * bool(config.teacher_dtype)})"]
         parts.append(f"{_NAMES[config.divergence]} at temperature {config.temperature:g}")
-        return ", ".join(parts + [f"next-token loss at weight {config.sft_weight:g}"] * bool(config.sft_weight))
+        parts += [f"next-token loss at weight {config.sft_weight:g}"] * bool(config.sft_weight)
+        return ", ".join(parts + [f"z-loss {config.z_loss:g}"] * bool(config.z_loss))
 
     def attach_teacher(self, model: Model, policy: Policy, *, is_given: bool) -> None:
         from stageloom.trainer._model.sliced_logits import linear_of
         from stageloom.trainer._model.teacher import TeacherBlock
         from stageloom.trainer._objectives.distill_head import DistillHead
 
-        *blocks, head = self._built(policy, is_given, model.spec.is_reference).blocks if live_teacher(self) else [None]
+        teacher = self._built(policy, is_given, model.spec.is_reference) if live_teacher(self) else None
+        blocks, head = (teacher.blocks[:-1], teacher.blocks[-1]) if teacher else ([], None)
         student: Any = model.blocks[-1]
         rows = linear_of(student).out_features if hasattr(student, "lm_head") else 0
         divergence = self._divergence(rows)
         last = DistillHead(student, head, divergence, min(self.config.teacher_top_k or 0, divergence.shared))
-        model.blocks[-1:] = [*(TeacherBlock(block, is_first=not at) for at, block in enumerate(blocks) if block), last]
+        model.blocks[-1:] = [*(TeacherBlock(block, is_first=not at) for at, block in enumerate(blocks)), last]
 
     @contextmanager
     def running(self, context: RunContext) -> Iterator[None]:
@@ -98,7 +111,8 @@ class Distill(Objective):
         with ExitStack() as cleanup:
             cleanup.callback(scores.close)
             if context.folder:
-                self._attach = CachedTeacher(context, context.folder, self.config.teacher_cache, scores).attach
+                folder = user_path(named) if (named := self.config.teacher_cache) else context.folder / _CACHE
+                self._attach = CachedTeacher(context, folder, scores, self.teacher_fingerprint).attach
                 scores.close()
             else:
                 self._attach = partial(uncached, scores)
@@ -131,11 +145,12 @@ class Distill(Objective):
             (own, balancing), (theirs, _) = model.run_documents(inputs), teacher.run_documents(inputs)
             logits, counted = torch.cat(own), labels != IGNORED
             divergence = self._plainly(logits[counted], torch.cat(theirs)[counted])
-            return [divergence, cross_entropy(logits, labels, reduction="sum")], balancing
+            z_loss = logits[counted].logsumexp(1).square().sum()
+            return [divergence, cross_entropy(logits, labels, reduction="sum"), z_loss], balancing
 
-        weights = {"loss": 1, _NEXT_TOKEN: self.config.sft_weight}
+        weights = {"loss": 1, _NEXT_TOKEN: self.config.sft_weight, _Z_LOSS: self.config.z_loss}
         own = [*blocks[: model.spec.blocks - 1], blocks[-1].get_submodule("student_head")]
-        return partial(by_document, own, microbatches, weights, lambda each: [labelled(each)] * 2, sums)
+        return partial(by_document, own, microbatches, weights, lambda each: [labelled(each)] * 3, sums)
 
     def _plainly(self, student: Tensor, teacher: Tensor) -> Tensor:
         import torch

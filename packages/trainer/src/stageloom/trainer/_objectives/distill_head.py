@@ -19,7 +19,7 @@ TOKENS, LOG_PROBS = "teacher_tokens", "teacher_log_probs"
 
 
 class DistillHead(nn.Module):
-    """Gives the two summed losses of `distillation_losses`. Without labels, it is the student's head."""
+    """Gives the summed losses of `distillation_losses`. Without labels, it is the student's head."""
 
     is_fused = True
 

@@ -57,7 +57,7 @@ class _Figures(NamedTuple):
 def distillation_losses(
     student: SlicedLogits, teacher: SlicedLogits | TopK, labels: Tensor, divergence: Divergence
 ) -> Tensor:
-    """[2, rows]: the divergence times the square of the temperature, and the cross-entropy of the labels."""
+    """[3, rows]: the divergence times the square of the temperature, the labels' cross-entropy, and the z-loss."""
     given = teacher if isinstance(teacher, TopK) else teacher.operands
     losses: Tensor = _Losses.apply(_Sweep(student, teacher, labels, divergence), *student.operands, *given)  # type: ignore[no-untyped-call]
     return losses
@@ -113,16 +113,17 @@ class _Sweep:
         else:
             loss = found.gap + (found.student - found.teacher)
             own = loss = loss if kind == "forward_kl" else -loss
-        return torch.stack([loss * self.divergence.temperature**2, found.every - found.label]), found, own
+        losses = loss * self.divergence.temperature**2, found.every - found.label, found.every.square()
+        return torch.stack(losses), found, own
 
     def gradients(self, found: _Figures, own: Tensor, factors: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Each slice's rows of the weights, and the gradient of its sum of products."""
-        temperature = self.divergence.temperature
+        temperature, of_softmax = self.divergence.temperature, factors[1] + 2 * found.every * factors[2]
         for part in self._slices():
             logits = self.student.at(part)
-            gradient = (logits - found.every[:, None]).exp_()
+            gradient = (logits - found.every[:, None]).exp_().mul_(of_softmax[:, None])
             places, inside = _within(self.labels[:, None], part)
-            gradient.scatter_add_(1, places, -inside.to(gradient)).mul_(factors[1, :, None])
+            gradient.scatter_add_(1, places, -factors[1, :, None] * inside)
             if part.start < self.divergence.shared:
                 toward = self._toward(logits / temperature, part, found, own)
                 gradient.addcmul_(toward, factors[0, :, None], value=temperature)

@@ -17,7 +17,6 @@ import torch
 
 from stageloom.core import UsageError
 from stageloom.schedules._internal import format_bytes
-from stageloom.trainer._config.checks import user_path
 from stageloom.trainer._data.base import Split
 from stageloom.trainer._data.stores.cache import digest
 from stageloom.trainer._distributed.collectives import gather, on_all, on_first_rank
@@ -28,8 +27,6 @@ from stageloom.trainer._objectives.distill_head import LOG_PROBS, TOKENS
 from stageloom.trainer._objectives.objective import RunContext
 from stageloom.trainer._objectives.teacher_scores import Scores, TeacherScores, Text, texts_of
 
-_CACHE = "teacher.cache"
-_NOT_THE_MODEL = ("transformers_version", "_name_or_path")
 #: A replica scores this many bytes' worth at a time, or so many tokens for each of its stages, and writes one file.
 _FILE_BYTES, _STAGE_TOKENS = 64 << 20, 16384
 _SECONDS_BETWEEN_LINES = 30
@@ -38,9 +35,11 @@ _SECONDS_BETWEEN_LINES = 30
 class CachedTeacher:
     """Every rank builds it together, and reads the folder."""
 
-    def __init__(self, context: RunContext, run: Path, named: str | None, scores: TeacherScores) -> None:
-        self._context, self._scores, self._origin = context, scores, on_first_rank(partial(_origin, scores))
-        self._folder = (user_path(named) if named else run / _CACHE) / f"v{files.VERSION}-{digest(self._origin)[:16]}"
+    def __init__(self, context: RunContext, folder: Path, scores: TeacherScores, identify: Callable[[], str]) -> None:
+        """`identify` gives the teacher's fingerprint."""
+        self._context, self._scores = context, scores
+        self._origin = on_first_rank(lambda: _origin(scores, identify()), patient=True)
+        self._folder = folder / f"v{files.VERSION}-{digest(self._origin)[:16]}"
         self._stored = self._open()
         found, train = len(self._stored), context.batches
         held_out = context.held_out and context.held_out.fingerprint
@@ -162,11 +161,10 @@ def _chunks(texts: Iterable[Text], tokens: int) -> Iterator[list[Text]]:
         yield chunk
 
 
-def _origin(scores: TeacherScores) -> str:
-    spec, divergence = scores.spec, scores.divergence
+def _origin(scores: TeacherScores, teacher: str) -> str:
+    divergence = scores.divergence
     origin = {
-        "weights": spec.fingerprint(),
-        "settings": digest({key: value for key, value in spec.settings.items() if key not in _NOT_THE_MODEL}),
+        "teacher": teacher,
         "dtype": str(scores.policy.dtype).removeprefix("torch."),
         "top_k": scores.k,
         "temperature": float(divergence.temperature),

@@ -78,7 +78,7 @@ def identify(job: Job) -> Record:
         "adapter": adapter_fingerprint(job.config.model),
         "data": job.data.train.fingerprint,
         "given": _identify_given(job),
-        **({"teacher": job.objective.teacher.fingerprint()} if isinstance(job.objective, Distill) else {}),
+        **({"teacher": job.objective.teacher_fingerprint()} if isinstance(job.objective, Distill) else {}),
         "probe": list(job.probe),
     }
 
@@ -154,7 +154,7 @@ def check_same_job(saved: Record, config: Record, identity: Record, folder: Path
     _check_same_base(changed, was, identity, partial(_refuse, folder))
     _refuse(folder, "other settings", among(*_ALWAYS_THE_SAME))
     if was.get("teacher") != identity.get("teacher"):
-        _refuse(folder, "another teacher", among("objective.teacher") or ["the teacher's weights have changed"])
+        _refuse(folder, "another teacher", among("objective.teacher") or ["its weights or its config have changed"])
     if was["data"] != identity["data"]:
         data = config["data"]
         contents = (

@@ -131,7 +131,7 @@ def _train(
             figures = before.figures
         else:
             figures = Predictions.of(pipe.prediction, pipe.prediction.step_seconds)
-        cleanup.enter_context(job.objective.running(job.context(pipe, batches, folder)))
+        cleanup.enter_context(job.objective.running(job.context(pipe, batches, folder, steps.start)))
         train_step, meter = TrainStep(job, model, pipe), StepMeter(steps, figures, trace=config.run.trace)
         checkpointing = Checkpointing(job, model, pipe, train_step, batches, start, before, figures)
         state = TrainerState(

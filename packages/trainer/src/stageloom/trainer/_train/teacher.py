@@ -60,9 +60,13 @@ def describe_teacher(config: Config, student: ModelSpec, tokenizer: Tokenizer, *
 
 def check_teacher_data(teacher: ModelSpec, data: TokenData) -> None:
     """Added tokens that only the student has must not occur."""
+    import torch
+
     from stageloom.trainer._model.pretrained import context_length
 
     name, tokenizer = teacher.config.name, data.tokenizer
+    if any("images" in split.largest(1, torch.device("cpu")) for split in (data.train, data.held_out) if split):
+        raise UsageError("objective.kind=distill gives its teacher only tokens, and the data has images")
     if data.length > (context := context_length(teacher.config) or data.length):
         raise UsageError(
             f"data.sequence_length={data.length} is more than the {context:,} positions of {_KEY}={name}; lower it"

@@ -15,6 +15,7 @@ from stageloom.trainer._model.drawing import Initialize, drawing_ahead, spare_th
 from stageloom.trainer._model.expert_load import expert_modules
 from stageloom.trainer._model.flops import count_flops
 from stageloom.trainer._model.model import ADDED, Model
+from stageloom.trainer._model.teacher import WithTeacher
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.pipeline.choosing import choose_plan
 from stageloom.trainer._train.pipeline.halving import blocks_for, choose_cut
@@ -58,8 +59,9 @@ def place_model(
 ) -> PlannedPipeline:
     """As it is, it can evaluate. `build_pipeline` adds what training needs."""
     config, parallel = job.config, job.config.parallel
-    splits = model.tensor_plan(parallel.tensor_plan, sequence=parallel.sequence) if parallel.tensor > 1 else None
-    is_transformers = config.model.name and not config.hiddens.enabled
+    whole = WithTeacher(model)
+    splits = whole.tensor_plan(parallel.tensor_plan, sequence=parallel.sequence) if parallel.tensor > 1 else None
+    is_transformers = whole.teacher or (config.model.name and not config.hiddens.enabled)
     with _initializing(job, model, blocks, schedule) as initialize:
         return PlannedPipeline(
             blocks,
@@ -70,9 +72,9 @@ def place_model(
             check_tensor_plan=bool(parallel.tensor_plan or is_transformers) and parallel.check_tensor_plan,
             # A twin has shown it for a transformers model, with no need to hold a whole row's activations.
             check_context=job.model.is_custom or ADDED in model.added,
-            experts=_experts(job, model, blocks),
-            model=model.module,
-            initialize=initialize,
+            experts=_experts(job, whole.module, blocks),
+            model=whole.module,
+            initialize=whole.initializer(initialize),
             seed=config.run.seed,
             timeout=config.pipeline.timeout,
             schedule=schedule,
@@ -82,10 +84,10 @@ def place_model(
         )
 
 
-def _experts(job: Job, model: Model, blocks: Sequence[nn.Module]) -> list[str]:
+def _experts(job: Job, model: nn.Module, blocks: Sequence[nn.Module]) -> list[str]:
     if (ranks := job.config.parallel.expert) == 1:
         return []
-    if not (found := expert_modules(model.module, blocks, is_custom=job.model.is_custom)):
+    if not (found := expert_modules(model, blocks, is_custom=job.model.is_custom)):
         raise UsageError(f"parallel.expert={ranks} shares out the modules called `experts`, and the blocks have none")
     return found
 
