@@ -5,8 +5,9 @@ import resource
 import pytest
 import torch
 
-from stageloom.backends.cpu import CpuBackend, _machine
+from stageloom.backends.cpu import CpuBackend, _backend, _machine
 from stageloom.backends.cpu._machine import Share, divide
+from stageloom.core._internal import cpu_quota
 from stageloom.core.testing import run_ranks
 
 EIGHT_CORES = [[core, core + 8] for core in range(8)]
@@ -68,9 +69,9 @@ def test_hardware_threads_are_grouped_by_core_and_socket(tmp_path):
     ids=["v2", "v1"],
 )
 def test_cgroup_limits(tmp_path, files):
-    assert _machine.cpu_quota(tmp_path) is None
+    assert cpu_quota(tmp_path) is None
     write(tmp_path, files)
-    assert (_machine.cpu_quota(tmp_path), _machine.host_memory(tmp_path)) == (2.5, 4096)
+    assert (cpu_quota(tmp_path), _machine.host_memory(tmp_path)) == (2.5, 4096)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_claiming(own, parents, threads, expected):
         pins = []
         _machine.allowed_cpus = lambda pid=0: set(range(parents if pid else own))
         _machine.physical_cores = lambda cpus: [[cpu] for cpu in sorted(cpus)]
-        _machine.cpu_quota, _machine.pin = lambda: None, pins.append
+        _backend.cpu_quota, _machine.pin = lambda: None, pins.append
         os.environ["OMP_NUM_THREADS"] = threads
         CpuBackend().claim(1, 2)
         return torch.get_num_threads(), pins

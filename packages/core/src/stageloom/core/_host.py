@@ -33,6 +33,18 @@ def available_host_memory(root: Path = _ROOT) -> int:
     return max(0, min(rooms))
 
 
+def cpu_quota(root: Path = _ROOT) -> float | None:
+    """The cores' worth of time that the cgroups allow."""
+    quotas = []
+    for group in cgroups("cpu", root):
+        fields = read_value(group / "cpu.max").split() or [
+            read_value(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")
+        ]
+        if len(fields) == 2 and all(field.isdigit() for field in fields):
+            quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas, default=None)
+
+
 def cgroups(controller: str, root: Path = _ROOT) -> Iterator[Path]:
     """This process's groups and their ancestors, whose limits bind it too, in both versions of the hierarchy."""
     for line in read_value(root / "proc/self/cgroup").splitlines():

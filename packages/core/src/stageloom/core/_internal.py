@@ -12,7 +12,7 @@ from stageloom.core._documents import (
 )
 from stageloom.core._first_order import refuse_create_graph
 from stageloom.core._garbage import collector_paused
-from stageloom.core._host import available_host_memory, cgroups, host_memory, oom_kills, read_value
+from stageloom.core._host import available_host_memory, cgroups, cpu_quota, host_memory, oom_kills, read_value
 from stageloom.core._names import choose, naming, show, spelling, suggestion
 from stageloom.core._products import is_experts
 from stageloom.core._recipe import Recipe
@@ -37,6 +37,7 @@ __all__ = [
     "choose_backend",
     "collector_paused",
     "compose_yaml",
+    "cpu_quota",
     "decode",
     "document",
     "host_memory",

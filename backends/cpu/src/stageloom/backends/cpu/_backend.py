@@ -16,7 +16,7 @@ from stageloom.backends.cpu._kernels import build_kernels
 from stageloom.backends.cpu._memory import MemoryTracker
 from stageloom.backends.cpu._operators import CpuOperators
 from stageloom.backends.cpu._tuning import tune, typical_shapes
-from stageloom.core._internal import host_memory
+from stageloom.core._internal import cpu_quota, host_memory
 from stageloom.core.devices._internal import check_local_rank, local_layout, seed_host
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class CpuBackend(CpuOperators):
         _machine.keep_freed_memory()
         if os.environ.get("OMP_NUM_THREADS"):
             return
-        cores, quota = _machine.physical_cores(self._cpus), _machine.cpu_quota()
+        cores, quota = _machine.physical_cores(self._cpus), cpu_quota()
         if self._cpus < _machine.allowed_cpus(os.getppid()):
             # The launcher has narrowed this rank's mask already, so the cores in it are the rank's own.
             share = _machine.divide(cores, quota and quota / local_ranks, 0, 1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stageloom.core._internal import available_host_memory, cgroups, host_memory, read_value
+from stageloom.core._internal import available_host_memory, host_memory, read_value
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -102,18 +102,6 @@ def use_huge_pages(address: int, size: int) -> None:
         start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
         # Only a hint, so a refusal does not matter.
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)
-
-
-def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The cores' worth of time that the cgroups allow."""
-    quotas = []
-    for group in cgroups("cpu", root):
-        fields = read_value(group / "cpu.max").split() or [
-            read_value(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")
-        ]
-        if len(fields) == 2 and all(field.isdigit() for field in fields):
-            quotas.append(int(fields[0]) / int(fields[1]))
-    return min(quotas, default=None)
 
 
 def memory_share(ranks: int, held: int = 0) -> int:

@@ -112,13 +112,13 @@ def _setting(key: str, value: Any, source: str, keys: Keys) -> Setting:
         if isinstance(value, list | dict):
             raise UsageError(f"{where} takes one value, not a list or a section")
         return Setting(key, value, source)
-    entries = _entries(value, kind, where) if isinstance(value, str) else value or kind()
+    entries = entries_of(value, kind, where) if isinstance(value, str) else value or kind()
     if not isinstance(entries, kind):
         raise UsageError(f"{where} must be {'a list such as [a, b]' if kind is list else 'pairs such as name:value'}")
     return Setting(key, None, source, entries)
 
 
-def _entries(text: str, kind: type, where: str) -> list[str] | dict[str, str]:
+def entries_of(text: str, kind: type, where: str) -> list[str] | dict[str, str]:
     """From `a,b` or `a:x,b:y`, with or without YAML's brackets and quotes."""
     if bracketed := _BRACKETED.fullmatch(text):
         text = bracketed[1] or bracketed[2] or ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -13,11 +13,24 @@ if TYPE_CHECKING:
     from stageloom.trainer._data.tokens.tokenizer import Tokenizer
 
 
+class Source(NamedTuple):
+    """One source's part in a mix."""
+
+    name: str
+    #: Its numbers among the mix's.
+    examples: range
+    fingerprint: str
+    #: Its share of the training rows, in whole numbers.
+    weight: int
+
+
 class Split(ABC):
     """The training or the held-out examples, as microbatches."""
 
     #: Changes when the examples do.
     fingerprint: str
+    #: Empty unless it is a mix.
+    sources: Sequence[Source] = ()
     #: Whether a thread may build microbatches beside a step.
     prefetches: ClassVar[bool] = False
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stageloom.trainer._data.base import Split
+from stageloom.trainer._data.base import Source, Split
 from stageloom.trainer._data.batching import Batching, Microbatches
+from stageloom.trainer._data.turns import turns_for
 from stageloom.trainer._text import counted
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _LONGEST_TABLE = 1 << 20
 
 
 class TrainingBatches:
-    """A new shuffle of all the examples for each epoch. Steps can be asked for in any order."""
+    """The sources take turns, and each is shuffled anew for each pass. Steps can be asked for in any order."""
 
     def __init__(
         self,
@@ -40,7 +41,10 @@ class TrainingBatches:
         self.split, self.batch, self.batching = split, batch, batching
         self._device, self._seed, self._offset = device, seed, offset
         self._skipped = dict(skipped or {})
-        self._epoch, self._order = 0, shuffle(len(split), seed, 0)
+        self._sources = split.sources or [Source("", range(len(split)), split.fingerprint, 1)]
+        self._turns = turns_for(tuple(source.weight for source in self._sources))
+        #: Each source's latest epoch, and its order.
+        self._orders: dict[int, tuple[int, Callable[[int], int]]] = {}
 
     def at(self, step: int, device: "torch.device | None" = None) -> Microbatches:
         """This replica's microbatches of a step, counted from 1."""
@@ -82,18 +86,42 @@ class TrainingBatches:
 
     def used(self, step: int) -> dict[str, int]:
         """How far each source's order has come when this step ends, by its fingerprint."""
-        key = self.split.fingerprint
-        return self._skipped | {key: self._skipped.get(key, 0) + self.consumed(step)}
+        counts = zip(self._sources, self._turns.counts(self.consumed(step)), strict=True)
+        return self._skipped | {each.fingerprint: self._skip(each) + count for each, count in counts}
 
     def describe_start(self, unit: str) -> str:
-        used = self.used(0)[self.split.fingerprint]
-        return f"the data goes on after {counted(used, unit)}" if used else "the data starts from its beginning"
+        used = self.used(0)
+        places = (
+            f"{each.name or 'the data'} "
+            + (f"goes on after {counted(n, unit)}" if (n := used[each.fingerprint]) else "starts from its beginning")
+            for each in self._sources
+        )
+        return "; ".join(places)
+
+    def _skip(self, source: Source) -> int:
+        return self._skipped.get(source.fingerprint, 0)
 
     def _example(self, position: int) -> int:
-        epoch, index = divmod(position + self._skipped.get(self.split.fingerprint, 0), len(self.split))
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, shuffle(len(self.split), self._seed, epoch)
-        return int(self._order(index))
+        number, earlier = self._turns.at(position)
+        source = self._sources[number]
+        epoch, index = divmod(earlier + self._skip(source), len(source.examples))
+        if (order := self._orders.get(number)) is None or order[0] != epoch:
+            order = self._orders[number] = epoch, shuffle(len(source.examples), self._seed, epoch)
+        return source.examples[order[1](index)]
+
+
+def describe_repeats(split: Split, examples: int) -> str:
+    """How often a run of so many examples goes through each source."""
+    weights = tuple(source.weight for source in split.sources)
+    shares = (
+        f"{each.name} {100 * each.weight / sum(weights):.3g}%, {_figure(count / len(each.examples))} times over"
+        for each, count in zip(split.sources, turns_for(weights).counts(examples), strict=True)
+    )
+    return "; ".join(shares)
+
+
+def _figure(times: float) -> str:
+    return f"{times:.3g}" if times < 100 else f"{times:,.0f}"
 
 
 def shuffle(size: int, seed: int, epoch: int) -> Callable[[int], int]:

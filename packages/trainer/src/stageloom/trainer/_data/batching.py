@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stageloom.trainer._data.base import Split
 from stageloom.trainer._data.flat import Shape, flat_microbatch, shape_of
-from stageloom.trainer._data.rows import Windows
 from stageloom.trainer._data.split import TokenSplit
 
 if TYPE_CHECKING:
@@ -55,11 +54,13 @@ class Batching:
         built.tokens, built.flops = split.count(examples), sum(size.flops for size in sizes)
         return built
 
-    def sweep(self, split: Split, batch: int, device: "torch.device") -> Iterator[Microbatches]:
+    def sweep(
+        self, split: Split, batch: int, device: "torch.device", only: range | None = None
+    ) -> Iterator[Microbatches]:
         """Every example once, `batch` at a time."""
-        examples = range(len(split))
-        for start in examples[::batch]:
-            yield self.microbatches(split, examples[start : start + batch], device, start)
+        examples = range(len(split)) if only is None else only
+        for start in range(0, len(examples), batch):
+            yield self.microbatches(split, examples[start : start + batch], device, examples[start])
 
     def build(self, split: Split, examples: Sequence[int], device: "torch.device", drawn: int = 0) -> Any:
         if self.flat and isinstance(split, TokenSplit):
@@ -70,7 +71,7 @@ class Batching:
         if self.flops is None or not isinstance(split, TokenSplit):
             return []
         shapes = (shape_of(split, example, shares=self.shares) for example in examples)
-        padded = split.examples.width if isinstance(split.examples, Windows) else 0
+        padded = split.window
         return [Size(max(shape.tokens, padded), self.flops(shape)) for shape in shapes]
 
     def groups(self, examples: int, sizes: Sequence[Size]) -> list[list[Sequence[int]]]:

@@ -1,13 +1,15 @@
 """The `data` section, and what each objective needs of the records."""
 
 import os
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import check_range, choose, user_path
 from stageloom.trainer._config.load import not_a_key
+from stageloom.trainer._config.settings import entries_of
 from stageloom.trainer._user_code import is_named
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
@@ -38,6 +40,13 @@ FIELDS = {
 DIRECTIONS = tuple(FIELDS)[tuple(FIELDS).index("labels") :]
 #: The length of a row of text if the config gives none, and the least that a row of examples then has.
 USUAL_LENGTH, LONGEST = 128, 1 << 22
+#: The keys that each of `data.sources` has for itself. Apart from the paths, the section's are their defaults.
+_OWN_KEYS = (
+    *("path", "format", "subset", "split", "held_out_path", "held_out_split"),
+    *("columns", "special_tokens", "too_long", "skip_bad_records"),
+)
+_OWN_KEY = re.compile(rf"(?<![\w/.-])data\.({'|'.join(_OWN_KEYS)})\b")
+_MOST_SOURCES = 256
 
 
 @dataclass
@@ -62,6 +71,10 @@ class DataConfig:
     too_long: str = "truncate"
     skip_bad_records: bool = False
     cache_dir: str | None = None
+    #: In place of `path`: by name, each with its `weight` and its own keys.
+    sources: dict[str, Any] = field(default_factory=dict)
+    workers: int | None = None
+    check_disk: bool = True
     #: The Trainer's Datasets, in place of the functions'.
     given: Any = not_a_key()
 
@@ -85,6 +98,76 @@ class DataConfig:
         self.too_long = choose("data.too_long", self.too_long, ("truncate", "drop"))
         order = ", and write the field first, as in data.columns=prompt:my_column"
         self.columns = {choose("data.columns", name, FIELDS, otherwise=order): to for name, to in self.columns.items()}
+        if self.workers is not None:
+            check_range("data.workers", self.workers, 1, 4096)
+        if self.sources:
+            self.mixed()
+
+    def mixed(self) -> list["SourceConfig"]:
+        """`sources` in the order of their names, so that the order in which they are written changes nothing."""
+        if key := next(
+            (k for k in ("path", "held_out_path", "function", "held_out_function") if getattr(self, k)), None
+        ):
+            unset = "data.path=" if key == "path" else f"data.{key}=null"
+            raise UsageError(f"data.sources takes the place of data.{key}. Remove that, or pass {unset} to clear it.")
+        check_range("the number of data.sources", len(self.sources), 1, _MOST_SOURCES)
+        found = [self._source(str(name), self.sources[name]) for name in sorted(self.sources, key=str)]
+        if 0 < len(without := [each.name for each in found if each.weight is None]) < len(found):
+            raise UsageError(f"data.sources.{without[0]} has no weight. Give every source one, or none of them.")
+        if all(each.weight == 0 for each in found):
+            raise UsageError("every weight in data.sources is 0, so there is nothing to train on")
+        return found
+
+    def _source(self, name: str, given: Any) -> "SourceConfig":
+        where = f"data.sources.{name[:80]}"
+        if not re.fullmatch(r"\w[\w-]{0,63}", name):
+            raise UsageError(f"{where}: a source's name is at most 64 letters, digits, _ and -")
+        if not isinstance(given, dict) or given.get("path") is None:
+            raise UsageError(
+                f"{where} has no path. Each source has a name and keys below it, as in "
+                "data.sources.web.path=web.jsonl data.sources.web.weight=70."
+            )
+        own = {key: value for key, value in given.items() if value is not None}
+        if unknown := [str(key) for key in own if key not in ("weight", *_OWN_KEYS)]:
+            raise UsageError(f"unknown key {where}.{unknown[0][:80]}. A source has weight, {', '.join(_OWN_KEYS)}.")
+        if (weight := own.pop("weight", None)) is not None:
+            if type(weight) not in (int, float):
+                raise UsageError(f"{where}.weight must be a number, not {weight!r:.40}")
+            check_range(f"{where}.weight", weight, 0)
+        for key, value in own.items():
+            own[key] = _typed(f"{where}.{key}", value, getattr(self, key))
+        source = SourceConfig(name, weight, replace(self, sources={}, **own))
+        try:
+            source.data.check()
+        except UsageError as error:
+            raise UsageError(source.reworded(str(error))) from None
+        if not source.data.path:
+            raise UsageError(f"{where}.path is empty")
+        return source
+
+
+class SourceConfig(NamedTuple):
+    """One of `data.sources`, with the section that it would have alone. A lone `data.path` has no name."""
+
+    name: str
+    weight: float | None
+    data: DataConfig
+
+    def reworded(self, message: str) -> str:
+        """With its own keys in place of the section's."""
+        return _OWN_KEY.sub(rf"data.sources.{self.name}.\1", message) if self.name else message
+
+
+def _typed(key: str, value: Any, usual: Any) -> Any:
+    if isinstance(usual, dict):
+        value = entries_of(value, dict, key) if isinstance(value, str) else value
+        if not isinstance(value, dict) or not all(type(each) in (str, int) for each in value.values()):
+            raise UsageError(f"{key} must be pairs such as prompt:my_column")
+        return {name: str(column) for name, column in value.items()}
+    is_flag = isinstance(usual, bool)
+    if type(value) not in ((bool,) if is_flag else (str, int)):
+        raise UsageError(f"{key} must be {'true or false' if is_flag else 'some text'}, not {value!r:.40}")
+    return value if is_flag else str(value)
 
 
 def cache_folder(named: str | None) -> Path:

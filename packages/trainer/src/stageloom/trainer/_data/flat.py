@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._data.rows import DocumentRows, ListedRows, Row, Span, Windows
+from stageloom.trainer._data.rows import DocumentRows, Row, Span
 from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._data.stores.store import ANSWER, Store
 
@@ -45,6 +45,8 @@ def shape_of(split: TokenSplit, example: int, *, shares: bool) -> Shape:
 
 def most_tokens(split: TokenSplit, *, shares: bool) -> int:
     """No example adds more to a flat row."""
+    if split.mix:
+        return max(most_tokens(part, shares=shares) for part in split.parts)
     examples = split.examples
     if not isinstance(examples, DocumentRows) or examples.width == 1:
         return shape_of(split, examples.widest(), shares=False).tokens
@@ -61,7 +63,7 @@ def flat_microbatch(split: TokenSplit, examples: Sequence[int], device: "torch.d
     rows = [split.examples.rows(example) for example in examples]
     widths = {sum(span.inputs for span in each[0]) for each in rows}
     # Only the last window can be shorter, and memory is planned for rows of them.
-    if isinstance(split.examples, Windows) or (len(rows[0]) == 1 and len(widths) == 1):
+    if split.window or (len(rows[0]) == 1 and len(widths) == 1):
         return split.microbatch(examples, device)  # Equal rows have no padding, and suit the fastest kernels.
     return _joined(split, [_groups(split.store, each, shares) for each in rows], len(rows[0]), examples, device, True)
 
@@ -69,11 +71,10 @@ def flat_microbatch(split: TokenSplit, examples: Sequence[int], device: "torch.d
 def largest_flat(split: TokenSplit, tokens: int, device: "torch.device", *, shares: bool) -> Microbatch:
     """At least so many tokens, all with labels, in the longest documents and the longest shared prompts."""
     rows = split.examples.rows(example := split.examples.widest())
-    if isinstance(split.examples, Windows):
-        return split.largest(-(-tokens // split.examples.width), device)
+    if split.window:
+        return split.largest(-(-tokens // split.window), device)
     # Attention that keeps its scores takes the most for long documents, and the fullest row may have only short ones.
-    spans = [split.examples.longest()] if isinstance(split.examples, ListedRows) else [span for (span,) in rows]
-    whole, left = max(spans, key=lambda span: span.inputs), tokens
+    whole, left = split.examples.longest(), tokens
     examples: list[list[Group]] = []
     while left > 0:
         size = min(whole.inputs, left if shares else -(-left // len(rows)))

@@ -1,7 +1,7 @@
 """Dividing a store into the training and the held-out examples."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -76,7 +76,8 @@ class HeldOutSplitter:
             size = counted(len(part) // self.task.rows, "pair" if self.task.rows == 2 else "example")
             size += f" in {counted(len(examples), 'packed row')}" if packed else ""
         build: Callable[..., TokenSplit] = self.task.format.split if self.task.format else TokenSplit
-        return build(store, examples, digest([*key, training, self.task.scored]), size)
+        split = build(store, examples, digest([*key, training, self.task.scored]), size)
+        return replace(split, start=part.start if store.marks is None else int(store.offsets[part.start]))
 
     def _plan(
         self, key: object, store: Store, part: range, rows: Callable[[Store, range, int], Iterator[Row]]

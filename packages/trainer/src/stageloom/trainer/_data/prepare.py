@@ -4,19 +4,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import spelling, user_path
 from stageloom.trainer._data.base import Data
-from stageloom.trainer._data.config import LONGEST, USUAL_LENGTH, DataConfig, Task, cache_folder
-from stageloom.trainer._data.files.sources import SourceSet, find
-from stageloom.trainer._data.holding_out import HeldOutSplitter
-from stageloom.trainer._data.records.columns import listed
+from stageloom.trainer._data.config import LONGEST, USUAL_LENGTH, DataConfig, SourceConfig, Task, cache_folder
+from stageloom.trainer._data.dividing import SourceFiles, find_sources, mixed
 from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._data.stores.cache import Cache
-from stageloom.trainer._data.stores.statistics import DataStatistics
 from stageloom.trainer._data.stores.store import BLOCK, Store
 from stageloom.trainer._data.tokenising import StoreBuilder
 from stageloom.trainer._data.tokens.tokenizer import ByteTokenizer, Tokenizer, bytes_for_transformers
@@ -24,7 +22,6 @@ from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._text import read_text
 
 _LONGEST_TEMPLATE = 1 << 20
-_HELD_OUT = "the held-out data "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +39,7 @@ class TokenData(Data):
     def used_tokens(self) -> set[int]:
         """Every token that occurs. They are read only once."""
         found: set[int] = set()
-        for store in {split.store for split in (self.train, self.held_out) if split}:
+        for store in {part.store for split in (self.train, self.held_out) if split for part in split.parts}:
             key, listing = ["tokens", store.entry.facts["content"]], partial(_list_tokens, store)
             facts = self.cache.entry(key, "a list of tokens", listing).facts if len(store) > BLOCK else listing(Path())
             found.update(facts["tokens"])
@@ -56,77 +53,51 @@ def tokenise(
 
     `held_out` is a number of tokens, `context` gives the model's positions, and `run` may hold an earlier run.
     """
-    if not data.path:
+    if not data.path and not data.sources:
         raise UsageError("data.path is not set. Pass data.path=VALUE, or add it to the config.")
     if data.packing and task.rows == 2:
         raise UsageError(f"pairs are not packed, so leave data.packing out with objective.kind={task.kind}")
-    found = find(data.path, "data.path", data.split, data)
-    if apart := _held_out_source(data):
-        found.leave_out(apart)
-    builder = StoreBuilder(data, task, tokenizer, Cache(cache_folder(data.cache_dir)))
+    shared = StoreBuilder(data, task, tokenizer, Cache(cache_folder(data.cache_dir)))
+    sources = find_sources(data.mixed() if data.sources else [SourceConfig("", None, data)], shared, held_out)
     earlier = saved_value(run, "config", "data", "sequence_length")
     earlier = earlier if type(earlier) is int and 0 < earlier <= LONGEST else None
-    if earlier:  # A run goes on with the tokens that it began with.
-        first = replace(data, sequence_length=data.sequence_length or earlier)
+    if earlier and not data.sources:  # A run goes on with the tokens that it began with.
+        first = sources[0].at(length := data.sequence_length or earlier)
         with suppress(LookupError, UsageError):
-            prepared = _divided(replace(builder, config=first, first_rules=True), first, found, apart, held_out)
+            prepared = _prepared([replace(first, builder=replace(first.builder, first_rules=True))], length)
             if prepared.train.fingerprint == saved_value(run, "identity", "data"):
                 return prepared
-    if data.sequence_length is None:
-        sources = [(found, f"data.path {data.path}"), *([(apart, _held_out_name(data))] if apart and held_out else [])]
-        length, builder = _fitting(builder, sources, min(LONGEST, context() or LONGEST), earlier)
-        data = replace(data, sequence_length=length)
-    return _divided(builder, data, found, apart, held_out)
+    widest = [each.at(data.sequence_length or min(LONGEST, context() or LONGEST)) for each in sources]
+    shared.coming.extend((each.builder, *path) for each in widest for path in each.paths(own_name=True))
+    if data.sequence_length:
+        return _prepared(widest, data.sequence_length)
+    # The length holds every record, up to the model's context.
+    longest = [each.longest() for each in widest]
+    length = earlier or min(widest[0].builder.config.length, max(USUAL_LENGTH, *longest))
+    return _prepared(
+        [each if most <= length else each.at(length) for each, most in zip(widest, longest, strict=True)], length
+    )
 
 
-def _fitting(
-    builder: StoreBuilder, sources: list[tuple[SourceSet, str]], context: int, earlier: int | None
-) -> tuple[int, StoreBuilder]:
-    """The length that holds every record, up to the model's context, and what has tokenised them for it."""
-    task, unlimited = builder.task, replace(builder, config=replace(builder.config, sequence_length=context))
-    stores = [unlimited.store(*source) for source in sources]
-    # Pretraining packs its text, and a file of text is a whole book. sft's records of text are examples like any other.
-    longest = 0
-    for store in stores:
-        is_records = task.records == "answers" and store.entry.facts["tally"]["columns"]
-        if store.marks is not None or task.format or is_records:
-            tokens = store.length(store.longest(range(store.documents)))
-            longest = max(longest, tokens if task.scored or task.format else tokens - 1)
-    length = earlier or min(context, max(USUAL_LENGTH, longest))
-    return length, unlimited if longest <= length else builder
-
-
-def _divided(
-    builder: StoreBuilder, data: DataConfig, found: SourceSet, apart: SourceSet | None, tokens: int
-) -> TokenData:
-    task, tokenizer, cache = builder.task, builder.tokenizer, builder.cache
-    divider = HeldOutSplitter(data, task, cache, "byte" if tokenizer.name == ByteTokenizer.name else "token")
-    store = builder.store(found, f"data.path {data.path}")
-    train, held_out = divider.divide(store, 0 if apart else tokens)
-    statistics = DataStatistics(**store.entry.facts["tally"])
-    tokenizer.plain_chat = statistics.used_template and tokenizer.chat_template is None
-    if store.marks is not None:
-        tokenizer.end_ids = tuple(statistics.end_ids)
-    notes = [*found.notes, *found.like_held_out(), *statistics.lines()]
-    if statistics.never_found:
-        missing = listed(statistics.never_found)
-        raise UsageError(f"data.columns names {missing}, which no record of {data.path} has. Check the spelling.")
-    if task.format:
-        task.format.check(store.entry.facts, data.path)
-    if task.records == "answers" and store.marks is None:
-        notes.append("this is plain text, so every token is learnt")
-    if apart and tokens:
-        other = builder.store(apart, _held_out_name(data))
-        name = _held_out_name(data).removeprefix(_HELD_OUT)
-        held_out = divider.whole(other) or None
-        if other.entry.facts["content"] == store.entry.facts["content"]:
-            notes.append("the held-out data is also trained on")
-        others = [*apart.notes, *DataStatistics(**other.entry.facts["tally"]).lines()]
-        notes += [f"held out, {name}: {line}" for line in others]
-    sizes = f"{data.path}: {train.size} to train on, {held_out.size if held_out else 'none'} held out"
-    unit, lines = "pair" if task.rows == 2 else "row", (sizes, *notes)
+def _prepared(sources: list[SourceFiles], length: int) -> TokenData:
+    builder, divided = sources[0].builder, [source.divided(length) for source in sources]
+    tokenizer, unit = builder.tokenizer, "pair" if builder.task.rows == 2 else "row"
+    trained = [each for each, source in zip(divided, sources, strict=True) if source.config.weight != 0]
+    tokenizer.plain_chat = any(each.statistics.used_template for each in trained) and tokenizer.chat_template is None
+    if any(each.train.store.marks is not None for each in trained):
+        ends = ([tokenizer.eos_id] if each.train.store.marks is None else each.statistics.end_ids for each in trained)
+        tokenizer.end_ids = tuple(dict.fromkeys(chain(*ends)))
+    train, held_out, lines = divided[0].train, divided[0].held_out, divided[0].lines
+    if sources[0].config.name:
+        train, held_out, lines = mixed([source.config for source in sources], divided, builder, unit)
     return TokenData(
-        train=train, held_out=held_out, lines=lines, tokenizer=tokenizer, unit=unit, length=data.length, cache=cache
+        train=train,
+        held_out=held_out,
+        lines=tuple(lines),
+        tokenizer=tokenizer,
+        unit=unit,
+        length=length,
+        cache=builder.cache,
     )
 
 
@@ -159,18 +130,6 @@ def _read_template(name: str) -> str:
 
 def _list_tokens(store: Store, _: Path) -> dict[str, list[int]]:
     return {"tokens": store.distinct_tokens()}
-
-
-def _held_out_name(data: DataConfig) -> str:
-    return _HELD_OUT + (data.held_out_path or data.path) + (f" ({data.held_out_split})" if data.held_out_split else "")
-
-
-def _held_out_source(data: DataConfig) -> SourceSet | None:
-    """Even with evaluation turned off, it must not be trained on."""
-    if not (data.held_out_path or data.held_out_split):
-        return None
-    key = "data.held_out_path" if data.held_out_path else "data.path"
-    return find(data.held_out_path or data.path, key, data.held_out_split, data)
 
 
 def tokenise_datasets(config: DataConfig, seed: int, read: Callable[[DataConfig], TokenData]) -> TokenData:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stageloom.trainer._data.stores.cache import Entry
 from stageloom.trainer._data.stores.store import Store, map_array
@@ -45,6 +46,9 @@ class Examples(Protocol):
     def widest(self) -> int:
         """The example that takes the most memory."""
 
+    def longest(self) -> Span:
+        """No row has a longer one."""
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -79,6 +83,14 @@ class Windows:
         inside = ends[(ends % self.length > 0) & (ends < (len(self.tokens) - 1) // self.length * self.length)]
         return int(inside[0]) // self.length if len(inside) else 0
 
+    def longest(self) -> Span:
+        start, stop = self.store.span(self.store.longest(range(self.store.documents)))
+        return Span(start, min(stop, start + self.width + 1), whole=stop - start <= self.width)
+
+    def touching(self, stretches: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The examples with an input in any of these ranges of tokens, which are in order and apart."""
+        return _between((stretches - [self.tokens.start, self.tokens.start + 1]) // self.length, len(self))
+
 
 @dataclass(frozen=True)
 class DocumentRows:
@@ -99,6 +111,19 @@ class DocumentRows:
     def widest(self) -> int:
         return (self.store.longest(self.documents) - self.documents.start) // self.width
 
+    def longest(self) -> Span:
+        return Span(*self.store.span(self.store.longest(self.documents)), self.whole)
+
+    def touching(self, stretches: NDArray[np.int64]) -> NDArray[np.int64]:
+        documents = np.searchsorted(self.store.offsets, stretches - [0, 1], side="right") - 1
+        return _between((documents - self.documents.start) // self.width, len(self))
+
+
+def _between(ends: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """The numbers below `count` from each first to its last."""
+    found = np.unique(np.concatenate([np.arange(first, last + 1) for first, last in ends]))
+    return found[(found >= 0) & (found < count)]
+
 
 class ListedRows:
     """Rows that a cache entry lists: spans.bin has each span's start and stop, and rows.bin each row's first span."""
@@ -118,10 +143,18 @@ class ListedRows:
         return int(self._entry.facts["widest"])
 
     def longest(self) -> Span:
-        """Of any row."""
         starts = range(0, len(self._spans), _SPANS_AT_ONCE)
         found = (start + int(np.diff(self._spans[start : start + _SPANS_AT_ONCE]).argmax()) for start in starts)
         return max((Span(*self._spans[at].tolist()) for at in found), key=lambda span: span.inputs)
+
+    def touching(self, stretches: NDArray[np.int64]) -> NDArray[np.int64]:
+        found = [np.empty(0, np.int64)]
+        for first in range(0, len(self._spans), _SPANS_AT_ONCE):
+            starts, stops = self._spans[first : first + _SPANS_AT_ONCE].T
+            # More stretches have begun by a span's end than have ended by its start.
+            meets = np.searchsorted(stretches[:, 0], stops) > np.searchsorted(stretches[:, 1], starts, side="right")
+            found.append(first + np.flatnonzero(meets))
+        return np.unique(np.searchsorted(self._rows, np.concatenate(found), side="right") - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ListedRows, (self._entry,)

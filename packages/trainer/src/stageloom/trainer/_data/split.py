@@ -1,15 +1,15 @@
 """Tokenised examples, as microbatches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stageloom.trainer._data.base import Split
+from stageloom.trainer._data.base import Source, Split
 from stageloom.trainer._data.microbatch import IGNORED, Microbatch
-from stageloom.trainer._data.rows import Examples, Row
+from stageloom.trainer._data.rows import Examples, Row, Windows
 from stageloom.trainer._data.stores.store import ANSWER, Store
 
 if TYPE_CHECKING:
@@ -26,6 +26,30 @@ class TokenSplit(Split):
     fingerprint: str
     #: Its size in words, such as `12 pairs`.
     size: str
+    #: Where its tokens begin in the store.
+    start: int = field(default=0, kw_only=True)
+    sources: Sequence[Source] = field(default=(), kw_only=True)
+    #: What knows the sources' own splits, if it is a mix.
+    mix: Any = field(default=None, kw_only=True)
+
+    @property
+    def parts(self) -> Sequence[Self]:
+        """Each source's own split, with its own store."""
+        return self.mix.splits if self.mix else [self]
+
+    def origin(self, example: int) -> tuple[Self, int]:
+        """The one of `parts` that has this example, and its number there."""
+        return self.mix.origin(example) if self.mix else (self, example)
+
+    @property
+    def window(self) -> int:
+        """The rows' width if they are all windows of packed text, and otherwise 0."""
+        widths = [part.examples.width if isinstance(part.examples, Windows) else 0 for part in self.parts]
+        return max(widths) if all(widths) else 0
+
+    def beside(self, start: int, stop: int) -> bytes:
+        """What else tells a document from another with the same tokens, such as its images."""
+        return b""
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -38,7 +62,7 @@ class TokenSplit(Split):
         import torch
 
         largest = self._microbatch([self.examples.widest()] * rows, device, masked=False)
-        if "position_ids" in largest:
+        if any(len(row) > 1 for part in self.parts for row in part.examples.rows(part.examples.widest())):
             # Keeping documents apart takes memory, and so does a long one where attention keeps its scores.
             width = largest["input_ids"].shape[1]
             largest["lengths"] = ((width - 1, 1),) * rows

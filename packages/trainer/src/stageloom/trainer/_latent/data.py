@@ -190,7 +190,7 @@ class Seq2seqSplit(TokenSplit):
         """The longest source beside the longest target."""
         example = self.examples.widest()
         source, target, label = self._pair(example)
-        longest = self.store.entry.facts["longest"]
+        longest = np.max([part.store.entry.facts["longest"] for part in self.parts], 0)
         row = np.resize(source, longest[0]), np.resize(target, longest[1]), label
         return pair_microbatch([row] * rows, [example] * rows, device)
 
@@ -198,10 +198,11 @@ class Seq2seqSplit(TokenSplit):
         return pair_microbatch([self._pair(example) for example in examples], examples, device)
 
     def _pair(self, example: int) -> tuple[Tokens, Tokens, int]:
-        ((span,),) = self.examples.rows(example)
-        marks: Any = self.store.marks
-        tokens, is_target = self.store.tokens(span.start, span.stop), marks[span.start : span.stop] == ANSWER
-        return tokens[~is_target], tokens[is_target], int(self._classes[self.store.offsets.searchsorted(span.start)])
+        own, example = self.origin(example)
+        ((span,),) = own.examples.rows(example)
+        marks: Any = own.store.marks
+        tokens, is_target = own.store.tokens(span.start, span.stop), marks[span.start : span.stop] == ANSWER
+        return tokens[~is_target], tokens[is_target], int(own._classes[own.store.offsets.searchsorted(span.start)])
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_classes"}

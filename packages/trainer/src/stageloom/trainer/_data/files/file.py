@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from stageloom.core import UsageError
 from stageloom.core._internal import Table, decode, reading
-from stageloom.trainer._data.files.json_records import read_json
+from stageloom.trainer._data.files.json_records import split_json
 from stageloom.trainer._data.records.columns import Columns, unknown_columns
 from stageloom.trainer._data.records.record import BadRecordError, Numbered, lines_of
 
@@ -66,7 +66,7 @@ class File:
     def records(self, columns: Columns) -> Iterator[Numbered]:
         if self.format in ("parquet", "arrow"):
             return self._columnar(columns)
-        return read_json(self._decoded(), self.name) if self.format == "json" else self._rows(columns)
+        return split_json(self._decoded(), self.name) if self.format == "json" else self._rows(columns)
 
     def bytes_read(self) -> int:
         return self._raw.tell() if self._raw and not self._raw.closed else int(self._share * self._path.stat().st_size)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from stageloom.core import UsageError
 from stageloom.core._internal import json_mistake
@@ -18,7 +18,27 @@ _NEXT_VALUE = re.compile(r"[^\s,]|\Z")
 _NEAR_THE_END = 16
 
 
+class JsonLine(NamedTuple):
+    """A record that is still to be parsed, by whichever process tokenises it."""
+
+    text: str
+
+
+def parsed(record: Any) -> Any:
+    if not isinstance(record, JsonLine):
+        return record
+    try:
+        return _DECODER.decode(record.text.rstrip().removesuffix(","))
+    except (ValueError, RecursionError) as error:
+        return BadRecordError(f"not valid JSON: {json_mistake(error)}")
+
+
 def read_json(text: Iterator[str], name: str) -> Iterator[Numbered]:
+    return ((number, parsed(record)) for number, record in split_json(text, name))
+
+
+def split_json(text: Iterator[str], name: str) -> Iterator[Numbered]:
+    """Some of the records are a JsonLine."""
     head = ""
     for piece in text:
         head += piece
@@ -29,7 +49,7 @@ def read_json(text: Iterator[str], name: str) -> Iterator[Numbered]:
     spans_lines = re.match(r"\s*(\[|\{.*(?<=[{\[])[ \t]*\n|\{.*,[ \t]*\n\s*\")", head)
     records = (_values if spans_lines else _lines)(chain([head], text), name)
     # Only when the wrapper is the file's one value, since a record may have such a column.
-    first = list(islice(records, 2))
+    first = [(number, parsed(record)) for number, record in islice(records, 2)]
     if len(first) == 1 and isinstance(wrapper := first[0][1], dict):
         lists = [wrapper[key] for key in _WRAPPERS if isinstance(wrapper.get(key), list)]
         if len(lists) == 1 and all(isinstance(each, dict | BadRecordError) for each in lists[0]):
@@ -50,12 +70,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 
 def _lines(text: Iterator[str], name: str) -> Iterator[Numbered]:
-    for number, line in enumerate(lines_of(text, name), 1):
-        try:
-            if not line.isspace():
-                yield number, _DECODER.decode(line.rstrip().removesuffix(","))
-        except (ValueError, RecursionError) as error:
-            yield number, BadRecordError(f"not valid JSON: {json_mistake(error)}")
+    return ((number, JsonLine(line)) for number, line in enumerate(lines_of(text, name), 1) if not line.isspace())
 
 
 def _values(text: Iterator[str], name: str) -> Iterator[Numbered]:

@@ -44,6 +44,10 @@ class SourceSet:
         elif shared and len(taken) > len(shared):
             self.notes.append(f"{min(shared)} is both trained on and held out; narrow data.held_out_path")
 
+    def is_within(self, held_out: "SourceSet") -> bool:
+        own = {path.resolve() for path in self._paths()}
+        return bool(own) and own <= {path.resolve() for path in held_out._paths()}
+
     def like_held_out(self) -> list[str]:
         """A note, if a pattern or a folder has taken in a file such as test.jsonl among others."""
         paths = set(self._paths())

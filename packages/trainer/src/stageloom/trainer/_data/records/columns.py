@@ -48,7 +48,8 @@ class Columns:
             for field, names in FIELDS.items()
             if field in self.mapping or field not in mapping
         }
-        self._found: set[str] = set()
+        #: The fields that some record has had.
+        self.found: set[str] = set()
         self._read = {spelled(name) for names in self._names.values() for name in names}
         # A row of a table may well hold one of the others, and is no header for that.
         self._known = self._read - {name for field in DIRECTIONS if field not in mapping for name in FIELDS[field]}
@@ -57,7 +58,7 @@ class Columns:
     @property
     def never_found(self) -> list[str]:
         """Some records may lack an optional field. If all do, its column is misspelt."""
-        return [column for field, column in self.mapping.items() if field not in self._found]
+        return [column for field, column in self.mapping.items() if field not in self.found]
 
     def known(self, columns: Sequence[str]) -> int:
         return len({spelled(column) for column in columns} & self._known)
@@ -86,7 +87,7 @@ class Columns:
                 layout[field] = found
             elif field in self.mapping and field not in ("system", "history", "input", "tools", *DIRECTIONS):
                 raise BadRecordError(f"data.columns names {shown(names[0])}, and the record has {listed(columns)}")
-        self._found.update(layout)
+        self.found.update(layout)
         return layout
 
 

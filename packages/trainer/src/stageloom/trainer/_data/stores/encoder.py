@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, islice, takewhile
 from operator import eq
+from typing import NamedTuple
 
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.records.columns import Columns, Fields
@@ -12,7 +13,7 @@ from stageloom.trainer._data.records.directions import MASKS, Tokens, exclusion,
 from stageloom.trainer._data.records.record import BadRecordError
 from stageloom.trainer._data.records.shapes import Dialogue, recognise
 from stageloom.trainer._data.stores.statistics import DataStatistics
-from stageloom.trainer._data.stores.store import ANSWER, PROMPT, SAME_RECORD, Marked, StoreWriter
+from stageloom.trainer._data.stores.store import ANSWER, PROMPT, SAME_RECORD, Marked, StorePart, StoreWriter
 from stageloom.trainer._data.tokens.chat import Chat, RenderedChat
 from stageloom.trainer._data.tokens.pieces import CONTEXT, Piece, encode_pieces, in_chunks
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
@@ -24,10 +25,25 @@ _ANSWERS = re.compile(bytes([ANSWER]) + b"+")
 Encoded = list[Sequence[int]]
 
 
+class Chunk(NamedTuple):
+    """Some of a document's text, after the end of the chunk before it."""
+
+    before: str
+    text: str
+
+
+class End(NamedTuple):
+    """What follows a document's chunks."""
+
+    #: None if it had no text.
+    tokens: list[int] | None
+    has_specials: bool
+
+
 class RecordEncoder:
     """Turns records into a store's tokens, and counts what it leaves out."""
 
-    def __init__(self, writer: StoreWriter, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
+    def __init__(self, writer: StoreWriter | StorePart, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
         self.statistics = DataStatistics()
         self.columns = Columns(config.columns)
         self._writer, self._tokenizer, self._config, self._task = writer, tokenizer, config, task
@@ -37,6 +53,16 @@ class RecordEncoder:
         self._pieces: list[Piece] = []
         self._waiting: list[tuple[int, Callable[[Encoded], None]]] = []
         self._characters = 0
+
+    @property
+    def knows_kind(self) -> bool:
+        """Whether it has met text or an answer. From then on, no record's fate depends on those before it."""
+        return self._holds_text is not None
+
+    def new_part(self) -> StorePart:
+        """What follows is stored there, and counted afresh. Call `flush` first."""
+        self._writer, self.statistics = StorePart(self._tokenizer.vocabulary), DataStatistics()
+        return self._writer
 
     def add_record(self, record: object) -> None:
         """Raises BadRecordError before any of the record is stored."""
@@ -93,19 +119,29 @@ class RecordEncoder:
 
     def add_text(self, text: Iterable[str], *, closes: bool = True) -> None:
         """One document, which may be too long to hold."""
-        guarded, before = self._chat.guarded, ""
-        for chunk in map(self._chat.guard, in_chunks(text, self._tokenizer)):
-            if not before:
-                self._require(text=True)
-            opening = [] if before else self._tokenizer.opening(chunk)
-            self._submit([Piece(before, chunk)], partial(self._extend, opening))
-            before = chunk
-        if before:
-            end = [self._tokenizer.eos_id] if closes and not before.endswith(self._tokenizer.eos) else []
-            self._submit([], lambda _: self._end(end))
-        else:
+        for chunk in self.chunks(text, closes=closes):
+            self.add_chunk(chunk)
+
+    def chunks(self, text: Iterable[str], *, closes: bool) -> Iterator[Chunk | End]:
+        """It stores and counts nothing, so any copy of this encoder may add them."""
+        before, has_specials = "", False
+        for given in in_chunks(text, self._tokenizer):
+            chunk = self._chat.guard(given)
+            yield Chunk(before[-CONTEXT:], chunk)
+            before, has_specials = chunk, has_specials or len(chunk) > len(given)
+        end = [self._tokenizer.eos_id] if closes and not before.endswith(self._tokenizer.eos) else []
+        yield End(end if before else None, has_specials)
+
+    def add_chunk(self, chunk: Chunk | End) -> None:
+        if isinstance(chunk, Chunk):
+            self._require(text=True)
+            opening = [] if chunk.before else self._tokenizer.opening(chunk.text)
+            self._submit([Piece(*chunk)], partial(self._extend, opening))
+        elif (end := chunk.tokens) is None:
             self.statistics.drop("empty")
-        self.statistics.with_specials += self._chat.guarded > guarded
+        else:
+            self._submit([], lambda _: self._end(end))
+            self.statistics.with_specials += chunk.has_specials
 
     def add_rows(self, examples: list[list[Marked]], ends: set[int] | None = None) -> None:
         """The examples of one record, each a row or a pair of rows. `ends` has its answers' last tokens."""

@@ -46,6 +46,16 @@ class DataStatistics:
             kept += [column for column in new if column not in kept]
             del kept[_COLUMNS_KEPT:]
 
+    def add(self, later: "DataStatistics") -> None:
+        for name in ("records", "text_files", "truncated", "skipped", "divided", "with_specials"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        for reason, count in later.dropped.items():
+            self.dropped[reason] = self.dropped.get(reason, 0) + count
+        self.problems = [*self.problems, *later.problems][:_PROBLEMS_KEPT]
+        self.use(later.columns, later.unused)
+        self.used_template |= later.used_template
+        self.end_ids += [token for token in later.end_ids if token not in self.end_ids]
+
     def lines(self) -> list[str]:
         """Nothing, for one text file that was taken whole."""
         counts = [

@@ -6,6 +6,7 @@ marks.bin, when only some tokens are learnt, holds a byte for each token.
 
 import hashlib
 import struct
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -53,12 +54,40 @@ def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, "r", shape=count)) if count else np.empty(0, dtype)
 
 
+def _dtype_for(vocabulary: int) -> str:
+    return "u1" if vocabulary <= 1 << 8 else "<u2" if vocabulary <= 1 << 16 else "<i4"
+
+
+def _packed(tokens: Sequence[int], dtype: str) -> bytes:
+    return tokens if isinstance(tokens, bytes) else np.array(tokens, dtype).tobytes()
+
+
+class StorePart:
+    """A stretch of a store, in memory. It may begin or end within a document."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._dtype = _dtype_for(vocabulary)
+        self.tokens, self.marks, self.ends, self.length = bytearray(), bytearray(), array("q"), 0
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.tokens) + len(self.marks) + len(self.ends) * self.ends.itemsize
+
+    def extend(self, tokens: Sequence[int], marks: bytes = b"") -> None:
+        self.tokens += _packed(tokens, self._dtype)
+        self.marks += marks
+        self.length += len(tokens)
+
+    def end_document(self) -> None:
+        self.ends.append(self.length)
+
+
 class StoreWriter(ExitStack):
     """Writes a store's files."""
 
     def __init__(self, folder: Path, vocabulary: int, extra: tuple[str, ...] = ()) -> None:
         super().__init__()
-        self._dtype = "u1" if vocabulary <= 1 << 8 else "<u2" if vocabulary <= 1 << 16 else "<i4"
+        self._dtype = _dtype_for(vocabulary)
         names = ("tokens", "marks", "offsets", *extra)
         self._files = {name: self.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         self._hashes = {name: hashlib.sha256() for name in names}
@@ -67,13 +96,20 @@ class StoreWriter(ExitStack):
         self.end_document()
 
     def extend(self, tokens: Sequence[int], marks: bytes = b"") -> None:
-        self._write("tokens", tokens if isinstance(tokens, bytes) else np.array(tokens, self._dtype).tobytes())
+        self._write("tokens", _packed(tokens, self._dtype))
         self._write("marks", marks)
         self._tokens += len(tokens)
 
     def end_document(self) -> None:
         self._write("offsets", struct.pack("<q", self._tokens))
         self.documents += 1
+
+    def add_part(self, part: StorePart) -> None:
+        self._write("tokens", part.tokens)
+        self._write("marks", part.marks)
+        self._write("offsets", (np.array(part.ends, np.int64) + self._tokens).astype("<i8").tobytes())
+        self._tokens += part.length
+        self.documents += len(part.ends)
 
     def add_mapped(self, ends: NDArray[np.int64]) -> None:
         """Documents whose tokens stay in a file of the user's. `ends` count from the end of the last document."""
@@ -85,7 +121,7 @@ class StoreWriter(ExitStack):
         content = hashlib.sha256(b"".join(each.digest() for each in self._hashes.values()))
         return {"dtype": self._dtype, "content": content.hexdigest()}
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, data: bytes | bytearray) -> None:
         self._files[name].write(data)
         self._hashes[name].update(data)
 
@@ -123,13 +159,19 @@ class Store:
 
     def distinct_tokens(self) -> list[int]:
         """It reads them all."""
-        blocks = (array[at : at + BLOCK] for array in self._arrays for at in range(0, len(array), BLOCK))
+        blocks = (each[at : at + BLOCK] for each in self._arrays for at in range(0, len(each), BLOCK))
         return sorted({token for block in blocks for token in np.flatnonzero(np.bincount(block)).tolist()})
 
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
         """A range of tokens within one document."""
         shard = bisect_right(self._starts, start) - 1
         return self._arrays[shard][start - self._starts[shard] : stop - self._starts[shard]]
+
+    def tokens_at(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        found, shards = np.empty(len(places), np.int64), np.searchsorted(self._starts, places, side="right") - 1
+        for shard in np.unique(shards):
+            found[shards == shard] = self._arrays[shard][places[shards == shard] - self._starts[shard]]
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A rank that is spawned, not forked, maps the files for itself.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -37,9 +38,20 @@ class Evaluation(Callback):
         self.on_step_end(state)  # Only now is it known that a callback has made this step the last.
 
     def figures(self, pipe: Pipeline) -> dict[str, float]:
-        """The loss and the metrics, with each example counted once."""
+        """The loss and the metrics. A mix has each source's, and their means by the sources' weights."""
+        if not (sources := self._held_out.sources):
+            return self._figures_of(pipe, None)
+        each = {source: self._figures_of(pipe, source.examples) for source in sources}
+        # If only sources that are not trained on have held-out data, they count alike.
+        weights = [source.weight for source in sources] if any(source.weight for source in sources) else None
+        names = (name for name in each[sources[0]] if all(name in own for own in each.values()))
+        means = {name: fmean([own[name] for own in each.values()], weights) for name in names}
+        return means | {f"{name}/{source.name}": value for source, own in each.items() for name, value in own.items()}
+
+    def _figures_of(self, pipe: Pipeline, examples: range | None) -> dict[str, float]:
+        """Each example is counted once."""
         totals, counts = defaultdict[str, float](float), defaultdict[str, float](float)
-        batches = self._train.batching.sweep(self._held_out, self._train.batch, get_backend().device)
+        batches = self._train.batching.sweep(self._held_out, self._train.batch, get_backend().device, examples)
         with _evaluating(pipe):
             for microbatches in batches:
                 result = pipe.evaluate(self._objective.prepare(microbatches, "held_out"), self._objective.loss)
