@@ -107,6 +107,7 @@ def prepare(
     """
     from rich.console import Console
 
+    from stageloom.trainer._data.batches import describe_repeats
     from stageloom.trainer._data.megatron.stores import check_prefix, write_store
     from stageloom.trainer._data.preview import LEGEND, preview
     from stageloom.trainer._train import parts
@@ -116,17 +117,22 @@ def prepare(
     parts.pin_commits(settings)
     objective = parts.build_objective(settings)
     data = parts.prepare_alone(settings, objective)
-    tokenizer, store = data.tokenizer, data.train.store
+    tokenizer, sources = data.tokenizer, data.train.sources
+    stores = dict(zip([each.name for each in sources] or [""], (part.store for part in data.train.parts), strict=True))
     rows = [("tokenizer", f"{tokenizer.name}, {tokenizer.vocabulary:,} tokens")]
     rows += [("" if index else "data", line) for index, line in enumerate(data.lines)]
-    rows.append(("cache", str(store.entry.folder)))
-    if prefix:
-        written = write_store(store, prefix, tokenizer.vocabulary, objective.task(settings.objective.kind))
+    if sources:
+        settings.train.count_steps(len(data.train))
+        rows.append(("mix", describe_repeats(data.train, settings.train.steps * settings.train.global_batch)))
+    rows += [("" if index else "cache", str(store.entry.folder)) for index, store in enumerate(stores.values())]
+    for name, store in stores.items() if prefix else ():
+        own = Path(f"{prefix}{'_' * bool(name)}{name}")
+        written = write_store(store, own, tokenizer.vocabulary, objective.task(settings.objective.kind))
         rows += [("" if index else "wrote", str(file)) for index, file in enumerate(written)]
     console = Console(soft_wrap=True)
     for label, line in rows:
         console.out(printable(f"{label:13}{line}"), highlight=False)
     if show:
         console.out(f"\n{LEGEND}", highlight=False)
-    for example in range(min(show, len(data.train))):
+    for example in (at for own in [each.examples for each in sources] or [range(len(data.train))] for at in own[:show]):
         console.print(*preview(data.train, example, tokenizer), sep="\n")

@@ -49,7 +49,7 @@ class SourceReader:
             self._add(*item)
             tick()
 
-    def batches(self) -> Iterator[list[Item]]:
+    def batches(self) -> Generator[list[Item], None, None]:
         batch: list[Item] = []
         size = 0
         try:

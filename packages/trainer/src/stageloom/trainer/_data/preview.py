@@ -18,11 +18,13 @@ _LOOK_BACK = 8
 
 def preview(split: TokenSplit, example: int, tokenizer: Tokenizer) -> Iterator[Text]:
     """A heading and a text for each document of the example."""
+    name = next((f"{source.name}, " for source in split.sources if example in source.examples), "")
+    split, example = split.origin(example)
     rows = split.examples.rows(example)
     for side, row in zip(("",) if len(rows) == 1 else (", chosen", ", rejected"), rows, strict=True):
         for number, span in enumerate(row, 1):
             tokens, learnt = split.store.tokens(span.start, span.stop).tolist(), _learnt(split, span)
-            title = f"example {example + 1}{side}" + (f", document {number}" if len(row) > 1 else "")
+            title = f"{name}example {example + 1}{side}" + (f", document {number}" if len(row) > 1 else "")
             yield Text(f"\n--- {title}: {counted(len(tokens), 'token')}, {sum(learnt):,} learnt", style="bold")
             yield _marked(tokens, learnt, tokenizer)
 

@@ -51,9 +51,9 @@ def check_room(corpora: Sequence[Corpus], folder: Path, cache: Path, tick: Calla
 
 def _from_the_start(reader: SourceReader) -> tuple[float, float]:
     """The store's bytes and the number of batches, if the rest were like the first batches."""
-    with closing(reader.encoded(islice(reader.batches(), _FIRST_BATCHES))) as encoded:
+    with closing(reader.batches()) as batches, closing(reader.encoded(islice(batches, _FIRST_BATCHES))) as encoded:
         sizes = [each.part.nbytes for each in encoded]
-    share = reader.share_read() if len(sizes) == _FIRST_BATCHES else 1
+        share = reader.share_read() if len(sizes) == _FIRST_BATCHES else 1
     return sum(sizes) / share, len(sizes) / share
 
 

@@ -3,6 +3,7 @@
 from stageloom.core._internal import choose_backend
 from stageloom.profiler import Plan
 from stageloom.schedules._internal import PerRank, fits, format_bytes, rankwise, usable_memory
+from stageloom.trainer._data.batches import describe_repeats
 from stageloom.trainer._data.batching import Batching
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._precision.config import PrecisionConfig
@@ -93,10 +94,12 @@ def _describe_memory(job: Job, plan: Plan) -> str:
 
 def _describe_length(job: Job, offset: int) -> str:
     train, unit = job.config.train, job.data.unit
-    epochs = (offset + train.steps * train.global_batch) / len(job.data.train)
+    examples = offset + train.steps * train.global_batch
+    epochs = examples / len(job.data.train)
     figure = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
     return (
         f"{counted(train.steps, 'step')} of {counted(train.global_batch, unit)}: {figure} epoch{'s' * (figure != '1')}"
+        + (f"\nmix          {describe_repeats(job.data.train, examples)}" if job.data.train.sources else "")
     )
 
 

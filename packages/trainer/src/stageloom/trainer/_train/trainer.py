@@ -68,7 +68,7 @@ class Trainer:
             given = (data,) if held_out is None else (data, held_out)
             sources: dict[str, Any] = dict.fromkeys(_DATA_SOURCES)
             sources |= zip(("function", "held_out_function"), map(name_of, given), strict=False)
-            config.data = replace(config.data, path="", given=given, **sources)
+            config.data = replace(config.data, path="", sources={}, given=given, **sources)
         if objective is not None:
             _require("objective", objective, Objective, "pass an instance of a subclass")
             config.objective = ObjectiveConfig(kind=name_of(objective), given=objective)

@@ -37,6 +37,7 @@ class Dataset:
         # It imports pyarrow, which only a data set that has loaded is sure to have.
         from stageloom.trainer._data.files.arrow import records_of
 
+        self._rows = 0
         for batch in self._dataset.with_format("arrow").iter(1024):
             for record in records_of(batch, columns):
                 self._rows += 1

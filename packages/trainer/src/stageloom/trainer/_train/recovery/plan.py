@@ -31,6 +31,8 @@ _NO_BEARING = (
     "evaluation.",
     "sample.",
     "tracking.",
+    "data.workers",
+    "data.check_disk",
     "train.steps",
     "train.callbacks",
     "pipeline.timeout",
