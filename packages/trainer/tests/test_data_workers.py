@@ -105,7 +105,7 @@ def test_no_worker_outlives_the_command(tmp_path, event):
     assert any(path.is_dir() for path in (tmp_path / "cache/data-v1").iterdir()) == (event == "command killed")
 
 
-@pytest.mark.parametrize("batches", [40, 1024], ids=["sampled", "read whole"])
+@pytest.mark.parametrize("batches", [130, 1024], ids=["sampled", "read whole"])
 def test_only_tokens_that_cannot_fit_are_refused(tmp_path, monkeypatch, batches):
     def attempt(free, *settings):
         monkeypatch.setattr(room, "free_bytes", lambda _: free)
