@@ -6,20 +6,16 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from stageloom.core import UsageError, get_backend, weight_products
+from stageloom.core._internal import is_experts as is_experts
 from stageloom.core._internal import refuse_create_graph
 from stageloom.core.devices import Groups, Kernels, TorchKernels
 
 #: On indices that are known to be sorted, one for each row and with weights of 1: their `Groups`.
 SORTED = "_sorted_groups"
-
-
-def is_experts(module: nn.Module) -> bool:
-    """Whether it goes through transformers' experts interface, which gives it these flags."""
-    return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "config"))
 
 
 def expert_linear(inputs: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
