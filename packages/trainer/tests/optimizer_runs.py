@@ -86,7 +86,7 @@ def library_optimizers(name, parameters):
             yield torch.optim.AdamW(**options, betas=BETAS, **{"eps": 1e-5, "amsgrad": True} if name == "adamw" else {})
 
 
-def library_run(name, folder, batches, replaying=None, dtype=torch.float32):
+def library_run(name, folder, batches, replaying=None, dtype=torch.float32, noise=0.0):
     """The first and last weights. With `replaying`, the gradients are that run's, and else those of a plain loop."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").float()
     model.get_submodule(f"model.{FROZEN}").requires_grad_(False)
@@ -112,7 +112,7 @@ def library_run(name, folder, batches, replaying=None, dtype=torch.float32):
             torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
         for path, own in views.items():
             for view, gradient in zip(own, parts(trained[path].grad), strict=True):
-                view.grad = gradient
+                view.grad = gradient * (1 + noise * torch.randn_like(gradient))
         for optimizer, peak in zip(optimizers, peaks, strict=True):
             optimizer.param_groups[0]["lr"] = peak * (step / 2 if step <= 2 else 1 - (step - 2) / (steps - 2) / 2)
             optimizer.step()
@@ -120,9 +120,8 @@ def library_run(name, folder, batches, replaying=None, dtype=torch.float32):
     return first, {path: each.detach() for path, each in model.named_parameters()}
 
 
-def worst_error(run, first, last):
+def distance(found, first, last):
     """Of any weight, over how far the library has moved it. A frozen one must not have moved at all."""
-    found = final_weights(run)
     assert found.keys() == last.keys()
     return max(float((found[p] - last[p]).norm() / (last[p] - first[p]).norm().clamp(min=1e-30)) for p in last)
 

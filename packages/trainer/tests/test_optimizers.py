@@ -1,22 +1,202 @@
-"""Each optimizer against its own library. benchmarks/optimizers.py has the full sweep."""
+"""The optimizers, their patterns and their prices. benchmarks/optimizers.py sweeps them through 2 x 2 layouts."""
 
-from packages.trainer.tests.optimizer_runs import library_run, recorded, settings_for, through, worst_error
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from packages.trainer.tests import model_samples as samples
+from packages.trainer.tests.optimizer_runs import (
+    distance,
+    final_weights,
+    layout,
+    library_run,
+    recorded,
+    settings_for,
+    through,
+)
+from stageloom.core import UsageError
+from stageloom.profiler import Layout, estimate_profile, price
+from stageloom.trainer import Callback
+from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._model.log_probs import label_log_probs
+from stageloom.trainer._model.token_rows import TokenRows
+from stageloom.trainer._optimizer import exchange
+from stageloom.trainer._optimizer.rules import rule_of
+from stageloom.trainer._train.auto.estimate import estimate_job
+from stageloom.trainer._train.auto.machine import Machine
+from stageloom.trainer._train.check import check_rank
+from stageloom.trainer._train.configs.load import load_config
+from stageloom.trainer._train.job import read_job
+from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.pipeline.blocks import build_blocks
+from stageloom.trainer._train.step import optimizer_for
+from stageloom.trainer._workflows.export import export
+
+LLAMA = json.loads((Path(__file__).parents[3] / "examples/llama-8b.json").read_text())
 
 
-def test_a_run_follows_the_library_and_resumes_in_another_layout(on_ranks, tmp_path):
-    layouts = {
-        "muon": ["tensor2", "data2 expert2 weights"],
-        "adamw-8bit": ["data2 optimizer", "tensor2"],
-    }
+class Spike(Callback):
+    """Makes step 5's loss a thousand times larger, and reports whether any rank's weights moved in each step."""
+
+    def __init__(self, objective):
+        loss, self.factor = objective.loss, 1
+        objective.loss = lambda output, batch: loss(self.factor * output, batch)
+
+    def on_step_begin(self, state):
+        self.factor, self.before = 1000 if state.step == 5 else 1, self.weights(state)
+
+    def on_step_end(self, state):
+        state.metrics["moved"] = sum(state.pipeline.gather(self.weights(state) != self.before))
+
+    def weights(self, state):
+        return [each.tolist() for each in state.pipeline.parameters()]
+
+
+def work(job):
+    exchange._AT_ONCE = 3000  # Several rounds, as in a large model.
+    if job.config.objective.z_loss:
+        return check_rank(job)
+    if job.config.optimizer.spike_factor:
+        return train_rank(replace(job, callbacks=[Spike(job.objective)]))
+    return recorded(job)
+
+
+def test_runs_follow_the_libraries_and_resume_in_another_layout(on_ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    layouts = {"muon": ["tensor2", "data2 expert2 weights"], "adamw-8bit": ["data2 optimizer", "tensor2"]}
     model, cases = tmp_path / "model", {}
     for name, own in layouts.items():
         cases |= through(own, name, settings_for(name, model, 4))
-    runs = on_ranks(recorded, 2, cases)
+    spiking = ["optimizer.spike_factor=20", "optimizer.spike_window=4", "run.dir=spike", "evaluation.tokens=0"]
+    spiking += ["optimizer.name=sgd", "pipeline.schedule=1f1b"]
+    cases |= {"calm": [*spiking, "train.steps=4"], "spike": [*spiking, "train.steps=7", *layout("data2")]}
+    cases["z"] = [*settings_for("sgd", model, 4), *layout("tensor2"), "objective.z_loss=0.3"]
+    runs = on_ranks(work, 2, cases)
+
     for name in layouts:
         assert "resumed      step 2" in runs[f"{name} 1"].out
         batches, run = runs[f"{name} 1"].value, tmp_path / name
-        print(
-            name,
-            worst_error(run, *library_run(name, model, batches, replaying=run)),
-            worst_error(run, *library_run(name, model, batches)),
-        )
+        assert distance(final_weights(run), *library_run(name, model, batches, replaying=run)) < 5e-3, name
+    export(tmp_path / "muon", tmp_path / "out", ExportOptions(dtype=torch.float32))
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(exported, final_weights(tmp_path / "muon"), rtol=0, atol=0)
+
+    lines = runs["spike"].metrics
+    assert [(line["moved"], line["skipped_spikes"]) for line in lines[3:]] == [(2, 0), (0, 1), (2, 1), (2, 1)]
+    # The run had decayed to 1e-3. The longer run's own curve is at 3.25e-3 on step 5.
+    assert [line["learning_rate"] for line in lines[3:6]] == pytest.approx([1e-3, 1.75e-3, 1.402e-3], rel=1e-3)
+    assert runs["z"].value, runs["z"].out
+
+
+@pytest.mark.parametrize("cap", [None, 3.0])
+@pytest.mark.parametrize("places", [(), (3, 700)])
+def test_the_fused_head_gives_the_log_of_the_denominator(cap, places):
+    torch.manual_seed(0)
+    hidden, weight, rows = (torch.randn(count, 6).double().requires_grad_() for count in (9, 1100, len(places)))
+    labels, upstream = torch.tensor([3, 700, 3, *range(400, 1000, 100)]), torch.randn(2, 9).double()
+    logits = hidden @ weight.index_copy(0, torch.tensor(places, dtype=torch.long), rows).T
+    logits = (logits / cap).tanh() * cap if cap else logits
+    expected = torch.stack([logits.log_softmax(-1)[range(9), labels], logits.logsumexp(-1)])
+    head, own = (weight.detach(), TokenRows(rows, places)) if places else (weight, None)
+    found = label_log_probs(hidden, head, labels, cap, rows=own, with_log_z=True)
+    results = (
+        (each, *torch.autograd.grad(each, (hidden, rows if places else weight), upstream)) for each in (found, expected)
+    )
+    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-12)
+
+
+@pytest.fixture
+def job_of(config_file, monkeypatch):
+    monkeypatch.setenv("STAGELOOM_BACKEND", "cpu")
+    monkeypatch.chdir(config_file.parent)
+    usual = ["parallel.pipeline=1", "pipeline.schedule=gpipe", "precision.dtype=fp32", "evaluation.tokens=0"]
+    return lambda *more: read_job(load_config(config_file, [*usual, *more]))
+
+
+@pytest.fixture
+def mixture(tmp_path):
+    samples.pretrained("qwen3_moe", tmp_path / "model")
+    return [f"model.name={tmp_path / 'model'}", "data.tokenizer=bytes", "optimizer.name=muon"]
+
+
+def test_muon_takes_adapters_and_what_patterns_give_it(job_of, mixture):
+    def taken(*settings):
+        model = build_blocks(job_of(*mixture, *settings))[0].module
+        return {name.removeprefix("model.") for name, each in model.named_parameters() if rule_of(each).method}
+
+    assert taken("model.lora_rank=2", "model.lora_targets=v_proj", "optimizer.frozen=layers.0.*.lora_A") == {
+        f"layers.{at}.self_attn.v_proj.lora_{half}.default.weight" for at, half in ("0B", "1A", "1B")
+    }
+    expected = {"lm_head.weight", "layers.0.mlp.experts.gate_up_proj", "layers.0.mlp.experts.down_proj"}
+    assert taken("optimizer.muon_for=lm_head", "optimizer.adamw_for=self_attn,layers.1") == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "hidden", "vector"),
+    [([], 1 / 2, 1), (["optimizer.adjust_lr=original"], 1, 1), (["optimizer.name=sgd"], 1, 4)],
+)
+def test_mups_rates_at_four_times_the_width(job_of, mixture, settings, hidden, vector):
+    job = job_of(*mixture, "model.from_scratch=true", "mup.base_width=4", "mup.base_heads=1", *settings)
+    model = build_blocks(job)[0]
+    with samples.pipeline(model) as pipe:
+        rates = {p: group["lr"] for group in optimizer_for(job, model, pipe).param_groups for p in group["params"]}
+        rates = {name: rates[each] / 0.01 for name, each in pipe.named_parameters()}
+    names = ("layers.0.mlp.experts.gate_up_proj", "layers.1.mlp.down_proj.weight", "embed_tokens.weight")
+    assert [rates[f"model.{name}"] for name in names] == pytest.approx([hidden, hidden, vector])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("frozen=embed_token", "matches no parameter. Did you mean 'embed_tokens'"),
+        ("frozen=*", "leaves nothing to train"),
+        ("frozen=mlp lr_scales.up_proj=2", "'up_proj', which matches no trained parameter"),
+        ("lr_scales=mlp:fast", "must be a number for each name"),
+        ("weight_decays=mlp:-1", "optimizer.weight_decays.mlp must be"),
+        ("name=muon adamw_for=layers", "this run has none"),
+        ("name=sgd eps=1e-6", "optimizer.eps is for adamw or adamw-8bit or muon"),
+        ("name=sgd lr=null", "Set optimizer.lr"),
+        ("name=adamw_bnb_8bit amsgrad=true", "optimizer.amsgrad is for adamw or muon"),
+        ("decay_steps=5", "optimizer.decay_steps is for wsd"),
+        ("warmup_steps=5 warmup_ratio=0.5", "both set one length"),
+    ],
+)
+def test_refusals(job_of, settings, message):
+    with pytest.raises(UsageError, match=message):
+        build_blocks(job_of(*(f"optimizer.{each}" for each in settings.split())))
+
+
+def test_the_layout_is_chosen_on_the_optimizers_state_and_no_backward_through_frozen_blocks(job_of):
+    def layers(*settings):
+        job = job_of("model.hidden_size=64", "model.num_hidden_layers=4", *settings)
+        profile = estimate_job(job, Machine("", [1]), [1])
+        return [profile.measurements[0].kinds[kind] for kind in profile.kinds[1:-1]]
+
+    for name, size in {"adamw": 8, "adamw-8bit": 2 + 8 / 256, "sgd": 4, "muon": 4}.items():
+        layer = layers(f"optimizer.name={name}")[0]
+        assert layer.optimizer_state / (layer.gradients / 4) == pytest.approx(size, rel=0.01), name
+    found = layers("optimizer.frozen=embed_tokens,layers.[02]")
+    assert [(bool(each.backward_input), bool(each.activation), bool(each.gradients)) for each in found] == [
+        (False, False, False),
+        (True, True, True),
+        (True, True, False),
+        (True, True, True),
+    ]
+
+
+def test_muons_price_is_shared_by_replicas_that_shard_nothing():
+    def update(name, data):
+        profile = estimate_profile(LLAMA, "h100", 1024, micro_batches=[1], stack="stageloom", optimizer=name)
+        plan = price(profile, Layout(data=data, schedule="1f1b"), global_batch=data)
+        return plan.parts["optimizer"]
+
+    # Five steps of 2 m^2 (2 n + m) operations on each of Llama's matrices, at an H100's 989e12 a second.
+    matrices = [(4096, 4096)] * 2 + [(1024, 4096)] * 2 + [(4096, 14336)] * 3
+    least = 32 * 5 * sum(2 * m * m * (2 * n + m) for m, n in matrices) / 989e12
+    assert least < update("muon", 1) - update("adamw", 1) < 2 * least
+    assert update("muon", 1) / 8 < update("muon", 8) < update("muon", 1) / 4
+    assert update("adamw", 8) == update("adamw", 1)

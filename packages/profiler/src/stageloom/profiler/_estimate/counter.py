@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from stageloom.profiler._estimate.recipe import Recipe
@@ -13,8 +14,11 @@ from stageloom.profiler._network import Link, exposed
 from stageloom.profiler._profile import BlockProfile, Setting
 from stageloom.schedules import Saving
 
-# Bytes a parameter: zero the fp32 gradient, take its norm, clip it, and run Adam on it and three fp32 tensors.
-_UPDATE_TRAFFIC = 4 + 4 + 8 + 28
+# Bytes a parameter: zero the fp32 gradient, take its norm, and clip it.
+_GRADIENT_TRAFFIC = 4 + 4 + 8
+#: Bytes a parameter: the optimizer's state, and what its step reads and writes.
+_UPDATES = {"adamw": (8, 28), "adamw-8bit": (2 + 8 / 256, 16), "sgd": (4, 32), "muon": (4, 48)}
+_NEWTON_SCHULZ_STEPS = 5
 _COPY_BACK, _UNSCALE = 6, 8
 #: For the host to queue one operator, which a small block waits for. Its backward has two.
 _HOST_SECONDS = 25e-6
@@ -96,6 +100,14 @@ class BlockCounter:
         if ranks > 1:  # Their adapters stay whole.
             self.add(expert_weights=self.weights - before[0], expert_gradients=4 * (self.trained - before[1]))
         if not recipe.lora_rank:
+            fused = routed or not projection.parts
+            for size in [projection.outputs] if fused else [size for _, size in projection.parts]:
+                self._matrices(
+                    experts / (self.ways if projection.divided else 1),
+                    projection.inputs,
+                    size,
+                    is_hidden=bool(projection.parts),
+                )
             for_weight = product(inputs, rows, outputs, experts, sums=True, fp8=fp8)
             # From its I to its W, a Pipeline holds the side that it has gathered.
             factors = (
@@ -108,6 +120,8 @@ class BlockCounter:
             thin = product(rows, inputs, rank, experts) + product(rows, own, rank, experts)
             forward, for_input = forward + thin, for_input + 2 * thin
             self.parameters(ranks * experts * rank * (inputs + own), trained=True)
+            for size in (inputs, own):
+                self._matrices(ranks * experts, rank, size, is_hidden=not routed)
             self.add(activation=experts * rows * rank * self.width, weight_stash=4 * experts * rank * (inputs + own))
             if recipe.lora_dropout:  # Each keeps a copy of its own, and a mask.
                 self.elementwise(size_in, 2.5, 6.5, kept=1 + 1 / self.width)
@@ -116,6 +130,21 @@ class BlockCounter:
         self.operators += 2 * len(adapted)
         self.transient = max(self.transient, experts * rows * (inputs + outputs) * self.width)
         return Linear(forward, for_input, for_weight, kept)
+
+    def _matrices(self, count: float, rows: float, columns: float, *, is_hidden: bool) -> None:
+        """Trained ones, of which this rank has `count` in all. Muon and the 8-bit AdamW leave the rest to AdamW."""
+        name, (short, long) = self.recipe.optimizer, sorted((rows, columns))
+        if name == "adamw-8bit" or (name == "muon" and is_hidden):
+            self.add(matrices=count * rows * columns)
+        if name == "muon" and is_hidden:  # It works in bf16, whatever the run's dtype.
+            product, stack = replace(self.roofline, width=2).product, max(1, count)
+            sizes = (long, short), (short, short), (short, long)
+            self.add(
+                orthogonalizing=_NEWTON_SCHULZ_STEPS
+                * count
+                / stack
+                * sum(product(short, *each, stack) for each in sizes)
+            )
 
     def _adapted(self, projection: Projection) -> list[float]:
         """Each adapted part's share of the outputs. With a target that is not known, all are taken to be adapted."""
@@ -159,7 +188,10 @@ class BlockCounter:
     ) -> BlockProfile:
         """`unread` is the time of the forward's end, whose results no backward reads."""
         narrow, sums = self.width < 4, self.sums
-        traffic = _UPDATE_TRAFFIC + _COPY_BACK * narrow + _UNSCALE * (self.recipe.dtype == "fp16")
+        own = self.trained if self.recipe.optimizer == "sgd" else sums["matrices"]
+        pairs = zip(_UPDATES[self.recipe.optimizer], _UPDATES["adamw"], strict=True)
+        state, traffic = (own * its + (self.trained - own) * usual for its, usual in pairs)
+        traffic += self.trained * (_GRADIENT_TRAFFIC + _COPY_BACK * narrow + _UNSCALE * (self.recipe.dtype == "fp16"))
         queueing, transient = self.operators * _HOST_SECONDS, self.transient + self.unpacked
         forward = max(sums["forward"], queueing)
         rebuild = forward * (1 - unread / sums["forward"]) if self.software.stops_early else None
@@ -172,7 +204,7 @@ class BlockCounter:
             rebuild=rebuild,
             savings=tuple(each for each in savings if each.bytes),
             mlp=mlp,
-            optimizer=self.roofline.stream(self.trained * traffic) if self.trained else 0,
+            optimizer=self.roofline.stream(traffic) + sums["orthogonalizing"] if self.trained else 0,
             weights=self.weights,
             gradients=self.trained * 4,
             deferred_gradients=self.trained * 4,
@@ -180,7 +212,7 @@ class BlockCounter:
             expert_gradients=sums["expert_gradients"],
             dispatched=sums["dispatched"],
             attended=sums["attended"],
-            optimizer_state=self.trained * (12 if narrow else 8),
+            optimizer_state=state + self.trained * 4 * narrow,
             activation=sums["activation"],
             weight_stash=sums["weight_stash"],
             output=self.hidden * self.width * hands_on,

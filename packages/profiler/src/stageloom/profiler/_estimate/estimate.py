@@ -49,6 +49,7 @@ def estimate_profile(
     objective: str = "pretrain",
     live_reference: bool = False,
     shared_prompt: float = 0,
+    optimizer: str = "adamw",
     name: str = "",
     size: str = "",
 ) -> Profile:
@@ -75,6 +76,7 @@ def estimate_profile(
         objective=objective,
         live_reference=live_reference,
         shared_prompt=shared_prompt,
+        optimizer=optimizer,
     )
     shape, sizes = read_shape(config), list(product(lengths, micro_batches))
     # The slowest link and the smallest node hold for all.
@@ -155,6 +157,7 @@ def estimate(
     tie = Tie(kinds=("embedding", "head"), weights=table * roofline.width, gradients=table * 4 * (not recipe.lora_rank))
     about = {"hardware": device.name, "dtype": recipe.dtype, "attention": recipe.attention, "stack": recipe.stack}
     about |= {"experts": str(experts)} if experts else {}
+    about |= {} if recipe.optimizer == "adamw" else {"optimizer": recipe.optimizer}
     return Profile(
         source="estimated",
         about=about | ({"tuning": recipe.tuning} if recipe.tuning else {}),

@@ -40,6 +40,7 @@ ATTENTION = ("flash", "flash3", "flash1", "explicit", "selective")
 QUANTIZED = ("nf4", "int8", "fp4")
 PAIRS = ("dpo", "simpo", "orm")
 OBJECTIVES = ("pretrain", "sft", *PAIRS)
+OPTIMIZERS = ("adamw", "adamw-8bit", "sgd", "muon")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,10 +57,12 @@ class Recipe:
     objective: str = "pretrain"
     live_reference: bool = False
     shared_prompt: float = 0
+    optimizer: str = "adamw"
 
     def __post_init__(self) -> None:
         for name, choices in (("dtype", list(WIDTHS)), ("attention", ATTENTION), ("objective", OBJECTIVES)):
             object.__setattr__(self, name, choose(name, getattr(self, name), choices))
+        object.__setattr__(self, "optimizer", choose("optimizer", self.optimizer, OPTIMIZERS))
         if self.lora_rank != 0:
             check_count("lora_rank", self.lora_rank)
         elif self.quantize or self.lora_targets:

@@ -50,8 +50,8 @@ def update_times(work: Workload, schedule: Schedule, simulation: Simulation) -> 
     blocks = work.blocks(schedule.stages, as_reduced=True)
     done = [_reduced(work, schedule, simulation, blocks, rank) for rank in range(schedule.ranks)]
     reduced = max(done)
-    gradients = sum(block.gradients for block in work.measurement.kinds.values())
-    per_byte = sum(block.optimizer for block in work.measurement.kinds.values()) / (gradients or 1)
+    plain = [block for kind, block in work.measurement.kinds.items() if not work.takes_muon(kind)]
+    per_byte = sum(block.optimizer for block in plain) / (sum(block.gradients for block in plain) or 1)
     for tie, ranks in spread_ties(work, schedule):
         each = work.link.message(tie.gradients) + _SUM_OVER_UPDATE * per_byte * tie.gradients
         end = max(done[rank] for rank in ranks) + (len(ranks) - 1) * each

@@ -125,14 +125,33 @@ class Workload:
     def _as_held(self) -> list[BlockProfile]:
         kinds = {kind: self._with_exchanges(block) for kind, block in self.measurement.kinds.items()}
         if not self.regathers:
-            kinds = {kind: self._sharded(block) for kind, block in kinds.items()}
+            kinds = {kind: self._with_muon(kind, self._sharded(block)) for kind, block in kinds.items()}
             return [kinds[kind] for kind in self.kinds]
         places = list(zip([None, *self.kinds], self.kinds, [*self.kinds[1:], None], strict=False))
         found = {
             (before, kind, after): self._regathered(kind, kinds[kind], kinds.get(before or ""), kinds.get(after or ""))
             for before, kind, after in set(places)
         }
+        found = {place: self._with_muon(place[1], block) for place, block in found.items()}
         return [found[place] for place in places]
+
+    def takes_muon(self, kind: str) -> bool:
+        return self.profile.about.get("optimizer") == "muon" and kind not in (self.kinds[0], self.kinds[-1])
+
+    def _with_muon(self, kind: str, held: BlockProfile) -> BlockProfile:
+        """A stage's ranks share out the matrices, sharded or not. Updates go to their rank and back in 16 bits."""
+        if not self.takes_muon(kind):
+            return held
+        block, layout, groups = self.measurement.kinds[kind], self.layout, self.groups
+        share = groups.share(block.gradients, block.expert_gradients)
+        stays = block.expert_gradients * (groups.expert_replicas * layout.tensor == 1)
+        own = (share * block.gradients - stays) / 2
+        if layout.shard == "none":
+            traffic = groups.all_reduce(block.gradients / 2, block.expert_gradients / 2) / 2
+            traffic += 2 * self.cluster.all_to_all(own, layout.tensor, 1, layout.devices)
+        else:
+            traffic = 2 * self.cluster.all_to_all(own, layout.replicas * layout.tensor, 1, layout.devices)
+        return replace(held, optimizer=block.optimizer * share + traffic * bool(block.gradients))
 
     @property
     def _contention(self) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from stageloom.trainer._distributed.shards import local
 from stageloom.trainer._optimizer.adamw import ShardAdamW
 from stageloom.trainer._optimizer.exchange import Overlap, plan_rounds
+from stageloom.trainer._optimizer.rules import whole_shape
 from stageloom.trainer._optimizer.state import state_of
 
 #: Keller Jordan's, which are torch's defaults.
@@ -70,6 +71,15 @@ def iteration_flops(shape: Sequence[int]) -> float:
     """Of one step of the iteration."""
     short, long = sorted(shape[-2:])
     return math.prod(shape[:-2]) * 2.0 * short * short * (2 * long + short)
+
+
+def as_dear_as_whole(group: dict[str, Any]) -> dict[str, Any]:
+    """For timing a tensor rank's shares of matrices, which are cheaper than its share of the work on whole ones."""
+    if group.get("method") != "muon":
+        return group
+    shapes = [(each.shape, whole_shape(each)) for each in group["params"]]
+    due = sum(iteration_flops(whole) * own.numel() / whole.numel() for own, whole in shapes)
+    return group | {"ns_steps": round(group["ns_steps"] * due / (sum(iteration_flops(own) for own, _ in shapes) or 1))}
 
 
 def _rate_factor(rows: int, columns: int, rule: str) -> float:

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from stageloom.core import UsageError
 from stageloom.core._internal import show, suggestion
 from stageloom.schedules._internal import is_experts
 from stageloom.trainer._optimizer.config import OptimizerConfig
 
-_ATTRIBUTE = "stageloom_update_rule"
+_ATTRIBUTE, _SHAPE = "stageloom_update_rule", "stageloom_whole_shape"
 #: bitsandbytes' own limit, below which the state stays in fp32.
 _FEWEST_FOR_8_BITS = 4096
 _ROUTERS = ("gate", "router")
@@ -31,6 +31,11 @@ class Rule(NamedTuple):
 def rule_of(parameter: Tensor) -> Rule:
     rule: Rule = vars(parameter).get(_ATTRIBUTE, Rule())
     return rule
+
+
+def whole_shape(parameter: Tensor) -> Size:
+    """The profiler's stand-ins have the shape of one rank's share."""
+    return Size(vars(parameter).get(_SHAPE, parameter.shape))
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -60,6 +65,7 @@ def assign_rules(
         tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
         methods = {each: "8bit" for each in trained if each.numel() >= _FEWEST_FOR_8_BITS and each not in tables}
     for parameter in trained:
+        vars(parameter)[_SHAPE] = tuple(parameter.shape)
         vars(parameter)[_ATTRIBUTE] = Rule(
             config.lr_scales[scales[parameter]] if parameter in scales else 1.0,
             config.weight_decays[decays[parameter]] if parameter in decays else None,

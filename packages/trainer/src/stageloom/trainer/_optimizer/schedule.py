@@ -13,8 +13,8 @@ _SHAPES: dict[str, Callable[[float], float]] = {
     "sqrt": lambda passed: 1 - math.sqrt(passed),
     "constant": lambda _: 1.0,
 }
-#: A run that has to climb back to its curve takes at least this share of its remaining steps for that.
-_LEAST_CLIMB = 0.1
+#: A run that has to climb back to its curve takes at least this share of its remaining steps, and so many.
+_CLIMB_SHARE, _CLIMB_STEPS = 0.1, 10
 
 
 class RateSchedule:
@@ -49,9 +49,8 @@ class RateSchedule:
         if share > self._curve(start) > self._floor:  # What is left of the decay starts from higher up.
             return _between(self._floor, share, (self._curve(step) - self._floor) / (self._curve(start) - self._floor))
         left = max(1, self._steps - start)
-        return _between(
-            share, self._curve(step), min(1, (step - start) / min(left, max(self._warmup, _LEAST_CLIMB * left)))
-        )
+        climb = min(left, max(self._warmup, _CLIMB_SHARE * left, _CLIMB_STEPS))
+        return _between(share, self._curve(step), min(1, (step - start) / climb))
 
     def state(self, step: int) -> dict[str, Any]:
         return {"share": self.share(step), "joined": self._joined}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._model.heads import ScoreBlock
 from stageloom.trainer._model.quantization import count_weights
 from stageloom.trainer._model.teacher import TeacherBlock
+from stageloom.trainer._optimizer.config import OptimizerConfig
+from stageloom.trainer._optimizer.state import state_fields
 from stageloom.trainer._train.auto.machine import Machine
 from stageloom.trainer._train.auto.tuning import tuning_options
 from stageloom.trainer._train.configs.parallel import ParallelConfig
@@ -31,6 +33,9 @@ _SLOW_LINKS: dict[str, Any] = {"within_node_bandwidth": 16e9, "between_nodes_ban
 #: Layers that are not like Llama's may keep more than the estimate knows of.
 _UNFAMILIAR = 1.4
 _FAMILIAR = ("llama", "mistral", "qwen2")
+_UNTRAINED: dict[str, Any] = dict.fromkeys(
+    ("gradients", "deferred_gradients", "expert_gradients", "optimizer_state"), 0
+)
 _TIMES = ("forward", "backward_input", "recompute", "split_overhead")
 _ACTIVATIONS = ("activation", "weight_stash", "transient_forward", "transient_input", "transient_backward")
 
@@ -62,11 +67,12 @@ def estimate_job(
     experts, contexts = ({1, *(getattr(each, name) for each in layouts)} for name in ("expert", "context"))
     settings = job.model.decoder_config() or _stand_in(job, blocks, per_node * math.lcm(*contexts))
     estimate = partial(estimate_profile, settings, sequence_lengths=length, dtype=dtype, context=contexts)
+    options = tuning_options(config)
+    estimate = partial(estimate, optimizer=options.pop("optimizer", "adamw"))
     plain = estimate(sheets[0], micro_batches=[rows], expert=[1])
     # Experts that the estimate does not know of are priced as if every rank had them all.
     known = experts if "experts" in plain.about else {1}
     plain = estimate(sheets[0], micro_batches=[rows], expert=known) if len(known) > 1 else plain
-    options = tuning_options(config)
     if options.get("objective") in PAIRS and isinstance(split := job.data.train, TokenSplit):
         rows, most = rows // 2, most_tokens(split, shares=job.shares) if job.flat else 2 * length
         options["shared_prompt"] = min(0.99, max(0, 2 - most / length))
@@ -75,7 +81,10 @@ def estimate_job(
     # Multi-token prediction adds layers like the last, and a model that is no decoder has only the stand-in's one.
     middle = base.kinds[1:-1]
     models = ["embedding", *(middle[min(index, len(middle) - 1)] for index in range(len(blocks) - 2)), "head"]
-    sizes = [(model, *_state(block.parameters()).values()) for model, block in zip(models, blocks, strict=True)]
+    state_of = partial(_state, config.optimizer)
+    sizes = [(model, *state_of(block.parameters()).values()) for model, block in zip(models, blocks, strict=True)]
+    # No backward reaches the blocks before the first that trains.
+    leading = list(takewhile(lambda block: not any(each.requires_grad for each in block.parameters()), blocks))
     holders = defaultdict(list)
     for index, block in enumerate(blocks):
         for parameter in block.parameters():
@@ -84,7 +93,9 @@ def estimate_job(
     for parameter, indices in holders.items():
         if len(indices) > 1:
             ties[tuple(indices)].append(parameter)
-    kinds = [repr((size, [tie for tie in ties if index in tie])) for index, size in enumerate(sizes)]
+    kinds = [
+        repr((size, [tie for tie in ties if index in tie], index < len(leading))) for index, size in enumerate(sizes)
+    ]
     examples = dict(zip(kinds, zip(models, blocks, strict=True), strict=True))
     fulls, tuneds = ({each.setting.division: each for each in profile.measurements} for profile in (plain, base))
     whole = fulls[Division()].kinds
@@ -102,15 +113,15 @@ def estimate_job(
             adapters = undivided[model].gradients / 4 * at.tensor if "lora_rank" in options else 0
             size = 1 if is_as_estimated else count_weights(block) / (parameters + adapters * (model != "head"))
             like = _scaled(likes[model], size, max(size, 0.1) * margin)
-            costs[kind] = _with_state(like, block, full.kinds[model], parameters, at.tensor)
-            if isinstance(block, TeacherBlock):
+            costs[kind] = _with_state(like, state_of(block.parameters()), full.kinds[model], parameters, at.tensor)
+            if isinstance(block, TeacherBlock) or block in leading:
                 costs[kind] = _forward_only(costs[kind])
             if at.expert > 1:
                 costs[kind] = _with_own_experts(costs[kind], tuned.kinds[model], undivided[model])
         return replace(tuned, setting=replace(tuned.setting, micro_batch=micro_batch), kinds=costs)
 
     def tie(indices: Sequence[int], parameters: Sequence[Tensor]) -> Tie:
-        state = _state(parameters)
+        state = state_of(parameters)
         held = tuple(dict.fromkeys(kinds[index] for index in indices))
         return Tie(kinds=held, weights=state["weights"], gradients=state["gradients"])
 
@@ -144,14 +155,15 @@ def _stand_in(job: Job, blocks: Sequence[nn.Module], heads: int) -> dict[str, An
     return {"model_type": "llama", "num_hidden_layers": 1, **sizes}
 
 
-def _state(parameters: Iterable[Tensor]) -> dict[str, float]:
-    """A frozen weight has neither a gradient nor AdamW's moments, and one in 16 bits has a master copy."""
+def _state(optimizer: OptimizerConfig, parameters: Iterable[Tensor]) -> dict[str, float]:
+    """A frozen weight has neither a gradient nor the optimizer's state, and one in 16 bits has a master copy."""
     every = list(parameters)
     trained = [each for each in every if each.requires_grad]
     return {
         "weights": sum(each.numel() * each.element_size() for each in every),
         "gradients": sum(4 * each.numel() for each in trained),
-        "optimizer_state": sum(each.numel() * (12 if each.element_size() < 4 else 8) for each in trained),
+        "optimizer_state": sum(4 * each.numel() for each in trained if each.element_size() < 4)
+        + sum(field.nbytes for each in trained for field in state_fields(optimizer, each).values() if field.dim()),
     }
 
 
@@ -165,9 +177,11 @@ def _scaled(like: BlockProfile, time: float, memory: float) -> BlockProfile:
     return replace(like, **scaled, rebuild=like.rebuild and like.rebuild * time, savings=tuple(savings), mlp=None)
 
 
-def _with_state(like: BlockProfile, block: nn.Module, full: BlockProfile, parameters: float, ways: int) -> BlockProfile:
+def _with_state(
+    like: BlockProfile, whole: dict[str, float], full: BlockProfile, parameters: float, ways: int
+) -> BlockProfile:
     """`full` is the estimate for one of `ways` tensor ranks, of a block that trains all its `parameters`."""
-    state: dict[str, Any] = {name: size / ways for name, size in _state(block.parameters()).items()}
+    state: dict[str, Any] = {name: size / ways for name, size in whole.items()}
     trained = state["gradients"] * ways / 4 / parameters
     state |= {name: getattr(full, name) * trained for name in ("backward_weight", "optimizer")}
     return replace(like, **state, deferred_gradients=state["gradients"], expert_weights=0, expert_gradients=0)
@@ -180,6 +194,8 @@ def _forward_only(like: BlockProfile) -> BlockProfile:
 
 def _with_own_experts(real: BlockProfile, divided: BlockProfile, undivided: BlockProfile) -> BlockProfile:
     """Less what the estimate says that the other expert ranks hold."""
+    if not real.gradients:
+        divided, undivided = (replace(each, **_UNTRAINED) for each in (divided, undivided))
     state: dict[str, Any] = {
         name: max(getattr(divided, name), getattr(real, name) - getattr(undivided, name) + getattr(divided, name))
         for name in ("weights", "gradients", "deferred_gradients", "optimizer_state")

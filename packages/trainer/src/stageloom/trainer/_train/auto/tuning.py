@@ -15,6 +15,8 @@ def tuning_options(config: Config) -> dict[str, Any]:
     options: dict[str, Any] = {"live_reference": objective.kind == "dpo" and objective.reference == "live"}
     if objective.kind in OBJECTIVES:
         options["objective"] = objective.kind
+    if config.optimizer.is_built_in:
+        options["optimizer"] = config.optimizer.name
     if model.lora_rank or model.lora_adapter:
         options |= {key: getattr(model, key) for key in ("lora_targets", "lora_dropout", "quantize")}
         options["lora_rank"] = model.lora_rank or _USUAL_RANK

@@ -17,6 +17,7 @@ from stageloom.trainer._model.model import Model
 from stageloom.trainer._model.teacher import WithTeacher
 from stageloom.trainer._optimizer.build import build_optimizer
 from stageloom.trainer._optimizer.config import OptimizerConfig
+from stageloom.trainer._optimizer.muon import as_dear_as_whole
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.layout_checks import tensor_sizes
 from stageloom.trainer._train.pipeline.profile_cache import cached_profile, runs_user_code
@@ -70,7 +71,8 @@ def profile_model(
             labels=["embedding", *map(_label, blocks[1:-1]), "head"],
             name=name,
             size=size,
-            about={"dtype": config.precision.dtype, "objective": config.objective.kind},
+            about={"dtype": config.precision.dtype, "objective": config.objective.kind}
+            | ({} if config.optimizer.name == "adamw" else {"optimizer": config.optimizer.name}),
             tensor_sizes=tensor_sizes(config.parallel, job.model),
             layouts=layouts,
             tensor_plan=whole.tensor_plan(parallel.tensor_plan) if False in scattered else None,
@@ -95,7 +97,7 @@ def profile_model(
 def _optimizer(config: OptimizerConfig, parameters: Sequence[Tensor]) -> Optimizer:
     """AdamW stands in where the user's refuses a few made-up parameters, as Muon does a vector."""
     try:
-        return build_optimizer(config, parameters)
+        return build_optimizer(config, parameters, lambda groups: list(map(as_dear_as_whole, groups)))
     except UsageError:
         return build_optimizer(OptimizerConfig(), parameters)
 

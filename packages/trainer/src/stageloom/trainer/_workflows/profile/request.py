@@ -93,12 +93,13 @@ def estimate(
         if lengths is None:
             raise UsageError("A model's config has no sequence length. Give one with --sequence-lengths 4096.")
         settings = read_json(source / "config.json" if source.is_dir() else source, "the model's config")
-        is_whole = False
+        is_whole, notes = False, list[str]()
     else:
         config = load_config(source, [*overrides, "parallel.data=1", "parallel.tensor=1"])
         lengths, dtype = lengths or [config.data.length], dtype or config.precision.dtype
         settings, name = _settings(config, max(lengths)), config.model.name or ""
         is_whole = config.model.compile
+        notes = ["The estimate takes the weights in optimizer.frozen to be trained."] * bool(config.optimizer.frozen)
         options = {"stack": "stageloom", **tuning_options(config), **options}
         options |= {axis: [size] for axis in ("expert", "context") if (size := getattr(config.parallel, axis)) > 1}
     if dtype in (None, "auto"):
@@ -118,7 +119,7 @@ def estimate(
         profile = replace(
             profile, measurements=tuple(each for each in taken if not is_whole or each.setting.tensor == 1)
         )
-    return replace(profile, about={**profile.about, MODEL_CONFIG: json.dumps(settings)})
+    return replace(profile, notes=(*profile.notes, *notes), about={**profile.about, MODEL_CONFIG: json.dumps(settings)})
 
 
 def _settings(config: Config, length: int) -> dict[str, Any]:
