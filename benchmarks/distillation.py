@@ -28,7 +28,9 @@ from stageloom.trainer._train.check import check_rank
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline import choosing
 
-CHATS = f"objective.records=answers data.path={Path(__file__).parents[1]}/examples/data/chat.jsonl data.sequence_length=60"
+CHATS = (
+    f"objective.records=answers data.path={Path(__file__).parents[1]}/examples/data/chat.jsonl data.sequence_length=60"
+)
 COMMON = "objective.kind=distill objective.teacher=gemma2 data.tokenizer=bytes objective.temperature=1.5 "
 COMMON += "objective.sft_weight=0.2 objective.z_loss=0.01 parallel.pipeline=1 pipeline.schedule=1f1b train.steps=2"
 TOP, LORA = "objective.teacher_top_k=7", "model.name=qwen3 model.lora_rank=2"
@@ -90,7 +92,9 @@ def peaks(rows, vocabulary, width):
         given, divergence = top_k(given, k, 1, vocabulary) if k else given, Divergence(kind, 1, 0.5, vocabulary)
         distillation_losses(SlicedLogits.of(student, own), given, labels, divergence)[0].sum().backward()
 
-    print(f"{rows:,} tokens of {vocabulary:,}, in fp32. One model's logits take {rows * vocabulary * 4 / 2**20:,.0f} MiB.")
+    print(
+        f"{rows:,} tokens of {vocabulary:,}, in fp32. One model's logits take {rows * vocabulary * 4 / 2**20:,.0f} MiB."
+    )
     runs = {"whole logits": whole, **{kind: partial(sliced, kind) for kind in ("forward_kl", "reverse_kl", "js")}}
     for name, run in (runs | {"top 64, with its scoring": partial(sliced, "forward_kl", 64)}).items():
         student.zero_grad()

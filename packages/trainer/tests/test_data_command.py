@@ -8,7 +8,7 @@ import pytest
 
 from packages.trainer.tests.data_samples import chat, jsonl, prepared, seen
 from stageloom.trainer._cli import main
-from stageloom.trainer._data import tokenising
+from stageloom.trainer._data import encoding, tokenising
 
 
 @pytest.fixture
@@ -41,9 +41,22 @@ def test_a_bad_record_is_one_message(tmp_path, prepare):
     assert err.startswith('error: data.jsonl, line 2: "messages" is 3, and should be a list.')
 
 
+def test_each_source_of_a_mix_is_shown_and_written(tmp_path, prepare):
+    for name, count in (("a", 30), ("b", 10)):
+        jsonl(tmp_path, [{"prompt": f"{name}{at}", "completion": "!"} for at in range(count)], f"{name}.jsonl")
+    sources = "data.sources={a: {path: a.jsonl, weight: 1}, b: {path: b.jsonl, weight: 1}}"
+    settings = "objective.kind=sft", "evaluation.tokens=0", "train.epochs=3", "train.global_batch=4"
+    status, out, _ = prepare(sources, *settings, "--megatron", "out")
+    assert not status
+    assert "a 50%, 2 times over; b 50%, 6 times over" in out
+    assert "--- b, example 1: 4 tokens, 2 learnt\nb0[[!<|end|>]]" in out
+    assert seen(prepared(tmp_path / "out_b", "sft")) == seen(prepared(tmp_path / "b.jsonl", "sft"))
+
+
 def test_progress_rises_across_files(tmp_path, prepare, monkeypatch):
     for name in "abcd":
         jsonl(tmp_path, [{"text": f"{name} shows progress"}], f"{name}.jsonl")
+    monkeypatch.setattr(encoding, "_BATCH_BYTES", 1)
     monkeypatch.setattr(tokenising, "time", SimpleNamespace(monotonic=count(step=10).__next__))
     _, _, err = prepare("data.path=*.jsonl")
     assert [line.split()[1] for line in err.splitlines()] == ["25%", "50%", "75%", "100%"]

@@ -53,8 +53,7 @@ def plain_loop(config, microbatches):
     """The loss, and the student with its gradients."""
     objective = config.objective
     student, teacher = (
-        AutoModelForCausalLM.from_pretrained(name, **EAGER).double()
-        for name in (config.model.name, objective.teacher)
+        AutoModelForCausalLM.from_pretrained(name, **EAGER).double() for name in (config.model.name, objective.teacher)
     )
     heat, total, count = objective.temperature, 0, 0
     for batch in microbatches:

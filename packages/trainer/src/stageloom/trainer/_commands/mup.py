@@ -194,6 +194,8 @@ def _prepare(config: str, overrides: list[str] | None, plot: Path | None) -> "Jo
     job = read_job(read_config(config, overrides), weights=False)
     if job.config.model.name and not job.config.model.from_scratch:
         raise UsageError("pretrained weights have only one width; set model.from_scratch=true to use the architecture")
+    if job.config.checkpoint.init_from:
+        raise UsageError("a checkpoint has only one width; leave out checkpoint.init_from")
     check_writable(job.config.run.folder)
     return job
 

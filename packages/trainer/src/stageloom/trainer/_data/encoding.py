@@ -61,7 +61,8 @@ class SourceReader:
         except UsageError:
             yield batch  # It may hold an earlier mistake.
             raise
-        yield batch
+        if batch:
+            yield batch
 
     def encoded(self, batches: Iterable[list[Item]]) -> Generator[Encoded, None, None]:
         """Close it to end the workers."""

@@ -21,6 +21,7 @@ from stageloom.trainer._train.callback import Callback, TrainerState
 from stageloom.trainer._train.identity import check_same_model, identify_model
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.metrics import json_figures
+from stageloom.trainer._train.origin import missing
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
 from stageloom.trainer._train.progress import Progress
 from stageloom.trainer._train.recovery.checkpointer import InMemoryCheckpointer
@@ -93,7 +94,12 @@ class Checkpointing(Callback):
         if saved := start.saved or start.origin:
             folder = start.origin.folder if start.origin else job.config.run.folder
             check_same_model(saved.about, self._about, folder, is_origin=bool(start.origin))
-            self._state.restore(saved.index(), saved.fill)
+            try:
+                self._state.restore(saved.index(), saved.fill)
+            except FileNotFoundError:  # The other run has gone on, and pruned it while this one was being planned.
+                if start.origin:
+                    raise missing(str(job.config.checkpoint.init_from), folder) from None
+                raise
             progress = Progress.read(saved.progress)
             # Callbacks belong to their own run, and so does another objective.
             is_other = saved.about["config"]["objective"]["kind"] != job.config.objective.kind
