@@ -1,5 +1,6 @@
 """A user's own blocks on context ranks, against the same blocks in plain autograd."""
 
+import random
 from functools import partial
 
 import pytest
@@ -124,8 +125,8 @@ def test_split_rows_have_the_unsplit_gradients_whatever_does_not_divide():
 
 class Draws(nn.Module):
     def forward(self, hidden):
-        self.draw = torch.rand(()).item()
-        return hidden + torch.randint_like(hidden, 3) * self.training
+        self.draw = torch.rand(()).item()  # As LayerDrop does at a rate of zero.
+        return hidden + (torch.randint_like(hidden, 3) + torch.poisson(hidden.detach().abs())) * self.training
 
 
 class Branch(nn.Module):
@@ -206,3 +207,69 @@ class Whole(nn.Embedding):
 
 def test_what_would_look_along_one_ranks_tokens_is_refused_before_any_gradient():
     run_ranks(refusals, 2)
+
+
+class Sometimes(nn.Module):
+    """A running sum on some calls, of whole rows or wrongly of the rank's own tokens."""
+
+    def __init__(self, when, *, joins):
+        super().__init__()
+        self.when, self.joins, self.calls = when, joins, 0
+
+    def forward(self, hidden, batch):
+        self.calls += 1
+        if not self.when(self, batch):
+            return hidden
+        return split_tokens(join_tokens(hidden, batch["tokens"].shape[1]).cumsum(1)) if self.joins else hidden.cumsum(1)
+
+
+class Discarding(nn.Module):
+    def forward(self, hidden, batch):
+        total = join_tokens(hidden, batch["tokens"].shape[1]).sum()
+        return hidden + 0 * total if dist.get_rank() else hidden
+
+
+def seeded(batch):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(int(batch["tokens"].sum()))
+        return torch.rand(()) < 0.5
+
+
+def paths():
+    def run(block, steps=2, *, frozen=False):
+        random.seed(3)
+        blocks = with_branch(block)
+        nn.Sequential(*blocks[:-1]).requires_grad_(not frozen)
+        mesh = DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("context",))
+        with Pipeline(blocks, "1f1b", mesh=mesh, kernels={}, timeout=60) as pipe:
+            for _ in range(steps):
+                blocks[-1].zero_grad()
+                try:
+                    pipe.step(batches()[::3], loss_fn, count)
+                except (UsageError, RankError) as error:
+                    assert blocks[-1].weight.grad is None
+                    return f"step {pipe.step_index}: {error}"
+        return "ran"
+
+    rules = {
+        "step 0": lambda _, batch: batch["tokens"].shape[1] == 6,
+        "step 1": lambda self, _: self.calls == 3,
+        "step 1: with": lambda *_: 0.3 < random.random() < 0.4,
+    }
+    for words, when in rules.items():
+        assert run(Sometimes(when, joins=True)) == "ran"
+        found = run(Sometimes(when, joins=False), frozen=True)
+        assert found.startswith(words) and "(Sometimes) is not what whole rows give" in found
+    assert "(Sometimes) is not" in run(Sometimes(lambda self, _: self.training and torch.rand(()) < 2, joins=False))
+    for rate, words in ((0, "ran"), (0.01, "step 0: block 3 (Sometimes) draws a random number for whole rows")):
+        assert words in run(Sometimes(lambda *_, rate=rate: torch.rand(()) >= rate, joins=True), 1)
+    assert run(Sometimes(lambda _, batch: seeded(batch), joins=True), 1) == "ran"
+    apart = Sometimes(lambda self, _: self.calls != 3 + dist.get_rank(), joins=True)
+    for block in (apart, Discarding()):
+        assert "the context ranks take different paths through block 3" in run(block)
+    assert run(torch.jit.script(nn.Linear(WIDTH, WIDTH).double()), 1) == "ran"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_branch_is_checked_when_it_is_first_taken_and_ranks_that_part_are_refused():
+    run_ranks(paths, 2)

@@ -31,8 +31,15 @@ class Trial:
     longest: int = 0
     #: Of whole rows.
     lengths: set[int] = field(default_factory=set)
-    #: What `join_tokens` and `sum_tokens` gave.
-    joined: list[Tensor] = field(default_factory=list)
+    #: How often `split_tokens` was called.
+    splits: int = 0
+
+    def note_joined(self, joined: Tensor) -> None:
+        """With what `join_tokens` or `sum_tokens` gives."""
+
+    def exchanging(self, own: Tensor) -> int:
+        """Before each all-to-all. It gives the `exchange_number`."""
+        return 0
 
 
 _trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
@@ -81,7 +88,7 @@ def context_group() -> Any:
 def split_tokens(whole: Tensor, *, dim: int = 1, fill: float | None = None) -> Tensor:
     """This rank's tokens of whole rows. All get as many: the shorter shares end with `fill`, or the last token."""
     if trial := _trial.get():
-        trial.longest = max(trial.longest, whole.shape[dim])
+        trial.longest, trial.splits = max(trial.longest, whole.shape[dim]), trial.splits + 1
         trial.lengths.add(whole.shape[dim])
     if (group := context_group()) is None:
         return whole
@@ -126,8 +133,7 @@ def context_attention(
     """
     if trial := _trial.get():
         trial.lengths.add(length)
-        with watching(None):  # Modules inside `attend` have a share of the heads, not of the tokens.
-            return context_attention(attend, query, key, value, length, *by_head)
+        attend = watching(None)(attend)  # Modules inside it have a share of the heads, not of the tokens.
     if (group := context_group()) is None:
         return attend(query, key, value, *by_head)
     heads, ranks = query.shape[1], group.size
@@ -184,7 +190,7 @@ def _stack(own: Tensor, group: Any) -> Tensor:
 
 def _noted(joined: Tensor) -> Tensor:
     if (trial := _trial.get()) and joined.is_floating_point():
-        trial.joined.append(joined.detach().clone())
+        trial.note_joined(joined)
     return joined
 
 
@@ -193,11 +199,17 @@ def _exchange(own: Tensor, incoming: list[int], outgoing: list[int], group: Any)
     return found
 
 
+def exchange_number(node: object) -> int:
+    """For a node of a graph that is a watched all-to-all, and otherwise 0."""
+    return getattr(node, "stageloom_exchange", 0)
+
+
 class _AllToAll(Function):
     """Along the first dimension."""
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, incoming: list[int], outgoing: list[int], group: Any) -> Tensor:
+        ctx.stageloom_exchange = trial.exchanging(own) if (trial := _trial.get()) else 0
         ctx.back = outgoing, incoming, group
         into, own = own.new_empty((sum(incoming), *own.shape[1:])), own.contiguous()
         group.wait(group.start_all_to_all(into, own, incoming, outgoing))

@@ -1,11 +1,11 @@
-"""Before context ranks first run, one microbatch is evaluated with whole rows and with split ones, and compared."""
+"""One microbatch is evaluated with whole rows and with split ones, and compared."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +13,12 @@ from torch import Tensor
 from stageloom.core import UsageError
 from stageloom.core._context import blaming_split
 from stageloom.schedules._runtime.parallel_dims import CONTEXT
-from stageloom.schedules._runtime.pipeline.context_runs import WatchedRun
+from stageloom.schedules._runtime.pipeline.context_lockstep import DRAW_IN_THE_MICROBATCH
+from stageloom.schedules._runtime.pipeline.context_runs import EarlierState, Setting, WatchedRun
 from stageloom.schedules._runtime.pipeline.engine import Engine
 from stageloom.schedules._runtime.stage.context import LossFn
 from stageloom.schedules._runtime.stage.losses import StepResult
+from stageloom.schedules._runtime.stage.recomputation import clone_microbatch
 from stageloom.schedules._runtime.utils import pytree
 
 # A difference counts if it passes this many roundings, and this share, which leaves room for TF32 outside float64.
@@ -24,11 +26,16 @@ _ROUNDINGS, _LEAST_TOLERANCE, _FLOAT64_TOLERANCE = 8, 0.005, 1e-5
 _SHARE_TOLERANCE = 0.2
 #: On each rank, for a check that need not be repeated.
 _FEWEST_TOKENS = 2
+_EXTREMES = (1e-6, 1 - 1e-6)
+
+T = TypeVar("T")
+_Run = tuple[WatchedRun, StepResult]
 
 _NOT_SPLIT = (
     "the mesh has context ranks, and no block calls split_tokens, so each rank would compute every token. "
     "docs/context.md shows how to write blocks that do."
 )
+_DRAWN = "{} draws a random number for whole rows, and the context ranks would differ on it. " + DRAW_IN_THE_MICROBATCH
 _DIFFERENT = (
     "with rows split among the context ranks, {} is not what whole rows give. Whatever looks along a row needs all of "
     "it: attend through context_attention, take positions and shifted labels from the whole row with split_tokens, and "
@@ -37,45 +44,40 @@ _DIFFERENT = (
 )
 
 
-def compare_with_whole_rows(engine: Engine, index: int, microbatches: Sequence[Any], loss_fn: LossFn | None) -> bool:
+def compare_with_whole_rows(
+    engine: Engine, index: int, microbatches: Sequence[Any], loss_fn: LossFn | None, states: Mapping[int, EarlierState]
+) -> bool:
     """Every rank calls this, and all raise together. False if the rows were too short to tell."""
-    comm, blocks = engine.comm, [block.module for block in engine.model.blocks.values()]
-    ranks, largest = comm.dims.size(CONTEXT), sorted(microbatches, key=lambda each: -_elements(each))[:1]
+    comm, largest = engine.comm, sorted(microbatches, key=lambda each: -_elements(each))[:1]
+    ranks = comm.dims.size(CONTEXT)
 
-    def run(whole: WatchedRun | None, *, quiet: bool) -> tuple[WatchedRun, StepResult]:
-        trial = WatchedRun(engine.model, comm.backend, comm.dims.index(CONTEXT), ranks, whole)
+    def run(setting: Setting, whole: WatchedRun | None = None) -> _Run:
+        trial = WatchedRun(engine, states, setting, whole)
         trial.lengths.update(max(each.shape, default=0) for each in pytree.tensors_in(largest))
-        with trial.running(quiet=quiet), blaming_split(comm.backend) if whole else _without_context(engine):
-            return trial, engine.evaluate(index, largest, loss_fn, False)
+        with trial.running(), blaming_split(comm.backend) if whole else _without_context(engine):
+            return trial, engine.evaluate(index, clone_microbatch(largest), loss_fn, False, trial)
 
-    whole, expected = run(None, quiet=False)
-    with comm.guarded("the check of split rows"):
-        quiet = any(comm.gather_all("the blocks' random draws", whole.has_drawn))
-    if quiet:
-        whole, expected = run(None, quiet=True)
-    split, found = run(whole, quiet=quiet)
-    dtypes = {each.dtype for block in blocks for each in block.parameters() if each.is_floating_point()}
-    if torch.is_autocast_enabled(kind := comm.backend.device.type):
-        dtypes.add(torch.get_autocast_dtype(kind))
-    with comm.guarded("the check of split rows"):
-        own = max((torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1), default=0.0)
-        eps = max(comm.gather_all("the blocks' precision", own))
-        least = _FLOAT64_TOLERANCE if eps == torch.finfo(torch.float64).eps else _LEAST_TOLERANCE
-        tolerance = max(least, _ROUNDINGS * eps)
-        name = split.first_differing(max(least, 2 * _ROUNDINGS * eps))
-        fault = name and f"the output of {name}"
-        # Code that asks whether it has context ranks may join in one run alone, and then only the loss can tell.
-        pairs = zip(split.joined, whole.joined, strict=True) if len(split.joined) == len(whole.joined) else ()
-        if not fault and any(_differs(*pair, tolerance) for pair in pairs):
-            fault = "a result of join_tokens or sum_tokens"
-        verdicts = comm.gather_all("the check of split rows", (split.longest, fault))
-    if not (longest := max(length for length, _ in verdicts)):
+    def from_each(own: T) -> list[T]:
+        with comm.guarded("the check of split rows"):
+            return comm.gather_all("the check of split rows", own)
+
+    whole, expected = run(setting := Setting())
+    if any(from_each(whole.has_drawn)):
+        other, again = run(Setting(seed=1))
+        if not all(from_each(whole.repeats(other) and repr(again.objective) == repr(expected.objective))):
+            whole, expected = run(setting := Setting(quiet=True))
+    eps = max(from_each(_precision(engine)))
+    split, found = run(setting, whole)
+    if not (longest := max(from_each(split.longest))):
         raise UsageError(_NOT_SPLIT)
-    for fault in filter(None, (fault for _, fault in verdicts)):
+    faults = filter(None, from_each(_fault((split, found), (whole, expected), eps)))
+    for fault in sorted(faults, key="the loss".__eq__):  # A module's name says more.
         raise UsageError(_DIFFERENT.format(fault))
-    objectives = expected.objective, found.objective
-    if math.isfinite(objectives[0]) and not math.isclose(*objectives, rel_tol=tolerance, abs_tol=eps):
-        raise UsageError(_DIFFERENT.format("the loss"))
+    # LayerDrop draws even when its rate is zero, so a draw counts only if its value does.
+    if block := next(filter(None, from_each(split.draws_for_rows)), None):
+        for level in _EXTREMES:
+            if any(from_each(_fault(run(setting._replace(level=level), whole), (whole, expected), eps))):
+                raise UsageError(_DRAWN.format(block))
     for name, value in expected.metrics.items():  # Other differences may be rounding, as in an accuracy.
         if value and math.isclose(found.metrics.get(name, 0) * ranks, value, rel_tol=_SHARE_TOLERANCE):
             raise UsageError(
@@ -83,6 +85,27 @@ def compare_with_whole_rows(engine: Engine, index: int, microbatches: Sequence[A
                 "sum_tokens, or give the count of the rank's own tokens."
             )
     return longest >= _FEWEST_TOKENS * ranks
+
+
+def _precision(engine: Engine) -> float:
+    dtypes = {each.dtype for block in engine.model.blocks.values() for each in block.module.parameters()}
+    if torch.is_autocast_enabled(kind := engine.comm.backend.device.type):
+        dtypes.add(torch.get_autocast_dtype(kind))
+    return max((torch.finfo(each).eps for each in dtypes if each.is_floating_point and each.itemsize > 1), default=0.0)
+
+
+def _fault(found: _Run, expected: _Run, eps: float) -> str | None:
+    (split, _), (whole, _), objectives = found, expected, (expected[1].objective, found[1].objective)
+    least = _FLOAT64_TOLERANCE if eps == torch.finfo(torch.float64).eps else _LEAST_TOLERANCE
+    tolerance = max(least, _ROUNDINGS * eps)
+    if name := split.first_differing(max(least, 2 * _ROUNDINGS * eps)):
+        return f"the output of {name}"
+    # Code that asks whether it has context ranks may join in one run alone, and then only the loss can tell.
+    pairs = zip(split.joined, whole.joined, strict=True) if len(split.joined) == len(whole.joined) else ()
+    if any(_differs(*pair, tolerance) for pair in pairs):
+        return "a result of join_tokens or sum_tokens"
+    is_same = not math.isfinite(objectives[0]) or math.isclose(*objectives, rel_tol=tolerance, abs_tol=eps)
+    return None if is_same else "the loss"
 
 
 def _elements(microbatch: Any) -> int:

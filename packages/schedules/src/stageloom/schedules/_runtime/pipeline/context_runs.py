@@ -3,50 +3,95 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from stageloom.core import Backend
-from stageloom.core._context import Trial, is_watching, watching
-from stageloom.schedules._runtime.stage.blocks import Block, LocalModel
+from stageloom.core._context import is_watching
+from stageloom.schedules._runtime.parallel_dims import CONTEXT
+from stageloom.schedules._runtime.pipeline.context_lockstep import Lockstep
+from stageloom.schedules._runtime.pipeline.engine import Engine
+from stageloom.schedules._runtime.stage.blocks import Block, derive_seed
 from stageloom.schedules._runtime.stage.recomputation import BlockState
 from stageloom.schedules._runtime.utils import internals, pytree
-from stageloom.schedules._runtime.utils.restore import keep_attributes
+from stageloom.schedules._runtime.utils.restore import keep_attributes, keeping_random_state
+from stageloom.schedules._runtime.utils.steady import MIDDLE, Steady
 
 #: A trained weight that is nowhere larger would hide its branch, until it grew.
 _SMALL = 0.01
 _SAMPLED_TOKENS = 8
 
 
-class WatchedRun(Trial):
+class EarlierState:
+    """What may decide a block's path besides its input: buffers, generators, and numbers in attributes."""
+
+    def __init__(self, block: nn.Module, earlier: EarlierState | None = None) -> None:
+        self._state = BlockState(block, earlier._state if earlier else None)
+        self._numbers = [
+            (attributes, name, value)
+            for attributes in map(vars, block.modules())
+            for name, value in attributes.items()
+            if type(value) in (bool, int, float) and name != "training"
+        ]
+
+    def restore(self, stack: ExitStack) -> None:
+        """The caller puts the attributes back."""
+        stack.enter_context(self._state.restored())
+        for attributes, name, value in self._numbers:
+            attributes[name] = value
+
+
+class Setting(NamedTuple):
+    """How the blocks' random numbers are kept out of a comparison."""
+
+    seed: int = 0
+    #: Whether only batch norm is left in training mode.
+    quiet: bool = False
+    #: Between 0 and 1, for what a context rank draws for a whole row.
+    level: float = MIDDLE
+
+
+class WatchedRun(Lockstep):
     """One evaluation. Afterwards the blocks have their own weights, buffers, attributes and modes."""
 
-    def __init__(self, model: LocalModel, backend: Backend, rank: int, ranks: int, whole: WatchedRun | None) -> None:
+    def __init__(
+        self, engine: Engine, states: Mapping[int, EarlierState], setting: Setting, whole: WatchedRun | None
+    ) -> None:
         """With `whole`, this is the run with split rows."""
-        super().__init__()
-        self._model, self._backend, self._rank, self._ranks, self._whole = model, backend, rank, ranks, whole
+        super().__init__(comm := engine.comm)
+        self._model, self._backend, self._states, self._setting = engine.model, comm.backend, states, setting
+        self._rank, self._ranks, self._whole = comm.dims.index(CONTEXT), comm.dims.size(CONTEXT), whole
+        #: What `join_tokens` and `sum_tokens` gave.
+        self.joined: list[Tensor] = []
         self._calls: Counter[str] = Counter()
         #: By a module's call and output: its shape, and some of this rank's tokens along each likely dimension.
         self._samples: dict[tuple[str, int, int], tuple[torch.Size, dict[int, Tensor]]] = {}
         self._gaps: list[tuple[str, float]] = []
-        #: Whether a block drew random numbers.
+        #: Whether a block drew random numbers that could not be made constant.
         self.has_drawn = False
+        #: The shapes of the others, each with the generator's states before them.
+        self._draws: dict[torch.Size, set[int]] = defaultdict(set)
+        #: The first block that drew for whole rows.
+        self.draws_for_rows: str | None = None
+
+    def note_joined(self, joined: Tensor) -> None:
+        self.joined.append(joined.detach().clone())
 
     @contextmanager
-    def running(self, *, quiet: bool) -> Iterator[None]:
-        """Dropout modules are off. With `quiet`, only batch norm is left in training mode."""
+    def running(self) -> Iterator[None]:
+        """Dropout is off, and other noise is constant."""
+        quiet = self._setting.quiet
         blocks = list(self._model.blocks.values())
         names = {module: name for name, module in self._model.modules.items()}
         entered: list[ExitStack] = []  # One block may call another.
-        with ExitStack() as stack, watching(self):
+        with ExitStack() as stack, super().running():
             if "torch._dynamo" in sys.modules:  # Nothing traced here may serve the step.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for block in blocks:
@@ -73,12 +118,18 @@ class WatchedRun(Trial):
         calls = self._whole._calls
         return next((name for name, gap in self._gaps if gap > tolerance and self._calls[name] == calls[name]), None)
 
+    def repeats(self, other: WatchedRun) -> bool:
+        """Whether two runs with whole rows have given the same."""
+        own, others = ([*run.joined, *pytree.tensors_in(list(run._samples.values()))] for run in (self, other))
+        pairs = zip(own, others, strict=False)
+        return len(own) == len(others) and all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
+
     def _enter(self, block: Block, entered: list[ExitStack], *_: object) -> None:
         """Only now are sharded weights whole."""
         entered.append(stack := ExitStack())
-        stack.enter_context(BlockState(block.own).restored())
+        (self._states.get(block.index) or EarlierState(block.own)).restore(stack)
         if self._whole is None:  # Context ranks would otherwise draw apart, and be refused for their losses.
-            self._backend.seed(block.index)
+            self._backend.seed(derive_seed(self._setting.seed, block.index))
         stack.callback(self._note_draws, self._random_state())
         stand_ins: dict[int, nn.Parameter] = {}
         for slots in map(internals.parameter_slots, block.own.modules()):
@@ -87,12 +138,28 @@ class WatchedRun(Trial):
                     continue
                 stack.callback(slots.__setitem__, name, weight)
                 slots[name] = stand_ins.setdefault(id(weight), _noise(weight, len(stand_ins)))
+        stack.enter_context(_Draws(partial(self._draw, f"block {block.index} ({type(block.own).__name__})")))
 
-    def _random_state(self) -> list[bytes]:
-        return [each.numpy().tobytes() for each in self._backend.random_state()]
+    def _random_state(self) -> int:
+        return hash(tuple(each.numpy().tobytes() for each in self._backend.random_state()))
 
-    def _note_draws(self, before: list[bytes]) -> None:
+    def _note_draws(self, before: int) -> None:
         self.has_drawn |= before != self._random_state()
+
+    def _draw(self, name: str, make: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        """A draw is for whole rows if it has one shape in both runs, with no tokens in it."""
+        before = self._random_state()
+        with keeping_random_state(self._backend):
+            drawn, has_moved = make(), before != self._random_state()
+        self._draws[drawn.shape].add(before)
+        states = self._whole._draws.get(drawn.shape) if self._whole else None
+        # From a generator or a seed of the block's own, the ranks may well draw alike.
+        if not self._whole or not states or not has_moved or before in states:
+            return drawn, MIDDLE
+        if any(not size % length for size in drawn.shape for length in self._whole.lengths if length > 1):
+            return drawn, MIDDLE
+        self.draws_for_rows = self.draws_for_rows or name
+        return drawn, self._setting.level
 
     def _see(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
         if not is_watching():
@@ -117,6 +184,15 @@ class WatchedRun(Trial):
     def _places(self, length: int) -> Tensor:
         own = torch.arange(self._rank, length, self._ranks, device="cpu")
         return own.flip(0)[:: -(-len(own) // _SAMPLED_TOKENS)]
+
+
+class _Draws(Steady):
+    def __init__(self, draw: Callable[[Callable[[], Tensor]], tuple[Tensor, float]]) -> None:
+        super().__init__()
+        self._draw = draw
+
+    def draw(self, make: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        return self._draw(make)
 
 
 def _take(tensor: Tensor, dim: int, places: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ from stageloom.schedules._runtime.parallel_dims import (
     TENSOR,
 )
 from stageloom.schedules._runtime.pipeline import executor
+from stageloom.schedules._runtime.pipeline.context_lockstep import Lockstep
 from stageloom.schedules._runtime.pipeline.executor import Program, Stopwatch
 from stageloom.schedules._runtime.pipeline.fillers import filled
 from stageloom.schedules._runtime.pipeline.overlap import Overlap, overlapping, plan_overlaps
@@ -119,6 +120,7 @@ class Engine:
         loss_scale: Number,
         trace: str | os.PathLike[str] | None,
         stopwatch: Stopwatch | None = None,
+        watch: Lockstep | None = None,
     ) -> StepResult:
         with self._preparing(f"the start of step {index}"):
             batches = listed(microbatches)
@@ -140,6 +142,7 @@ class Engine:
         context = self._context(batches, loss_fn, accumulator, gradients, derive_seed(self.seed, index))
         context.fillers = len(batches) - given
         context.check = self._equivalence_check.before if self._equivalence_check else None
+        context.check = watch.around(context.check) if watch else context.check
         stopwatch = stopwatch or (Stopwatch(self.comm.backend) if trace is not None else None)
         try:
             with self.comm.guarded(f"step {index}"):
@@ -161,6 +164,8 @@ class Engine:
             result, factor = accumulator.reduce(entries, training=True)
             self.training_ranks = sum(each.trains for each in reports)
             self.unowned_ranks = sum(bool(each.unowned) for each in reports)
+            if watch:
+                watch.finish()
             self._finish_modules(index, context.step)
         except BaseException:
             gradients.roll_back()
@@ -177,7 +182,9 @@ class Engine:
             write_trace(trace, real, simulated)
         return result
 
-    def evaluate(self, index: int, microbatches: Iterable[Any], loss_fn: LossFn | None, keep: bool) -> StepResult:
+    def evaluate(
+        self, index: int, microbatches: Iterable[Any], loss_fn: LossFn | None, keep: bool, watch: Lockstep | None = None
+    ) -> StepResult:
         with self._preparing("the start of an evaluation"):
             batches = listed(microbatches)
             accumulator = LossAccumulator(batches, None, self.reduction, 1.0, self.comm.dims.size(CONTEXT))
@@ -190,6 +197,7 @@ class Engine:
         context = self._context(batches, loss_fn, accumulator, gradients, seed)
         context.fillers = len(batches) - given
         context.training, context.outputs = False, {} if keep else None
+        context.check = watch.around(None) if watch else None
         tag = f"an evaluation ({len(batches)} microbatches{', returning outputs' if keep else ''})"
         size = _EVALUATION_ROUND * self.comm.ranks
         with self.comm.guarded("an evaluation"), self._unsharded():
@@ -209,6 +217,8 @@ class Engine:
             report = _Report(accumulator.entries(), messages, data.checksum(), {}, [], self.model.foreign_buffers.used)
             reports, entries = self._reports("the end of an evaluation", tag, report, data)
         result, _ = accumulator.reduce(entries, training=False)
+        if watch:
+            watch.finish()
         if not keep:
             return result
         messages = reports[self.planner.stages[-1].rank].extra

@@ -35,6 +35,7 @@ from stageloom.schedules._runtime.parallel_dims import CONTEXT, EXPERT, REPLICA_
 from stageloom.schedules._runtime.pipeline.build import place_blocks
 from stageloom.schedules._runtime.pipeline.clip_guard import ClipGuard
 from stageloom.schedules._runtime.pipeline.context_check import compare_with_whole_rows
+from stageloom.schedules._runtime.pipeline.context_paths import Paths, PathWatch
 from stageloom.schedules._runtime.pipeline.engine import Engine
 from stageloom.schedules._runtime.pipeline.free_memory import measure_free_memory
 from stageloom.schedules._runtime.pipeline.planner import Planner
@@ -164,7 +165,9 @@ class Pipeline:
         self._clip_guard = ClipGuard(self._model, self._parameters, spec.whole)
         self._on_step = on_step
         #: The kinds of call that split rows have yet to be checked for. Each one's check covers those before it.
-        self._unchecked = ["outputs", "losses", "step"] if check_context and dims.size(CONTEXT) > 1 else []
+        self._unchecked = ["outputs", "losses", "step"]
+        #: None if split rows are not checked.
+        self._paths: Paths | None = {} if check_context and dims.size(CONTEXT) > 1 else None
         #: How many steps have run. Random draws depend on it, so set it when resuming.
         self.step_index = 0
 
@@ -192,9 +195,9 @@ class Pipeline:
             stopwatch = self._replanner.stopwatch(self._engine.comm)
             microbatches = self._retry.begin(self._engine, microbatches) if self._retry else microbatches
             try:
-                with self._running():
+                with self._running(), self._watching(microbatches, loss_fn) as watch:
                     result = self._engine.step(
-                        self.step_index, microbatches, loss_fn, count_fn, loss_scale, trace, stopwatch
+                        self.step_index, microbatches, loss_fn, count_fn, loss_scale, trace, stopwatch, watch
                     )
                 break
             except Exception as error:
@@ -226,17 +229,28 @@ class Pipeline:
         """Run forwards only, without gradients. Call `eval()` first to turn dropout off."""
         self._reclaim()
         microbatches = self._checked("losses" if loss_fn else "outputs", microbatches, loss_fn)
-        with self._running():
-            return self._engine.evaluate(self.step_index, microbatches, loss_fn, return_outputs)
+        with self._running(), self._watching(microbatches, loss_fn) as watch:
+            return self._engine.evaluate(self.step_index, microbatches, loss_fn, return_outputs, watch)
 
     def _checked(self, kind: str, microbatches: Iterable[Any], loss_fn: LossFn | None) -> Iterable[Any]:
+        if self._paths is None:
+            return microbatches
+        with self._engine.comm.guarded("the check of split rows"):
+            microbatches = listed(microbatches)
         if kind in self._unchecked:
-            with self._engine.comm.guarded("the check of split rows"):
-                microbatches = listed(microbatches)
             with self._running():
-                if compare_with_whole_rows(self._engine, self.step_index, microbatches, loss_fn):
+                if compare_with_whole_rows(self._engine, self.step_index, microbatches, loss_fn, {}):
                     del self._unchecked[: self._unchecked.index(kind) + 1]
         return microbatches
+
+    @contextmanager
+    def _watching(self, microbatches: Iterable[Any], loss_fn: LossFn | None) -> Iterator[PathWatch | None]:
+        if self._paths is None:
+            yield None
+            return
+        watch = PathWatch(self._engine, self.step_index, list(microbatches), loss_fn, self._paths)
+        with watch.running():
+            yield watch
 
     def _reclaim(self) -> None:
         if self._remote_weights and self._remote_weights.displaced:

@@ -171,7 +171,7 @@ def is_in_backward() -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     """By `module.compile()`, by `torch.compile(module)`, or by `torch.compile` on its class's forward."""
-    is_decorated = hasattr(type(module).forward, "_torchdynamo_orig_callable")
+    is_decorated = hasattr(getattr(type(module), "forward", None), "_torchdynamo_orig_callable")
     return is_decorated or module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
