@@ -42,8 +42,8 @@ def test_a_bad_record_is_one_message(tmp_path, prepare):
 
 
 def test_each_source_of_a_mix_is_shown_and_written(tmp_path, prepare):
-    for name, count in (("a", 30), ("b", 10)):
-        jsonl(tmp_path, [{"prompt": f"{name}{at}", "completion": "!"} for at in range(count)], f"{name}.jsonl")
+    for name, size in (("a", 30), ("b", 10)):
+        jsonl(tmp_path, [{"prompt": f"{name}{at}", "completion": "!"} for at in range(size)], f"{name}.jsonl")
     sources = "data.sources={a: {path: a.jsonl, weight: 1}, b: {path: b.jsonl, weight: 1}}"
     settings = "objective.kind=sft", "evaluation.tokens=0", "train.epochs=3", "train.global_batch=4"
     status, out, _ = prepare(sources, *settings, "--megatron", "out")

@@ -118,8 +118,8 @@ class ScaledHead(HeadBlock):
         output = super().forward(hidden, batch)
         return output if "labels" in batch else output * self._scale
 
-    def log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64]) -> Tensor:
-        return super().log_probs(normed * self._scale, labels, host_labels)
+    def log_probs(self, normed: Tensor, labels: Tensor, host_labels: NDArray[np.int64], z_loss: float = 0) -> Tensor:
+        return super().log_probs(normed * self._scale, labels, host_labels, z_loss)
 
 
 def _position_bias(layer: Any, hidden: Tensor) -> Tensor:
