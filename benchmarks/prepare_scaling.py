@@ -1,9 +1,9 @@
-"""The time and memory of preparing a corpus, beside one ten times larger.
+"""The time and memory of preparing a corpus, beside one ten times larger, and beside that one with a single worker.
 
 python benchmarks/prepare_scaling.py [--rounds COUNT] [--scale FACTOR]
 
 Each measurement is a new process with an empty cache. Imports and loading the tokenizer are not timed, since a
-fixed cost would flatter the ratio.
+fixed cost would flatter the ratio. A single worker still has the tokenizer's own threads.
 """
 
 import argparse
@@ -76,28 +76,35 @@ def write_corpus(path, line, size):
     return path
 
 
-def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak_mebibytes(who=resource.RUSAGE_SELF):
+    return resource.getrusage(who).ru_maxrss / 1024
 
 
-def measure(path, tokenizer_name, kind):
+def measure(path, workers, tokenizer_name, kind):
     with tempfile.TemporaryDirectory() as cache, redirect_stderr(StringIO()):
         config = Config(data=DataConfig(str(path), 1024, tokenizer=tokenizer_name, packing=True, cache_dir=cache))
-        config.objective.kind = kind
+        config.objective.kind, config.data.workers = kind, workers
         tokenizer = load_tokenizer(config)
         before, start = peak_mebibytes(), time.perf_counter()
-        prepare_tokens(config, tokenizer=tokenizer)
-        return time.perf_counter() - start, peak_mebibytes(), peak_mebibytes() - before
+        data = prepare_tokens(config, tokenizer=tokenizer)
+        seconds, worker = time.perf_counter() - start, peak_mebibytes(resource.RUSAGE_CHILDREN)
+        return seconds, peak_mebibytes(), peak_mebibytes() - before, worker, data.train.store.entry.facts
 
 
 def compare(name, paths, tokenizer, kind, rounds):
-    results = [[apart(measure, path, tokenizer, kind) for path in paths] for _ in range(rounds)]
-    ratios = [large[0] / small[0] for small, large in results]
+    cases = [(paths[0], None), (paths[1], None), (paths[1], 1)]
+    results = [[apart(measure, *case, tokenizer, kind) for case in cases] for _ in range(rounds)]
+    if any(large[-1] != alone[-1] for _, large, alone in results):
+        raise SystemExit(f"{name}: the workers have changed the tokens or the counts")
+    ratios = [large[0] / small[0] for small, large, _ in results]
     print(f"{name}: {statistics.median(ratios):.1f} times as long ({min(ratios):.1f} to {max(ratios):.1f})")
-    for path, runs in zip(paths, zip(*results, strict=True), strict=True):
-        seconds, peak, added = map(statistics.median, zip(*runs, strict=True))
-        megabytes = path.stat().st_size / 1e6
-        print(f"  {megabytes:5.0f} MB: {seconds:5.2f} s, peak {peak:.0f} MiB, of which {added:.0f} came with the data")
+    for (path, workers), runs in zip(cases, zip(*results, strict=True), strict=True):
+        seconds, peak, added, worker = map(statistics.median, zip(*(run[:-1] for run in runs), strict=True))
+        print(
+            f"  {path.stat().st_size / 1e6:5.0f} MB, {'one process' if workers else 'every core ':11}: {seconds:5.2f} s, "
+            f"peak {peak:.0f} MiB, of which {added:.0f} came with the data"
+            + (f"; a worker's, with the pages that it shares, {worker:.0f} MiB" if worker else "")
+        )
 
 
 def main():
