@@ -22,6 +22,7 @@ from stageloom.schedules._plan.per_rank import GivenLimit
 from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.sizes import parse_bytes
 from stageloom.schedules._runtime.checks.microbatches import listed
+from stageloom.schedules._runtime.checks.private_inputs import PrivateInputs
 from stageloom.schedules._runtime.comm.rendezvous import Rendezvous
 from stageloom.schedules._runtime.measure import block_costs
 from stageloom.schedules._runtime.measure.message_costs import with_message_costs
@@ -77,6 +78,7 @@ class Pipeline:
         stages_per_rank: int | None = None,
         costs: Costs | None = None,
         sample: Any = None,
+        samples: Iterable[Any] | None = None,
         loss_fn: LossFn | None = None,
         microbatches: int | None = None,
         memory_limit: GivenLimit | None = None,
@@ -98,7 +100,8 @@ class Pipeline:
         dims = rendezvous.dims
         try:
             backend = get_backend()
-            _check_options(reduction, costs, sample, steps)
+            samples = block_costs.samples_of(sample, samples)
+            _check_options(reduction, costs, samples or None, steps)
             spec = UnsplitModelSpec(blocks, backend, model=model, tied=tied, initialize=initialize)
             self._state, self._non_block = spec.state(), spec.non_block
             check_mesh_options(dims, spec.meta_modules, shard, tensor_plan is not None, bool(experts))
@@ -114,7 +117,7 @@ class Pipeline:
                 stages_per_rank=stages_per_rank,
                 microbatches=microbatches,
                 memory_limit=memory_limit,
-                has_costs=costs is not None or sample is not None,
+                has_costs=costs is not None or bool(samples),
                 replicated=dims.size(*REPLICA_AXES) > 1,
                 expect_memory=backend.expect_memory,
             )
@@ -127,7 +130,7 @@ class Pipeline:
             choices = dict(backend.tune_kernels(spec.compute_dtypes) if kernels is None else kernels)
             # The first rank's choices hold for all, so that a block gives the same bits wherever it runs.
             tag = f"building a pipeline of {len(spec)} blocks ({reduction} mean"
-            tag += ")" if sample is None else ", measured)"
+            tag += ", measured)" if samples else ")"
             parallel = None
             if dims.spread():
                 parallel = DataTensorParallel(comm, plan, expert_names, shard, bucket_bytes)
@@ -139,16 +142,17 @@ class Pipeline:
             wgrad_store = WeightGradStore(
                 backend.kernels(self._kernels), DotGrad() if parallel else sink, backend.device
             )
-            if sample is not None:
+            if samples:
                 hooks = parallel.hooks if parallel else None
                 with self._non_block.refusing_unfilled():
-                    own = block_costs.measure(spec, wgrad_store.kernels, sample, loss_fn, hooks, dims.size(CONTEXT))
-                costs = with_message_costs(pooled_costs(own, comm), comm)
+                    own = [
+                        block_costs.measure(spec, wgrad_store.kernels, each, loss_fn, hooks, dims.size(CONTEXT))
+                        for each in samples
+                    ]
+                costs = with_message_costs(pooled_costs(block_costs.over_samples(own), comm), comm)
             if parallel:
                 costs = comm.gather_all("the costs", costs if dims.own == dims.everyone[0] else None)[0]
-            memory = (
-                None if sample is None or costs is None else measure_free_memory(spec.meta_modules, costs, comm, shard)
-            )
+            memory = measure_free_memory(spec.meta_modules, costs, comm, shard) if samples and costs else None
             planner.fix_placement(costs, memory)
             self._replanner = Replanner(planner, steps, replans)
             self._model = place_blocks(spec, planner, comm, seed, parallel)
@@ -161,6 +165,7 @@ class Pipeline:
             retries = planner.may_tighten and mesh is None and type(sink) is DotGrad
             self._retry = Retry(group, comm, spec, planner.stages) if retries else None
         self._engine = Engine(comm, planner, self._model, wgrad_store, sink, reduction, seed, parallel)
+        self._engine.private = PrivateInputs.of(spec.meta_modules[0], samples, is_limited=memory_limit is not None)
         self._parameters = self._engine.parameters
         self._clip_guard = ClipGuard(self._model, self._parameters, spec.whole)
         self._on_step = on_step
