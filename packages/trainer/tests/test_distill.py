@@ -163,7 +163,7 @@ def with_faults(job):
 def test_the_cache_is_reused_extended_and_never_stale(on_ranks, tmp_path):
     settings = json.loads((shutil.copytree(tmp_path / "teacher", tmp_path / "edited") / "config.json").read_text())
     (tmp_path / "edited/config.json").write_text(json.dumps(settings | {"final_logit_softcapping": 1.0}))
-    live = [*DISTILL, "model.num_hidden_layers=1", "train.steps=1", "recovery.snapshot_every=0"]
+    live = [*DISTILL, "model.num_hidden_layers=1", "train.steps=1"]
     cached = [*live, "objective.teacher_top_k=256", "objective.teacher_cache=cache"]
     cases = {
         "live": live,
