@@ -366,6 +366,9 @@ class BlockStage:
         state = self._states[block.index] = recomputation.BlockState(block.module, self._states.get(block.index))
         tail = None if block.is_last or block.products is None else Tail(block.products, skips=False)
         output, graph = self._run([block], index, message, _NO_SAVINGS, tail)
+        if not (graph.edges or graph.losses or block.experts):  # As in a frozen tower: no backward will need it.
+            parts.append(graph)
+            return output
         if kept:
             kept.after_forward()
         if tail and tail.is_unread:
