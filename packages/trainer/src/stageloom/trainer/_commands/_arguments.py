@@ -78,10 +78,13 @@ class TakesSettings(TyperCommand):
 
 
 def _refuse_if_key(name: str, options: set[str]) -> None:
-    from stageloom.trainer._config.hints import nearest_key
+    from stageloom.trainer._config.hints import hint_for
     from stageloom.trainer._config.load import key_types
     from stageloom.trainer._train.configs.schema import Config
 
-    key = nearest_key(name[2:], key_types(Config))
-    if key and "." in key and not get_close_matches(name, options, cutoff=0.85):
-        raise UsageError(f"{name} is not an option. Settings are written with no dashes, as {key}=VALUE.")
+    keys, remark = hint_for(name[2:], key_types(Config))
+    if keys and "." in keys[0] and not get_close_matches(name, options, cutoff=0.85):
+        settings = " or ".join(f"{key}=VALUE" for key in keys)
+        raise UsageError(
+            f"{name} is not an option. Settings are written with no dashes, as {settings}. {remark}".strip()
+        )

@@ -1,40 +1,25 @@
-"""Other tools' names for keys, and what a key that does not exist was probably meant to be."""
+"""What a key that does not exist was meant to be. A guess that may be false is worse than none."""
 
 import re
-from collections.abc import Collection
-from difflib import get_close_matches
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from stageloom.core import UsageError
+from stageloom.trainer._config.other_tools import FALSE_FRIENDS, NAMES, PLAIN_SECTIONS
 
-#: Names from transformers, TRL, peft and Megatron.
-_ELSEWHERE = {
-    "run.dir": "output_dir out_dir save_dir",
-    "model.name": "model_name model_name_or_path base_model",
-    "model.lora_rank": "r lora_r",
-    "model.lora_targets": "target_modules lora_target_modules",
-    "data.path": "dataset dataset_name train_file data_files",
-    "data.sequence_length": "max_length max_seq_length seq_length seq_len block_size",
-    "train.steps": "max_steps train_iters iterations",
-    "train.epochs": "num_epochs num_train_epochs",
-    "train.global_batch": "batch_size global_batch_size gradient_accumulation_steps",
-    "train.micro_batch": "micro_batch_size per_device_train_batch_size",
-    "optimizer.lr": "learning_rate",
-    "optimizer.warmup_ratio": "warmup_steps",
-    "optimizer.max_grad_norm": "clip_grad grad_clip",
-    "parallel.pipeline": "pp pipeline_model_parallel_size",
-    "parallel.data": "dp",
-    "parallel.tensor": "tp tensor_model_parallel_size",
-    "parallel.expert": "ep expert_model_parallel_size expert_parallel_size expert_parallel_degree",
-    "parallel.context": "cp context_parallel_size context_parallel_degree",
-    "parallel.sequence": "sp sequence_parallel",
-    "pipeline.recompute": "gradient_checkpointing",
-    "precision.dtype": "bf16 fp16 torch_dtype",
-    "checkpoint.every": "save_steps save_interval",
-    "checkpoint.keep": "save_total_limit",
-    "evaluation.every": "eval_steps eval_interval",
-}
 #: What is meant by giving a section a value, as in `precision: bf16`.
-_MAIN_KEYS = ("model.name", "data.path", "objective.kind", "precision.dtype")
+_MAIN_KEYS = ("model.name", "data.path", "objective.kind", "optimizer.name", "precision.dtype")
+#: Under these of ours, a key may belong to any other. Under `evaluation`, `batch_size` is not the training's.
+_BROAD_SECTIONS = ("", "run", "train", "model", "data", *PLAIN_SECTIONS)
+#: A shorter name is one slip away from too many others.
+_SHORTEST_WITH_A_SLIP = 5
+
+
+class Hint(NamedTuple):
+    """The keys that may be meant, and how their value differs from another tool's."""
+
+    keys: list[str]
+    remark: str = ""
 
 
 def usual_key(key: str) -> str:
@@ -46,28 +31,50 @@ def section_keys(section: str, keys: Collection[str]) -> list[str]:
     return [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")]
 
 
-def nearest_key(key: str, keys: Collection[str]) -> str | None:
+def hint_for(key: str, keys: Collection[str]) -> Hint:
     key = key[:200].lower().replace("-", "_").lstrip("+")
+    if found := [known for known in keys if known == key] or [k for k in _MAIN_KEYS if k.startswith(f"{key}.")]:
+        return Hint(found)
+    if key in FALSE_FRIENDS:
+        return Hint([])
     section, _, name = key.rpartition(".")
-    siblings, joined = section_keys(section, keys), "_".join(key.split(".")[-2:])
-    guesses = (
-        [known for known in keys if known == key]
-        or [known for known in _MAIN_KEYS if known.startswith(f"{key}.")]
-        or [known for known, others in _ELSEWHERE.items() if name in others.split()]
-        # A slip within the section, a key under the wrong section, and a slip anywhere.
-        or [f"{section}.{match}" for match in get_close_matches(name, siblings, cutoff=0.7)]
-        or [f"{section}.{sibling}" for sibling in siblings if name and name in sibling]
-        or [known for known in keys if known.partition(".")[2] in (name, joined) and name]
-        or get_close_matches(key, [*keys, *_sections(keys)], cutoff=0.8)
+    near = [known for known in keys if section in _BROAD_SECTIONS or known.startswith(f"{section}.")]
+    for wanted, allowed in ((key, keys), (name, near)):
+        for known, others, *remark in NAMES:
+            if wanted in others.split() and known in allowed:
+                return Hint([known], *remark)
+    joined = key.replace(".", "_")
+    return Hint(
+        # With `_` for a dot or the reverse, with a slip, under the wrong section, and both of those.
+        [known for known in keys if joined in (known.replace(".", "_"), known.partition(".")[2]) and section]
+        or [known for known in keys if known.replace(".", "_") == key]
+        or _slips(key, keys)
+        or [known for known in near if known.partition(".")[2] == name and name]
+        or [known for known in near if _slips(name, [known.partition(".")[2]])]
+        or _slips(key, _sections(keys))
     )
-    return guesses[0] if guesses else None
+
+
+def _slips(typed: str, known: Iterable[str]) -> list[str]:
+    """Those that differ by one letter too many, too few or wrong, or by two in the wrong order."""
+
+    def is_slip(other: str) -> bool:
+        at = next((at for at, pair in enumerate(zip(typed, other, strict=False)) if pair[0] != pair[1]), None)
+        ours, theirs = (each[min(len(typed), len(other)) if at is None else at :] for each in (typed, other))
+        return ours[1:] in (theirs, theirs[1:]) or ours == theirs[1:] or ours == theirs[1::-1] + theirs[2:]
+
+    def numbers(name: str) -> str:
+        return re.sub(r"\D", "", name)  # `beta3` is no slip for `beta2`.
+
+    is_long = len(typed) >= _SHORTEST_WITH_A_SLIP
+    return [other for other in known if is_long and is_slip(other) and numbers(typed) in ("", numbers(other))]
 
 
 def unknown_key(key: str, keys: Collection[str], source: str) -> UsageError:
-    nearest = nearest_key(key, keys)
-    hint = f" Did you mean {nearest}?" if nearest and nearest != key else ""
+    found, remark = hint_for(key, keys)
+    hint = f" Did you mean {' or '.join(found)}? {remark}".rstrip() if found and found != [key] else ""
     if names := section_keys(key, keys):
-        hint = hint if nearest in _MAIN_KEYS else ""
+        hint = hint if found and found[0] in _MAIN_KEYS else ""
         return UsageError(f"{source}: {key} is a section.{hint} Set one of its keys: {', '.join(names)}.")
     section = key.lower().partition(".")[0]
     siblings = section_keys(section, keys)

@@ -12,15 +12,16 @@ from torch.distributed.tensor import DTensor
 
 from stageloom.core import UsageError
 from stageloom.schedules import Pipeline
+from stageloom.trainer._checkpoint.state import is_stored
 from stageloom.trainer._distributed.shards import local, whole
 from stageloom.trainer._model.expert_load import is_router_bias
 
 
 class InitialWeights:
-    """Frozen weights never change, so with LoRA the file holds the adapters alone."""
+    """With LoRA the file holds the adapters alone. What optimizer.frozen names may have trained before a resume."""
 
     def __init__(self, pipe: Pipeline, file: IO[bytes]) -> None:
-        self._parameters: list[Tensor] = [parameter for parameter in pipe.parameters() if parameter.requires_grad]
+        self._parameters: list[Tensor] = [parameter for parameter in pipe.parameters() if is_stored(parameter)]
         self._parameters += [buffer for name, buffer in pipe.named_buffers() if is_router_bias(name)]
         self._file = file
         for parameter in self._parameters:
