@@ -60,6 +60,7 @@ CASES = {
         "biases": f"{TENSOR} model.name=phi objective.teacher=phi model.from_scratch=true",
         "scales": f"{PIPELINE} model.name=cohere objective.teacher=granite",
         "mup": f"{PIPELINE} mup.base_width=8 mup.base_heads=2",
+        "tensor-cached": f"{TENSOR} {TOP} model.name=llama",
         "own": f"{PIPELINE} model.function=own.py:blocks",
         "all-cached": f"{PIPELINE} objective.teacher_top_k=1000",
         "bf16": f"{PIPELINE} precision.dtype=bf16 {JS} mup.base_width=8 mup.base_heads=2",

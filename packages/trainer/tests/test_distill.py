@@ -37,16 +37,19 @@ from stageloom.trainer._workflows.export import export
 
 CHATS = Path(__file__).parents[3] / "examples/data/chat.jsonl"
 DISTILL = ["objective.kind=distill", "objective.teacher=teacher", "data.tokenizer=bytes", "pipeline.schedule=1f1b"]
+DISTILL += ["train.global_batch=4", "evaluation.tokens=32", "sample.tokens=0"]
 ANSWERS = ["objective.records=answers", f"data.path={CHATS}", "data.sequence_length=60"]
+PACKED = [*ANSWERS, "data.packing=true", "pipeline.recompute=full"]
 TOP = "objective.teacher_top_k=5"
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @pytest.fixture(autouse=True)
 def _models(tmp_path):
-    """The teacher is wider, has a soft cap and dropout, and pads its vocabulary further."""
+    """The teacher is wider, has a soft cap, and pads its vocabulary further."""
     samples.pretrained("llama", tmp_path / "student", num_hidden_layers=1)
-    samples.pretrained("gemma2", tmp_path / "teacher", hidden_size=24, vocab_size=640, attention_dropout=0.5)
+    samples.pretrained("gemma2", tmp_path / "teacher", hidden_size=24, vocab_size=640, **ONE_LAYER)
 
 
 def plain_loop(config, microbatches):
@@ -92,14 +95,13 @@ def against_plain_loop(job):
 
 
 def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path):
-    samples.pretrained("mixtral", tmp_path / "mixture", num_hidden_layers=1)
+    samples.pretrained("mixtral", tmp_path / "mixture", num_hidden_layers=1, router_jitter_noise=0.5)
     common = [*DISTILL, "model.name=student", "objective.temperature=2", "objective.sft_weight=0.3"]
     split = ["parallel.pipeline=1", "parallel.tensor=2"]
     cases = {
-        "pipeline": ["pipeline.schedule=zb-h1", "pipeline.recompute=full", *ANSWERS, "data.packing=true"],
+        "pipeline": ["pipeline.schedule=zb-h1", *PACKED, "objective.divergence=reverse_kl"],
         "tensor": [*split, "objective.teacher=mixture", "objective.divergence=js", "objective.beta=0.3"],
-        "context": ["parallel.pipeline=1", "parallel.context=2", "objective.divergence=reverse_kl", *ANSWERS],
-        "cached": [*split, TOP, *ANSWERS],
+        "cached": ["parallel.pipeline=1", "parallel.context=2", TOP, *ANSWERS],
     }
     runs = on_ranks(against_plain_loop, 2, {name: [*common, *each] for name, each in cases.items()})
     assert {name: run.value for name, run in runs.items()} == pytest.approx(dict.fromkeys(cases, 0), abs=1e-11)
@@ -129,7 +131,7 @@ def test_no_logits_are_whole_at_once(kind):
 def test_a_run_resumes_in_another_layout_and_stores_only_the_student(on_ranks, tmp_path):
     samples.pretrained("llama", tmp_path / "other")
     common = [*DISTILL, "model.num_hidden_layers=1", "optimizer.schedule=constant", "optimizer.warmup_ratio=0"]
-    later = [*common, "run.dir=parts", "parallel.pipeline=1", "parallel.tensor=2"]
+    later = [*common, "run.dir=parts", "parallel.pipeline=1", "parallel.data=2"]
     cases = {
         "whole": [*common, "train.steps=4", "sample.tokens=3"],
         "parts": [*common, "train.steps=2"],
@@ -148,15 +150,10 @@ def test_a_run_resumes_in_another_layout_and_stores_only_the_student(on_ranks, t
     assert set(stored) == set(student.state_dict())
 
 
-def with_faults(job):
-    """Before the run, the first rank does to the cache or the disk what the run's name says."""
-    name = job.config.run.folder.name
-    if os.environ["RANK"] == "0" and name == "cut":
-        (file,) = Path("cache").glob("*/*.safetensors")
-        file.write_bytes(file.read_bytes()[:-9])
+def short_of_room(job):
     usage = shutil.disk_usage
     full = mock.patch("shutil.disk_usage", lambda at: usage(at)._replace(free=999) if "v1-" in str(at) else usage(at))
-    with full if name == "refused-full" else nullcontext():
+    with full if job.config.run.folder.name == "refused-full" else nullcontext():
         return train_rank(job)
 
 
@@ -168,19 +165,18 @@ def test_the_cache_is_reused_extended_and_never_stale(on_ranks, tmp_path):
     cases = {
         "live": live,
         "first": cached,
-        "cut": cached,
         "longer": [*cached, "train.steps=2", "parallel.pipeline=1", "parallel.data=2"],
         "edited": [*cached, "objective.teacher=edited"],
         "refused-full": [*cached, "objective.temperature=2"],
     }
-    runs = on_ranks(with_faults, 2, cases)
+    runs = on_ranks(short_of_room, 2, cases)
     counts = {name: re.findall(r"(\d+) documents found, (\d+) scored now", run.out) for name, run in runs.items()}
     (found, scored), (kept, added) = (map(int, counts[name][0]) for name in ("first", "longer"))
-    assert counts["cut"] == counts["edited"] == counts["first"]
+    assert counts["edited"] == counts["first"]
     assert (found, kept) == (0, scored)
     assert 0 < added < scored
     for key in ("loss", "grad_norm", "held_out_loss"):  # The student has 256 tokens.
-        assert runs["cut"].metrics[0][key] == pytest.approx(runs["live"].metrics[0][key], rel=1e-4)
+        assert runs["first"].metrics[0][key] == pytest.approx(runs["live"].metrics[0][key], rel=1e-4)
     assert runs["edited"].metrics[0]["loss"] != pytest.approx(runs["first"].metrics[0]["loss"], rel=1e-2)
     assert "Lower objective.teacher_top_k" in runs["refused-full"].refusal
 
@@ -195,6 +191,8 @@ def test_a_changed_value_in_the_cache_is_noticed(tmp_path):
     np.testing.assert_equal(stored.read(whole_key), scores[whole_key])
     with pytest.raises(UsageError, match="is damaged or gone"):
         stored.read(changed)
+    file.write_bytes(file.read_bytes()[:-9])
+    assert whole_key not in StoredScores(tmp_path, [file.name], "ours")
 
 
 def test_what_cannot_be_distilled_is_refused(config_file, tmp_path, monkeypatch):
@@ -203,7 +201,7 @@ def test_what_cannot_be_distilled_is_refused(config_file, tmp_path, monkeypatch)
     rules = json.loads((shutil.copytree(tmp_path / "same", tmp_path / "swapped") / "tokenizer.json").read_text())
     rules["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
     Path("swapped/tokenizer.json").write_text(json.dumps(rules))
-    assert read_job(load_config(config_file, [*DISTILL, "objective.teacher=same"])).blocks == 7
+    assert read_job(load_config(config_file, [*DISTILL, "objective.teacher=same"])).blocks == 6
     refusals = {
         "objective.teacher=swapped": "has another tokenizer than the student's, bytes: 2 ids differ, such as 97",
         "objective.teacher=null": "needs objective.teacher",

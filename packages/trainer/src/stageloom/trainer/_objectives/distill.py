@@ -107,7 +107,8 @@ class Distill(Objective):
         own = (getattr(pipe.block(at), "divergence", None) for at in pipe.local_blocks)
         divergence = next(filter(None, pipe.gather(next(filter(None, own), None))))
         policy = self._policy(policy, context.policy is not None)
-        scores = TeacherScores(self.teacher, policy, divergence, self.config.teacher_top_k or 0)
+        k = self.config.teacher_top_k or 0
+        scores = TeacherScores(self.teacher, policy, divergence, k, kernels=pipe.kernels, timeout=context.timeout)
         with ExitStack() as cleanup:
             cleanup.callback(scores.close)
             if context.folder:

@@ -36,6 +36,8 @@ class RunContext:
     held_out: Split | None
     #: Where it may keep files. None for a check or a sweep.
     folder: Path | None
+    #: pipeline.timeout, for a pipeline of its own.
+    timeout: float = 600.0
     #: The steps before it have been trained.
     first_step: int = 1
     #: A check's, in place of `precision` and of any other dtype.

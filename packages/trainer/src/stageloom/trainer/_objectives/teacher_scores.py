@@ -56,7 +56,9 @@ def texts_of(microbatch: Any) -> Iterator[Text]:
 class TeacherScores:
     """Every rank makes the same calls. The teacher is loaded when it is first needed, and freed by `close`."""
 
-    def __init__(self, spec: ModelSpec, policy: Policy, divergence: Divergence, k: int) -> None:
+    def __init__(self, spec: ModelSpec, policy: Policy, divergence: Divergence, k: int, **options: Any) -> None:
+        """`options` are for its Pipeline."""
+        self._options = options
         self.spec, self.policy, self.divergence, self.k = spec, policy, divergence, min(k, divergence.shared)
         ranks = dist.get_world_size()
         #: As many as can be, so that each holds the least of the teacher.
@@ -121,7 +123,7 @@ class TeacherScores:
         if self.replicas > 1:
             shape = self.stages, self.replicas
             mesh = init_device_mesh(backend.device.type, shape, mesh_dim_names=("pipeline", "data"))
-        options: dict[str, Any] = {"model": model.module, "initialize": model.initialize, "seed": 0}
+        options: dict[str, Any] = {"model": model.module, "initialize": model.initialize, "seed": 0, **self._options}
         return Pipeline(blocks, "gpipe", mesh=mesh, split=split, **options).eval()
 
 
