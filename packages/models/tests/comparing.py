@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from packages.models.tests.tiny import tiny_config, tiny_model
 from stageloom.core import UsageError
 from stageloom.models import split
 from stageloom.models._halves import Half
+from stageloom.models._probes import _arguments, _layouts, _token_counts, _with_text
 from stageloom.schedules import Pipeline
 
 #: Of the largest value in a tensor. In fp32, since many models' kernels and routers take nothing wider.
@@ -23,6 +25,22 @@ def microbatches():
     found[1]["attention_mask"] = (torch.arange(7) < torch.tensor([[7], [4], [5]])).long()
     found[2]["attention_mask"] = (torch.arange(18) >= 2).long()[None]
     return [{**each, "labels": torch.randint(3, 100, each["input_ids"].shape, generator=generator)} for each in found]
+
+
+def with_images(model):
+    """Text alone, and then other numbers and sizes of images than `split` tries. Only their layout is its guess."""
+    for layout in _layouts(model.config, _arguments(model.forward)):
+        with suppress(Exception):
+            found = microbatches()[:1]
+            for sizes in ([(3, 1), (2, 2)], [(1, 3)], [(1, 1), (3, 2), (1, 2), (2, 1)]):
+                images = layout(sizes)
+                found.append(_with_text(model, images, _token_counts(model, images), min(len(sizes), 2)))
+                found[-1].pop("logits_to_keep", None)
+                with torch.no_grad():
+                    model(**found[-1], use_cache=False)
+                found[-1]["labels"] = found[-1]["input_ids"].flip(1) % 100
+            return found
+    raise ValueError("no made-up images fit it")
 
 
 def loss_fn(logits, microbatch):
@@ -66,27 +84,34 @@ def dropouts(model_type):
     return [name for name, value in settings.items() if re.search("drop|jitter", name) and type(value) is float]
 
 
-def compare(model_type, halves=False):
+def compare(model_type, halves=False, images=False):
     """A verdict, and the error or the reason. Every rank calls it."""
     batches = microbatches()
     try:
         with torch.device("meta"):
-            assert (size := tiny_model(model_type).num_parameters()) < 2e7, f"its tiny config has {size:,} parameters"
-        model = tiny_model(model_type, **dict.fromkeys(dropouts(model_type), 0.0)).train()
+            assert (size := tiny_model(model_type, images).num_parameters()) < 2e7, (
+                f"its tiny config has {size:,} parameters"
+            )
+        model = tiny_model(model_type, images, **dict.fromkeys(dropouts(model_type), 0.0)).train()
+        if images:
+            batches = with_images(copy.deepcopy(model).eval())
+            for module in model.modules():  # The tower's too.
+                rates = (name for name, value in vars(module).items() if type(value) is float and "drop" in name)
+                vars(module).update(dict.fromkeys([*rates, *["p"] * isinstance(module, torch.nn.Dropout)], 0.0))
         reference = copy.deepcopy(model)
         logits = own_step(reference, batches)
         assert all(each.isfinite().all() for each in logits), "its logits are not finite"
     except Exception as error:
         return "does not run", f"{type(error).__name__}: {error}"
     try:
-        blocks = split(model, halves=halves)
+        blocks = split(model, halves=halves, images=images)
     except UsageError as error:
         return "refused", str(error).partition("exactly: ")[2]
     if halves and not any(isinstance(block, Half) for block in blocks):
         return "stays whole", ""
     errors = []
     # The second puts a message between every two blocks of a model of four layers.
-    stages = min(len(blocks) // dist.get_world_size(), 5 if halves else 3)
+    stages = min(len(blocks) // dist.get_world_size(), 5 if halves or images else 3)
     try:
         for options in (
             {"schedule": "zb-h1"},

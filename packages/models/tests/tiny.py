@@ -72,7 +72,6 @@ SPECIAL = {
     "kolibri1_1": {"index_num_heads": 2, "index_layers": None, "kv_source_layers": None, "mlp_only_layers": None},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen2_5_vl_vision": {"window_size": 16},
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
@@ -86,15 +85,45 @@ SPECIAL = {
 }
 
 
+# And what they do not reach in image-text models.
+AXES = {"rope_type": "default", "rope_theta": 1e4}
+TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
+SPECIAL |= {
+    "aria": {"projector_patch_to_query_dict": {64: 4}},
+    "ernie4_5_vl_moe_text": {"rope_parameters": AXES | {"mrope_section": [3, 3, 2]}, "moe_intermediate_size": [32, 32]},
+    "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 4, "head_dim": 16, "patch_size": 4}},
+    "gemma4_unified": {"vision_config": {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64}},
+    "granite_docling_vision": {"scale_factor": 2},
+    "hy_v4_vl_text": {"rope_parameters": AXES | {"mrope_section": [2, 1, 1]}},
+    "inkling2_vision": {"text_hidden_size": 64, "projection_hidden_dim": 64},
+    "inkling2_loop_vision": {"text_hidden_size": 64, "projection_hidden_dim": 64},
+    "janus_vision_model": {"projection_dim": 64, "num_image_tokens": 64},
+    "janus_vqgan": {"base_channels": 32, "latent_channels": 8, "num_embeddings": 8, "image_token_embed_dim": 64},
+    "kimi_k25": {"projection_hidden_size": 64},
+    "llama4_vision_model": {"intermediate_size": 256}
+    | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64),
+    "muse_glimmer": {"out_hidden_size": 256, "projector_hidden_size": 64},
+    "ovis2_5_vision": {"window_size": 16, "patch_size": 4, "max_position_embeddings": 64},
+    "paddleocr_vl_text": {"rope_parameters": AXES | {"mrope_section": [2, 3, 3]}},
+    "paligemma": {"projection_dim": 64},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 117},
+    "qwen2_5_omni_vision_encoder": {"window_size": 16},
+    "qwen2_5_vl_vision": {"window_size": 16},
+    "qwen2_vl_vision": {"embed_dim": 64},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 117},
+    "vipllava": {"vision_feature_layer": [-2, 1]},
+}
+
+
 def tiny_config(model_type, **overrides):
     """`overrides` go to the language model's config, which in a multimodal model is not the outermost."""
     return shrink(CONFIG_MAPPING[model_type](), overrides)
 
 
-def tiny_model(model_type, **overrides):
+def tiny_model(model_type, images=False, **overrides):
     """With random weights, none of which is left at a zero or a one that would hide a mistake."""
     config = tiny_config(model_type, **overrides)
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal = not images and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     torch.manual_seed(0)
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
     model = auto.from_config(config)

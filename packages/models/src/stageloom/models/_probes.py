@@ -75,7 +75,10 @@ def _layouts(config: Any, names: set[str]) -> Iterator[_Layout]:
     patch, side, channels = size("patch_size"), size("image_size"), size("num_channels", "in_channels", default=3)
     merge = size("spatial_merge_size", "merge_kernel_size", "merge_size", "pooling_kernel_size", "downsample_factor")
     merge = max(merge, 2)
-    frames, pixels = size("temporal_patch_size"), partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    frames, pixels = (
+        size("temporal_patch_size", "patch_temporal"),
+        partial(torch.randn, generator=torch.Generator().manual_seed(0)),
+    )
 
     def patches(shape: tuple[int, ...], sizes: _Sizes) -> dict[str, Tensor]:
         grids = torch.tensor([(1, height * merge, width * merge) for height, width in sizes])

@@ -225,6 +225,9 @@ class _Recorder(TorchFunctionMode):
             # Token types, which a mask's function may keep until a layer asks for the mask.
             self._record.measured.update(leaf.slot for leaf in deferred if type(leaf) is Lazy)
             return torch.zeros(like(args[0])[0], device=self._record.device, **kwargs)
+        if name == "expand_as" and not self._is_deferred(args[0]):  # A mask, which a shape may then depend on.
+            self._record.measured.update(leaf.slot for leaf in deferred if type(leaf) is Lazy)
+            return args[0].expand(like(deferred[0])[0])
         if name in ("is_meta", f"is_{self._record.device.type}"):
             return name == f"is_{self._record.device.type}"
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
