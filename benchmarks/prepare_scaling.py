@@ -82,7 +82,7 @@ def peak_mebibytes(who=resource.RUSAGE_SELF):
 
 def measure(path, workers, tokenizer_name, kind):
     with tempfile.TemporaryDirectory() as cache, redirect_stderr(StringIO()):
-        config = Config(data=DataConfig(str(path), 1024, tokenizer=tokenizer_name, packing=True, cache_dir=cache))
+        config = Config(data=DataConfig(str(path), sequence_length=1024, tokenizer=tokenizer_name, packing=True, cache_dir=cache))
         config.objective.kind, config.data.workers = kind, workers
         tokenizer = load_tokenizer(config)
         before, start = peak_mebibytes(), time.perf_counter()
@@ -101,8 +101,8 @@ def compare(name, paths, tokenizer, kind, rounds):
     for (path, workers), runs in zip(cases, zip(*results, strict=True), strict=True):
         seconds, peak, added, worker = map(statistics.median, zip(*(run[:-1] for run in runs), strict=True))
         print(
-            f"  {path.stat().st_size / 1e6:5.0f} MB, {'one process' if workers else 'every core ':11}: {seconds:5.2f} s, "
-            f"peak {peak:.0f} MiB, of which {added:.0f} came with the data"
+            f"  {path.stat().st_size / 1e6:5.0f} MB, {'one process' if workers else 'every core':11}: "
+            f"{seconds:5.2f} s, peak {peak:.0f} MiB, of which {added:.0f} came with the data"
             + (f"; a worker's, with the pages that it shares, {worker:.0f} MiB" if worker else "")
         )
 
