@@ -82,7 +82,9 @@ def peak_mebibytes(who=resource.RUSAGE_SELF):
 
 def measure(path, workers, tokenizer_name, kind):
     with tempfile.TemporaryDirectory() as cache, redirect_stderr(StringIO()):
-        config = Config(data=DataConfig(str(path), sequence_length=1024, tokenizer=tokenizer_name, packing=True, cache_dir=cache))
+        config = Config(
+            data=DataConfig(str(path), sequence_length=1024, tokenizer=tokenizer_name, packing=True, cache_dir=cache)
+        )
         config.objective.kind, config.data.workers = kind, workers
         tokenizer = load_tokenizer(config)
         before, start = peak_mebibytes(), time.perf_counter()

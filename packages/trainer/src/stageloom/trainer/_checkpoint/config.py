@@ -1,9 +1,11 @@
 """The `checkpoint` section."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.checks import check_range
+from stageloom.trainer._config.checks import check_range, user_path
+from stageloom.trainer._run.saved import saved_steps
 
 
 @dataclass
@@ -17,6 +19,12 @@ class CheckpointConfig:
     #: Another run's folder, or one of its checkpoints.
     init_from: str | None = None
     reset_step: bool = False
+
+    def origin(self, run: Path) -> Path | None:
+        """The checkpoint that `init_from` means. None once `run` has its own, so the other may then be removed."""
+        if not self.init_from or saved_steps(run):
+            return None
+        return next((each.resolve() for each in saved_steps(user_path(self.init_from))), None)
 
     def check(self) -> None:
         check_range("checkpoint.every", self.every, 0, 10**9)

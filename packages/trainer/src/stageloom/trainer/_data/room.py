@@ -81,7 +81,7 @@ def _sampled(batches: Iterator[list[Item]], stride: int, weights: deque[int]) ->
     """One at random of every `stride`. `weights` gets the number that each stands for."""
     generator = random.Random(0)
     while True:
-        count, chosen = 0, []
+        count, chosen = 0, list[Item]()
         for count, batch in enumerate(islice(batches, stride), 1):
             chosen = chosen if generator.randrange(count) else batch
         if not count:

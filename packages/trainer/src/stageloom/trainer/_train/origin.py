@@ -11,10 +11,7 @@ from stageloom.trainer._train.configs.schema import Config
 
 
 def find_origin(config: Config) -> Path | None:
-    """None also once the run has a checkpoint of its own, so the other run may then be pruned or removed."""
-    if not config.checkpoint.init_from or saved_steps(config.run.folder):
-        return None
-    return next((each.resolve() for each in saved_steps(user_path(config.checkpoint.init_from))), None)
+    return config.checkpoint.origin(config.run.folder)
 
 
 def check_origin(config: Config) -> None:

@@ -8,7 +8,6 @@ from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.revisions import Commits, pin_revisions
 from stageloom.trainer._train.configs.schema import Config
-from stageloom.trainer._train.origin import find_origin
 
 _ADAPTER = "adapter_config.json"
 #: peft's names for the keys that an adapter decides.
@@ -18,7 +17,7 @@ _DECIDED = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_rslora": "use_rs
 def resolve_pretrained(config: Config) -> Commits:
     """Afterwards model.name is a whole model, at a commit, and any adapter is model.lora_adapter."""
     model, data = config.model, config.data
-    run = origin.parent.parent if (origin := find_origin(config)) else config.run.folder
+    run = origin.parent.parent if (origin := config.checkpoint.origin(config.run.folder)) else config.run.folder
 
     def pin(model: ModelConfig, data: DataConfig) -> Commits:
         return pin_revisions(model, data, run, config.pipeline.timeout)

@@ -177,7 +177,7 @@ def _open_origin(job: Job, about: Record) -> Checkpoint:
         raise UsageError(f"{origin}. Name another step in checkpoint.init_from.")
     was, progress = origin.about, origin.progress
     notes = check_origin_fits(was, about["config"], about["identity"], folder)
-    counts_on, examples, skipped = not job.config.checkpoint.reset_step, 0, {}
+    counts_on, examples, skipped = not job.config.checkpoint.reset_step, 0, dict[str, int]()
     if was["config"]["run"]["seed"] == job.config.run.seed:  # Another gives another order.
         skipped = progress.get("used") or {was["identity"]["data"]: progress["examples"]}
         if counts_on and was["identity"]["data"] == about["identity"]["data"]:
