@@ -19,6 +19,7 @@ from stageloom.schedules._plan.schedule import Schedule
 from stageloom.schedules._plan.simulator import Span, simulate
 from stageloom.schedules._plan.trace import write_trace
 from stageloom.schedules._runtime.checks.microbatches import DataCheck, ValueSample, listed
+from stageloom.schedules._runtime.checks.private_inputs import PrivateInputs
 from stageloom.schedules._runtime.checks.shared_buffers import BufferCheck, BufferReport, check_buffers
 from stageloom.schedules._runtime.checks.unowned import Unowned, check_apart, describe
 from stageloom.schedules._runtime.comm.communicator import Communicator
@@ -93,6 +94,7 @@ class Engine:
     seed: int
     #: None without data or tensor ranks.
     parallel: DataTensorParallel | None = None
+    private: PrivateInputs = field(default_factory=PrivateInputs)
     _programs: dict[int, _Compiled] = field(default_factory=dict)
     unowned: Unowned = field(default_factory=Unowned)
     #: How many of the pipeline's ranks trained anything in the latest step, and how many an unowned tensor.
@@ -123,7 +125,8 @@ class Engine:
         watch: Lockstep | None = None,
     ) -> StepResult:
         with self._preparing(f"the start of step {index}"):
-            batches = listed(microbatches)
+            batches = self._own(microbatches)
+            self.private.check_measured(batches)
             if not callable(loss_fn):
                 raise UsageError("step needs a loss_fn(output, microbatch) that returns a summed loss and its count")
             accumulator = LossAccumulator(batches, count_fn, self.reduction, loss_scale, self.comm.dims.size(CONTEXT))
@@ -186,7 +189,7 @@ class Engine:
         self, index: int, microbatches: Iterable[Any], loss_fn: LossFn | None, keep: bool, watch: Lockstep | None = None
     ) -> StepResult:
         with self._preparing("the start of an evaluation"):
-            batches = listed(microbatches)
+            batches = self._own(microbatches)
             accumulator = LossAccumulator(batches, None, self.reduction, 1.0, self.comm.dims.size(CONTEXT))
             data = self._data_check(batches)
             given, batches = len(batches), filled(batches, self.comm)
@@ -251,8 +254,13 @@ class Engine:
         """How many microbatches the program is for. Replicas that gather for each all run that of the longest."""
         return max(self.comm.gather(tag, len(batches), DATA)) if self._frees_weights else len(batches)
 
+    def _own(self, microbatches: Iterable[Any]) -> list[Any]:
+        batches = listed(microbatches)
+        return batches if 0 in self.model.blocks else list(map(self.private.hidden, batches))
+
     def _data_check(self, batches: list[Any]) -> DataCheck:
-        return DataCheck(batches if self.comm.dims.size(PIPELINE, *LOCKSTEP_AXES, CONTEXT) > 1 else ())
+        has_copies = self.comm.dims.size(*LOCKSTEP_AXES, CONTEXT) > 1
+        return DataCheck(batches if has_copies or self.comm.ranks > 1 else (), self.private, has_copies=has_copies)
 
     @contextmanager
     def _preparing(self, doing: str) -> Iterator[None]:
@@ -302,7 +310,7 @@ class Engine:
         """
         own = report.entries
         for axis in (*LOCKSTEP_AXES, CONTEXT):
-            copies = self.comm.gather(f"the end of {tag}", (own, report.checksum), axis)
+            copies = self.comm.gather(f"the end of {tag}", (own, data.checksum(axis)), axis)
             data.compare((checksum for _, checksum in copies), self.comm, axis)
             if axis is CONTEXT:
                 check_whole_losses([entries for entries, _ in copies])
