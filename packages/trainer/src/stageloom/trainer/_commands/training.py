@@ -117,6 +117,8 @@ def prepare(
     parts.pin_commits(settings)
     objective = parts.build_objective(settings)
     data = parts.prepare_alone(settings, objective)
+    if prefix and data.images:
+        raise UsageError("the data has images, and Megatron's format holds only tokens. Leave out --megatron.")
     tokenizer, sources = data.tokenizer, data.train.sources
     stores = dict(zip([each.name for each in sources] or [""], (part.store for part in data.train.parts), strict=True))
     rows = [("tokenizer", f"{tokenizer.name}, {tokenizer.vocabulary:,} tokens")]

@@ -33,6 +33,8 @@ class Split(ABC):
     sources: Sequence[Source] = ()
     #: Whether a thread may build microbatches beside a step.
     prefetches: ClassVar[bool] = False
+    #: How many build a step's microbatches.
+    threads: ClassVar[int] = 1
 
     @abstractmethod
     def __len__(self) -> int: ...

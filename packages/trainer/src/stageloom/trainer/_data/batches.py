@@ -60,7 +60,8 @@ class TrainingBatches:
             return
 
         def moved(microbatch: dict[str, Any]) -> dict[str, Any]:
-            return microbatch | {key: t.to(self._device) for key, t in microbatch.items() if torch.is_tensor(t)}
+            real = {key: t for key, t in microbatch.items() if torch.is_tensor(t) and not t.is_meta}
+            return microbatch | {key: t.to(self._device) for key, t in real.items()}
 
         with ThreadPoolExecutor(1, "stageloom-data") as pool:
             building = [pool.submit(self.at, step, torch.device("cpu")) for step in steps[:1]]

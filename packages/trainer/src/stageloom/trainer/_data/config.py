@@ -43,7 +43,7 @@ USUAL_LENGTH, LONGEST = 128, 1 << 22
 #: The keys that each of `data.sources` has for itself. Apart from the paths, the section's are their defaults.
 _OWN_KEYS = (
     *("path", "format", "subset", "split", "held_out_path", "held_out_split"),
-    *("columns", "special_tokens", "too_long", "skip_bad_records"),
+    *("columns", "special_tokens", "too_long", "skip_bad_records", "image_folder"),
 )
 _OWN_KEY = re.compile(rf"(?<![\w/.-])data\.({'|'.join(_OWN_KEYS)})\b")
 _MOST_SOURCES = 256
@@ -71,6 +71,9 @@ class DataConfig:
     too_long: str = "truncate"
     skip_bad_records: bool = False
     cache_dir: str | None = None
+    image_folder: str | None = None
+    #: Changes to the settings of the model's image processor.
+    image_processor: dict[str, Any] = field(default_factory=dict)
     #: In place of `path`: by name, each with its `weight` and its own keys.
     sources: dict[str, Any] = field(default_factory=dict)
     workers: int | None = None
@@ -205,6 +208,10 @@ class Task:
     #: Whether a row's last token is an input, since a score is read there.
     scored: bool = False
     format: ExampleFormat | None = None
+    #: Whether the model takes images. The first that is met then raises ImagesFoundError.
+    seeks_images: bool = False
+    #: An ImageFormat, which reads them.
+    images: Any = None
 
     @property
     def rows(self) -> int:

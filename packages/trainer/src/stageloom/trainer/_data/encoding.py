@@ -98,6 +98,7 @@ class SourceReader:
 
     def _add(self, name: str, number: int, given: Any) -> None:
         encoder, statistics = self._encoder, self._encoder.statistics
+        encoder.source = name
         statistics.records += not isinstance(given, Chunk)
         statistics.text_files += isinstance(given, End | _Text)
         try:

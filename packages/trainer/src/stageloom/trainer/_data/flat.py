@@ -27,6 +27,8 @@ class Shape(NamedTuple):
     #: The lengths of its groups.
     groups: tuple[tuple[int, ...], ...]
     labels: int
+    #: As `TokenSplit.image_sizes`.
+    images: tuple[int, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -40,7 +42,8 @@ def shape_of(split: TokenSplit, example: int, *, shares: bool) -> Shape:
         for group in groups
         for span in group
     )
-    return Shape(_lengths(groups), int(labels))
+    images = (split.image_sizes(span.start, span.start + span.inputs) for group in groups for span in group)
+    return Shape(_lengths(groups), int(labels), sum(images, ()))
 
 
 def most_tokens(split: TokenSplit, *, shares: bool) -> int:
@@ -139,7 +142,7 @@ def _joined(
         microbatch["shared"] = shared
     if sides > 1:
         microbatch["spans"] = _own_spans(shared).reshape(-1, sides, 2).swapaxes(0, 1).reshape(-1, 2)
-    return microbatch
+    return split.with_images(microbatch, [row], device) if masked else microbatch
 
 
 def _own_spans(groups: Sequence[Sequence[int]]) -> NDArray[np.int64]:

@@ -75,7 +75,8 @@ class HeldOutSplitter:
             examples = plan(pack) if packed else DocumentRows(store, part, self.task.rows, self.task.scored)
             size = counted(len(part) // self.task.rows, "pair" if self.task.rows == 2 else "example")
             size += f" in {counted(len(examples), 'packed row')}" if packed else ""
-        build: Callable[..., TokenSplit] = self.task.format.split if self.task.format else TokenSplit
+        own = self.task.format or self.task.images
+        build: Callable[..., TokenSplit] = own.split if own else TokenSplit
         split = build(store, examples, digest([*key, training, self.task.scored]), size)
         return replace(split, start=part.start if store.marks is None else int(store.offsets[part.start]))
 

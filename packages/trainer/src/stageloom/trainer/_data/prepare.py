@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from stageloom.core import UsageError
 from stageloom.trainer._config.checks import spelling, user_path
@@ -35,6 +36,8 @@ class TokenData(Data):
     length: int
     cache: Cache
     speed_unit: str = "tokens"
+    #: `Task.images`, if it has any.
+    images: Any = None
 
     def used_tokens(self) -> set[int]:
         """Every token that occurs. They are read only once."""
@@ -144,8 +147,9 @@ def tokenise_datasets(config: DataConfig, seed: int, read: Callable[[DataConfig]
         def renamed(text: str) -> str:
             return text.replace(str(paths[0]), names[0]).replace(str(paths[1]), names[1])
 
+        images = config.image_folder or "."
         try:
-            data = read(replace(config, path=train or "", held_out_path=held_out, format=None))
+            data = read(replace(config, path=train or "", held_out_path=held_out, format=None, image_folder=images))
         except UsageError as error:
             raise UsageError(renamed(str(error))) from None
     return replace(data, lines=tuple(map(renamed, data.lines)))

@@ -1,5 +1,6 @@
 """An example as the model will see it."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -43,6 +44,8 @@ def _marked(tokens: list[int], learnt: list[bool], tokenizer: Tokenizer) -> Text
         skip = len(tokenizer.decode(before).rstrip("\ufffd"))
         words = tokenizer.decode(before + tokens[start:stop])[skip:]
         words = printable(words.rstrip("\ufffd") if stop < len(tokens) else words)
+        for token in (tokenizer.decode([each]) for each in tokenizer.unread):
+            words = re.sub(f"({re.escape(token)}){{2,}}", lambda own: f"{own[1]}*{len(own[0]) // len(own[1])}", words)
         text.append(f"[[{words}]]" if is_learnt else words, style="green" if is_learnt else "")
         start = stop
     return text

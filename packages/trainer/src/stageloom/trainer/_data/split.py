@@ -51,6 +51,18 @@ class TokenSplit(Split):
         """What else tells a document from another with the same tokens, such as its images."""
         return b""
 
+    @property
+    def without_pixels(self) -> Self:
+        """For a rank that does not read its images."""
+        return self
+
+    def image_sizes(self, start: int, stop: int) -> tuple[int, ...]:
+        """How many values the pixels have, of each image that begins in a range of tokens."""
+        return ()
+
+    def with_images(self, microbatch: Microbatch, rows: Sequence[Row], device: "torch.device") -> Microbatch:
+        return microbatch
+
     def __len__(self) -> int:
         return len(self.examples)
 
@@ -96,7 +108,7 @@ class TokenSplit(Split):
         )
         if any(len(row) > 1 for row in rows):
             microbatch["position_ids"] = torch.from_numpy(positions(lengths, inputs.shape[1])).to(device)
-        return microbatch
+        return self.with_images(microbatch, rows, device) if masked else microbatch
 
     def fill(self, rows: list[Row], width: int, masked: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         # Nothing attends to padding or is learnt from it, so any token serves and no pad token is needed.

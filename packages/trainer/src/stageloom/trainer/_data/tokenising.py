@@ -16,6 +16,7 @@ from stageloom.trainer._data.config import DataConfig, Task, cache_folder
 from stageloom.trainer._data.encoding import SourceReader
 from stageloom.trainer._data.files.sources import SourceSet
 from stageloom.trainer._data.megatron.stores import copy_examples, map_documents, open_sets
+from stageloom.trainer._data.records.images import ImagesFoundError
 from stageloom.trainer._data.room import check_room
 from stageloom.trainer._data.stores.cache import Cache, digest, stamp
 from stageloom.trainer._data.stores.encoder import RecordEncoder
@@ -26,6 +27,7 @@ from stageloom.trainer._log import show_status
 
 #: Raise it whenever the same records with answers would give other tokens or marks.
 _RULES = 4
+_MOST_CHANGES = 4
 #: Given the store's writer and its encoder.
 Fill = Callable[[StoreWriter, Any], None]
 
@@ -67,7 +69,12 @@ class StoreBuilder:
         return files, [[each.format, self.config.skip_bad_records and each.name] for each in found.sources]
 
     def _key(self, files: list[Path], described: object) -> list[object]:
-        return ["store", self.cache.contents(files), described, self._settings()]
+        return ["store", self.cache.contents(files), described, self._settings(), *self._of_images(files)]
+
+    def _of_images(self, files: list[Path]) -> list[object]:
+        if self.task.images:
+            return [self.task.images.cache_key(self.config, files)]
+        return ["may have images"] if self.task.seeks_images and not self.first_rules else []
 
     def _cached(
         self, name: str, files: list[Path], described: object, fill: Fill, shards: Sequence[tuple[Path, str]] = ()
@@ -79,7 +86,8 @@ class StoreBuilder:
             own = self.task.format
             if self.coming and self.config.check_disk and not own:
                 self._check_room(folder)
-            writer = (own.writer if own else StoreWriter)(folder, self.tokenizer.vocabulary)
+            kind = own or self.task.images
+            writer = (kind.writer if kind else StoreWriter)(folder, self.tokenizer.vocabulary)
             with writer:
                 # Or the collector walks all of transformers again and again, which takes a tenth of the time.
                 if not gc.get_freeze_count():  # Or it would also undo another's.
@@ -99,7 +107,22 @@ class StoreBuilder:
         if self.first_rules and not self.cache.has(key):
             raise LookupError(name)
         about = f"{name}, {self.task.kind}, {self.tokenizer.name}"
-        return Store(self.cache.entry(key, about, build), shards)
+
+        def noting_images(folder: Path) -> dict[str, Any]:
+            """So that the next start need not read up to the first of them again."""
+            try:
+                return build(folder)
+            except ImagesFoundError:
+                return {"has_images": True}
+
+        for _ in range(_MOST_CHANGES):
+            if (entry := self.cache.entry(key, about, noting_images)).facts.get("has_images"):
+                raise ImagesFoundError
+            # Which files hold the images is known only from an earlier reading.
+            if not (changed := self.task.images and self.task.images.changed(entry)):
+                return Store(entry, shards)
+            key = [*key, changed]
+        raise UsageError(f"the images of {name} keep changing; run again when they are complete")
 
     def _settings(self) -> list[object]:
         config = self.config
@@ -128,6 +151,8 @@ class StoreBuilder:
         return None
 
     def _reader(self, found: SourceSet) -> SourceReader:
+        if images := self.task.images:
+            return SourceReader(found.sources, images.encoder(self.config, self.task), self.config, self.task)
         encoder = RecordEncoder(StorePart(self.tokenizer.vocabulary), self.tokenizer, self.config, self.task)
         return SourceReader(found.sources, encoder, self.config, self.task)
 

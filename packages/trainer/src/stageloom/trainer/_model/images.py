@@ -21,16 +21,20 @@ from stageloom.trainer._model.model import ModelSpec
 S = TypeVar("S", bound=ModelSpec)
 
 
-def with_images(spec: S) -> S:
-    """Cut through its tower too, and with what is done to each part filled in."""
-    config = spec.config
+def with_parts(config: ModelConfig) -> ModelConfig:
+    """With what is done to each part filled in."""
     usual = ("frozen", "frozen", "lora") if config.lora_rank else ("frozen", "full", "full")
     defaults = zip(PARTS, usual if config.is_pretrained else ("full",) * 3, strict=True)
     config = replace(config, **{part: getattr(config, part) or way for part, way in defaults})
     config.check_parts()
-    outline, model = outline_for(replace(spec, config=config)), empty_model(spec.settings, spec.head)
+    return config
+
+
+def with_images(spec: S) -> S:
+    """With its tower's blocks, and its parts' paths."""
+    outline, model = outline_for(spec), empty_model(spec.settings, spec.head)
     assert outline.images
-    config.parts = _paths(model, outline)
+    config = replace(spec.config, parts=_paths(model, outline))
     if config.lora_rank:
         plan_lora(model, config)
     return replace(spec, config=config, blocks=spec.blocks + len(outline.images.layers) + bool(outline.images.join))

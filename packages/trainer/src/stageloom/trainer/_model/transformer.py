@@ -29,6 +29,9 @@ from stageloom.trainer._model.operators import keep_apart, replace_forwards, use
 from stageloom.trainer._model.tensor_plan import tensor_plan, with_sequence
 from stageloom.trainer._text import counted
 
+#: Blocks' labels in a profile.
+TOWER_LAYER, PROJECTOR = "tower layer", "projector"
+
 
 class Transformer(Model):
     """Any causal language model of transformers'."""
@@ -50,6 +53,8 @@ class Transformer(Model):
         blocks = Cut(model, outline, forward_for(spec.head, images=bool(outline.images))).blocks()
         before = 1 + (outline.images.join if outline.images else 0)
         *self._layers, last = blocks[before:]
+        if outline.images:
+            _tell_apart(blocks[1:before], outline.hands_on[1:], model.config)
         # An export takes the others from the weights that the run began from.
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         apart = set() if spec.config.from_scratch and outline.images else apart - trained
@@ -168,6 +173,14 @@ class Transformer(Model):
 
 def _as_in_the_model(initialize: Initialize, name: str, module: nn.Module) -> None:
     initialize(*((module.path, module.as_owner()) if isinstance(module, OwnTensors) else (name, module)))
+
+
+def _tell_apart(blocks: Sequence[Block], hands_on: Sequence[int], config: Any) -> None:
+    """The profiler measures one block for all that look alike. A tower's layers differ in what they are given."""
+    whole = getattr(getattr(config, "vision_config", None), "fullatt_block_indexes", None) or ()
+    for at, block in enumerate(blocks):
+        label = PROJECTOR if block is blocks[-1] else TOWER_LAYER
+        vars(block).update(profile_label=label, profile_differs_by=(hands_on[at], at in whole))
 
 
 def _unused(model: nn.Module, blocks: Sequence[nn.Module], outer: set[str], apart: set[str]) -> nn.ModuleList:

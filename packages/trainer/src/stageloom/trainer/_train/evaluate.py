@@ -67,7 +67,8 @@ def evaluate_rank(job: Job, step: StepChoice = None) -> dict[str, Any]:
         log.info(f"model        {model.describe()}\nweights      {source}\nprecision    {config.precision.dtype}")
         log.info(f"layout       {layout}\ndata         {_NEXT_LINE.join(job.data.lines)}")
         with place_model(job, model, blocks, _by_weights(job, blocks), kernels, layout.shard) as pipe:
-            batches = job.batches(get_backend().device, FirstSteps(job, count_flops(model)).batching(rows))
+            batching = FirstSteps(job, count_flops(model)).batching(rows, reads_pixels=0 in pipe.local_blocks)
+            batches = job.batches(get_backend().device, batching)
             with job.objective.running(job.context(pipe, batches)):
                 if saved:
                     _restore(job, model, pipe, saved)

@@ -151,16 +151,21 @@ def read_job(config: Config, callbacks: Sequence[Callback] = (), *, weights: boo
     tokenizer = parts.load_tokenizer(config) if parts.reads_tokens(config, objective) else None
     described = config if weights else replace(config, model=replace(config.model, from_scratch=True))
     model = replace(parts.describe_model(described, objective, tokenizer), config=config.model)
+    data: Data | None = None
+    # Its tower is among the blocks only if the data has images.
+    if tokenizer and parts.may_see(config, objective):
+        data = parts.prepare_tokens(config, objective, tokenizer)
+        model = parts.with_images(config, model, data)
     model.check(adds_layers=bool(config.objective.mtp_depth))
     if config.mup.base_width and (setting := beyond_plain_lora(model)):
         raise UsageError(f"muP has no rule for {setting}. Leave out that, or the mup section.")
     objective, callbacks = objective.for_model(model), [*parts.build_callbacks(config), *callbacks]
     if isinstance(objective, Distill) and tokenizer:
         objective.teacher = describe_teacher(config, model, tokenizer, weights=weights)
-    packing = parts.settle_packing(config, objective, model)
+    packing = parts.settle_packing(config, objective, model, data)
     plan = _plan_request(config, model, objective, saved)
 
-    data = parts.prepare_tokens(config, objective, tokenizer) if tokenizer else parts.open_examples(config)
+    data = data or (parts.prepare_tokens(config, objective, tokenizer) if tokenizer else parts.open_examples(config))
     data = replace(data, lines=(*data.lines, *packing.notes))
     model = model.fitted_to(data, earlier)
     if isinstance(data, TokenData):

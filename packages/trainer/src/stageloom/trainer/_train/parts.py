@@ -9,13 +9,17 @@ from typing import NamedTuple
 from stageloom.core import UsageError
 from stageloom.trainer._data import prepare
 from stageloom.trainer._data.base import Data
+from stageloom.trainer._data.config import Task
+from stageloom.trainer._data.records.images import ImagesFoundError
 from stageloom.trainer._data.tokens.tokenizer import Tokenizer
+from stageloom.trainer._model.config import PARTS
 from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.revisions import Commits
 from stageloom.trainer._model.transformer_spec import TransformerSpec, describe_transformer
 from stageloom.trainer._objectives import build as objectives
 from stageloom.trainer._objectives.distill import live_teacher
 from stageloom.trainer._objectives.objective import Objective
+from stageloom.trainer._run.saved import saved_value
 from stageloom.trainer._train.callback import Callback
 from stageloom.trainer._train.configs.loop import USUAL_MICRO_BATCH
 from stageloom.trainer._train.configs.pretrained import resolve_pretrained
@@ -67,6 +71,29 @@ def describe_model(config: Config, objective: Objective, tokenizer: Tokenizer | 
     )
 
 
+def may_see(config: Config, objective: Objective) -> bool:
+    """Whether images in the data would be read. A run that began on text alone goes on so."""
+    saved = saved_value(config.run.folder, "config", "model")
+    if (
+        not config.model.name
+        or objective.records == "text"
+        or config.hiddens.enabled
+        or (saved and not saved.get("tower"))
+    ):
+        return False
+    from stageloom.trainer._model.pretrained import takes_images
+
+    return takes_images(config.model)
+
+
+def with_images(config: Config, model: ModelSpec, data: prepare.TokenData) -> ModelSpec:
+    if not data.images:
+        return model
+    from stageloom.trainer._train.images import cut_for_images
+
+    return cut_for_images(config, model)
+
+
 class Packed(NamedTuple):
     """What a model and an objective allow of a microbatch."""
 
@@ -77,8 +104,12 @@ class Packed(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def settle_packing(config: Config, objective: Objective, model: ModelSpec) -> Packed:
+def settle_packing(config: Config, objective: Objective, model: ModelSpec, read: Data | None = None) -> Packed:
     """Turns packing off for a model that cannot keep documents apart, and regrouping where it would change the loss."""
+    if isinstance(read, prepare.TokenData) and read.images:
+        from stageloom.trainer._train.images import settle_images
+
+        return Packed(*settle_images(config, objective, model, read.images))
     data, train, name, task = config.data, config.train, "", objective.task(config.objective.kind)
     problem, pads, flat, shares_up_to = None, True, isinstance(model, TransformerSpec), math.inf
     # The Llama from scratch is known to pack, and its launcher does without torch.
@@ -147,15 +178,25 @@ def prepare_tokens(
     if not reads_tokens(config, objective):
         raise UsageError(f"the examples of data.function={config.data.function} are used as they are, with no tokens")
     task, tokenizer, run = objective.task(config.objective.kind), tokenizer or load_tokenizer(config), config.run
-    read = partial(
-        prepare.tokenise,
-        task=task,
-        tokenizer=tokenizer,
-        held_out=config.evaluation.tokens,
-        context=context,
-        run=run.folder,
-    )
-    return prepare.tokenise_datasets(config.data, run.seed, read) if config.data.function else read(config.data)
+
+    def tokenised(task: Task, tokenizer: Tokenizer) -> prepare.TokenData:
+        tokens = config.evaluation.tokens
+        read = partial(
+            prepare.tokenise, task=task, tokenizer=tokenizer, held_out=tokens, context=context, run=run.folder
+        )
+        return prepare.tokenise_datasets(config.data, run.seed, read) if config.data.function else read(config.data)
+
+    try:
+        data = tokenised(replace(task, seeks_images=may_see(config, objective)), tokenizer)
+    except ImagesFoundError:
+        from stageloom.trainer._train.images import read_images
+
+        return read_images(config, tokenizer, task, tokenised)
+    keys = {f"model.{part}": getattr(config.model, part) for part in PARTS}
+    keys |= {"data.image_folder": config.data.image_folder, "data.image_processor": config.data.image_processor}
+    if key := next((key for key, value in keys.items() if value), None):
+        raise UsageError(f"{key} is for a run on answers about images, and this run reads none. Leave it out.")
+    return data
 
 
 def open_examples(config: Config) -> Data:

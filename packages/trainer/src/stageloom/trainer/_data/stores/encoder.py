@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.records.columns import Columns, Fields
 from stageloom.trainer._data.records.directions import MASKS, Tokens, exclusion, has_labels, segments, tokens
+from stageloom.trainer._data.records.images import ImagesFoundError, RecordImages
 from stageloom.trainer._data.records.record import BadRecordError
 from stageloom.trainer._data.records.shapes import Dialogue, recognise
 from stageloom.trainer._data.stores.statistics import DataStatistics
@@ -46,6 +47,8 @@ class RecordEncoder:
     def __init__(self, writer: StoreWriter | StorePart, tokenizer: Tokenizer, config: DataConfig, task: Task) -> None:
         self.statistics = DataStatistics()
         self.columns = Columns(config.columns)
+        #: The file whose records are being added.
+        self.source = ""
         self._writer, self._tokenizer, self._config, self._task = writer, tokenizer, config, task
         self._chat = Chat(tokenizer, parse_specials=config.special_tokens == "parse", scored=task.scored)
         self._special_ids = {tokens[-1] for tokens in tokenizer.encode_batch(tokenizer.specials) if tokens}
@@ -67,6 +70,8 @@ class RecordEncoder:
     def add_record(self, record: object) -> None:
         """Raises BadRecordError before any of the record is stored."""
         fields = Fields(record, self.columns)
+        if self._task.seeks_images and RecordImages(Fields(record, self.columns)):
+            raise ImagesFoundError
         shape = self._recognise(fields)
         reason = exclusion(fields, self._task, has_answers=isinstance(shape, Dialogue | list))
         self.statistics.use(fields.used, fields.unused)
@@ -149,7 +154,7 @@ class RecordEncoder:
         long = any(len(row.tokens) > limit for rows in examples for row in rows)
         if long and self._config.too_long == "drop":
             return self.statistics.drop("too long")
-        fitted = [truncate(rows, limit, self._tokenizer.bos_id) for rows in examples] if long else examples
+        fitted = [self._truncated(rows, limit) for rows in examples] if long else examples
         kept = [rows for rows in fitted if all(ANSWER in row.marks[1:] for row in rows)]
         if not kept:
             return self.statistics.drop("no answer")
@@ -162,9 +167,15 @@ class RecordEncoder:
         self.statistics.divided += len(kept) > 1
         for index, rows in enumerate(kept):
             for row in rows:
-                self._writer.extend(row.tokens, bytes([SAME_RECORD]) + row.marks[1:] if index else row.marks)
-                self._writer.end_document()
+                self._store(row._replace(marks=bytes([SAME_RECORD]) + row.marks[1:]) if index else row)
         return None
+
+    def _truncated(self, rows: list[Marked], limit: int) -> list[Marked]:
+        return truncate(rows, limit, self._tokenizer.bos_id)
+
+    def _store(self, row: Marked) -> None:
+        self._writer.extend(row.tokens, row.marks)
+        self._writer.end_document()
 
     def _ends(self, row: Marked) -> list[int]:
         """The last token of each answer. A row that was marked elsewhere may learn a line end after it."""

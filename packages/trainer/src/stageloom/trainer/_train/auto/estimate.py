@@ -20,6 +20,7 @@ from stageloom.trainer._data.split import TokenSplit
 from stageloom.trainer._model.heads import ScoreBlock
 from stageloom.trainer._model.quantization import count_weights
 from stageloom.trainer._model.teacher import TeacherBlock
+from stageloom.trainer._model.transformer import PROJECTOR, TOWER_LAYER
 from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._optimizer.state import state_fields
 from stageloom.trainer._train.auto.machine import Machine
@@ -60,7 +61,12 @@ def estimate_job(
     """
     config, blocks, dtype = job.config, real_blocks(job), job.config.precision.dtype
     micro_batch, per_node = config.train.rows, math.lcm(*tensor_sizes)
-    rows, length = job.data.train.extent(job.data.train.largest(micro_batch, torch.device("cpu")))
+    with one_thread():
+        largest = job.data.train.largest(micro_batch, torch.device("cpu"))
+    rows, length = job.data.train.extent(largest)
+    labels = [getattr(block, "profile_label", "") for block in blocks]
+    tower = [block for block, label in zip(blocks, labels, strict=True) if label == TOWER_LAYER]
+    patches_a_token = _patches(largest, blocks[0]) / (rows * length) if tower else 0
     # A device with no sheet cannot be ranked among the others.
     names = names if names and all(sheet_for(name)[1] for name in names) else [machine.hardware]
     sheets = [replace(sheet_for(name)[0], devices_per_node=per_node, dtypes=(dtype,)) for name in names]
@@ -81,6 +87,7 @@ def estimate_job(
     # Multi-token prediction adds layers like the last, and a model that is no decoder has only the stand-in's one.
     middle = base.kinds[1:-1]
     models = ["embedding", *(middle[min(index, len(middle) - 1)] for index in range(len(blocks) - 2)), "head"]
+    models = ["embedding" if label == PROJECTOR else model for model, label in zip(models, labels, strict=True)]
     state_of = partial(_state, config.optimizer)
     sizes = [(model, *state_of(block.parameters()).values()) for model, block in zip(models, blocks, strict=True)]
     # No backward reaches the blocks before the first that trains.
@@ -113,7 +120,11 @@ def estimate_job(
             adapters = undivided[model].gradients / 4 * at.tensor if "lora_rank" in options else 0
             size = 1 if is_as_estimated else count_weights(block) / (parameters + adapters * (model != "head"))
             like = _scaled(likes[model], size, max(size, 0.1) * margin)
-            costs[kind] = _with_state(like, state_of(block.parameters()), full.kinds[model], parameters, at.tensor)
+            if block in tower:  # Each tensor rank has all of it. Its activations go by its width.
+                work = patches_a_token * at.tensor
+                like = _scaled(likes[model], size * work, math.sqrt(size) * work * _UNFAMILIAR)
+            ways = 1 if block in tower else at.tensor
+            costs[kind] = _with_state(like, state_of(block.parameters()), full.kinds[model], parameters, ways)
             if isinstance(block, TeacherBlock) or block in leading:
                 costs[kind] = _forward_only(costs[kind])
             if at.expert > 1:
@@ -145,6 +156,11 @@ def real_blocks(job: Job) -> list[nn.Module]:
     plain = replace(job.model, is_reference=True, config=replace(job.model.config, balancing_weight=0))
     with one_thread():
         return build_blocks(job if job.model.is_custom else replace(job, model=plain))[1]
+
+
+def _patches(microbatch: Any, first: nn.Module) -> float:
+    sizes = (each.shape[1:].numel() for each in first.parameters() if each.dim() > 1)
+    return float(microbatch["images"].size / next(sizes, math.inf)) if "images" in microbatch else 0
 
 
 def _stand_in(job: Job, blocks: Sequence[nn.Module], heads: int) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def build_pipeline(
     peak = peak_rate(config.precision.dtype, tuple(profile.kernels.items())) if steps.flops else None
     costs = pipeline_costs(profile, layout, global_batch=config.train.global_batch)
     pipe = place_model(job, model, blocks, prediction.schedule, profile.kernels, layout.shard, costs)
-    pipe.prediction, pipe.batching, pipe.peak = prediction, steps.batching(layout.micro_batch), peak
+    pipe.prediction, pipe.peak = prediction, peak
+    pipe.batching = steps.batching(layout.micro_batch, reads_pixels=0 in pipe.local_blocks)
     pipe.first_steps, pipe.fills = steps, parallel.expert > 1 or layout.shard == "weights"
     return pipe
 

@@ -31,31 +31,31 @@ class FirstSteps:
 
     job: Job
     flops: Flops | None
-    _tokens: dict[int, list[list[int]]] = field(default_factory=dict)
+    _groups: dict[int, list[list[list[Size]]]] = field(default_factory=dict)
 
-    def batching(self, rows: int) -> Batching:
+    def batching(self, rows: int, *, reads_pixels: bool = True) -> Batching:
         """This rank's."""
         parallel, batching = self.job.config.parallel, replace(self._plain, rows=rows)
         replica = dist.get_rank() // (parallel.context * parallel.tensor) % parallel.data if parallel.data > 1 else 0
         cap = None if self.job.config.train.micro_batch else self._cap(rows)
-        return replace(batching, cap=cap, replica=replica)
+        pixel_cap = self._pixel_cap(rows)
+        return replace(batching, cap=cap, replica=replica, pixel_cap=pixel_cap, reads_pixels=reads_pixels)
 
     def tokens(self, rows: int) -> list[list[int]]:
         """Of each microbatch, for each replica of each step, if they are regrouped."""
-        if rows not in self._tokens:
-            regrouped = replace(self._plain, rows=rows, cap=0)
-            self._tokens[rows] = [
-                [sum(sizes[at].tokens for at in group) for group in groups]
-                for sizes in self._sizes
-                for groups in regrouped.groups(len(sizes), sizes)
-            ]
-        return self._tokens[rows]
+        return [[sum(size.tokens for size in group) for group in groups] for groups in self._regrouped(rows)]
 
     def largest(self, rows: int) -> Any:
         split, device = self.job.data.train, get_backend().device
         if not (self.job.flat and isinstance(split, TokenSplit)):
             return split.largest(rows, device)
-        return largest_flat(split, self.batching(rows).cap or rows * self._most, device, shares=self.job.shares)
+        tokens = self.batching(rows).cap or rows * self._most
+        if not self._images:
+            return largest_flat(split, tokens, device, shares=self.job.shares)
+        host, shares = torch.device("cpu"), self.job.shares
+        return self._images.filled(
+            lambda more: largest_flat(split, tokens + more, host, shares=shares), self._pixel_cap(rows), device
+        )
 
     def typical(self, rows: int) -> Any:
         """The first steps' microbatch that is nearest their mean. None if that is about the largest."""
@@ -67,19 +67,26 @@ class FirstSteps:
             groups = [group for own in batching.groups(len(examples), sizes) for group in own]
             groups = [group for group in groups if batching.cap or len(group) == rows]
             spread = groups[:: -(-len(groups) // _MICROBATCHES)]
-            first += [batching.build(split, [examples[at] for at in group], host) for group in spread]
+            first += [
+                replace(batching, reads_pixels=False).build(split, [examples[at] for at in group], host)
+                for group in spread
+            ]
             if len(first) >= _MICROBATCHES:
                 break
         tokens, labels = fmean(each["input_ids"].numel() for each in first), fmean(each["tokens"] for each in first)
         largest = self.largest(rows)
         is_full = tokens >= _NEARLY * largest["input_ids"].numel() and labels >= _NEARLY * largest["tokens"]
-        if is_full and 2 * fmean(map(_scores, first)) >= _scores(largest):
+        pixels = fmean(map(_pixels, first))
+        if is_full and pixels >= _NEARLY * _pixels(largest) and 2 * fmean(map(_scores, first)) >= _scores(largest):
             return None
 
         def distance(each: Any) -> float:
             apart = abs(each["tokens"] - labels) / (labels or 1)
-            return float(abs(each["input_ids"].numel() / tokens - 1) + _LABELS_MATTER * apart)
+            seen = abs(_pixels(each) / pixels - 1) if pixels else 0
+            return float(abs(each["input_ids"].numel() / tokens - 1) + _LABELS_MATTER * apart + seen)
 
+        # Where few have images, the nearest has none, and the tower would be planned as if it cost nothing.
+        first = [each for each in first if _pixels(each)] or first
         return batching.build(split, min(first, key=distance)["examples"], get_backend().device)
 
     def usual_flops(self, *, after: int) -> float:
@@ -97,6 +104,30 @@ class FirstSteps:
 
     def _cap(self, rows: int) -> int:
         return max(self._most, *map(max, self.tokens(rows)))
+
+    def _pixel_cap(self, rows: int) -> int:
+        if not self._images:
+            return 0
+        sides = 1 if self.job.shares else len(self._images.examples.rows(0))
+        most: int = self._images.most_in_a_document * sides
+        if self.job.config.train.micro_batch:
+            return rows * most
+        return max(most, *(sum(size.pixels for size in group) for own in self._regrouped(rows) for group in own))
+
+    def _regrouped(self, rows: int) -> list[list[list[Size]]]:
+        if rows not in self._groups:
+            regrouped = replace(self._plain, rows=rows, cap=0)
+            self._groups[rows] = [
+                [[sizes[at] for at in group] for group in groups]
+                for sizes in self._sizes
+                for groups in regrouped.groups(len(sizes), sizes)
+            ]
+        return self._groups[rows]
+
+    @property
+    def _images(self) -> Any:
+        """The training split, if it is an ImageSplit."""
+        return self.job.data.train if self.job.config.model.tower else None
 
     @cached_property
     def _plain(self) -> Batching:
@@ -119,6 +150,10 @@ class FirstSteps:
     def _most(self) -> int:
         assert isinstance(self.job.data.train, TokenSplit)
         return most_tokens(self.job.data.train, shares=self.job.shares)
+
+
+def _pixels(microbatch: Any) -> int:
+    return int(microbatch["images"].size) if "images" in microbatch else 0
 
 
 def _scores(microbatch: Any) -> int:

@@ -1,0 +1,143 @@
+"""Tiny image-text models with their processors' files, as the hub has them, and records that show them drawings."""
+
+import json
+import random
+
+import tokenizers
+import torch
+import transformers
+from PIL import Image, ImageDraw
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "mistral3", "idefics3")
+COLOURS, SHAPES = ("red", "green", "blue", "yellow"), ("square", "circle", "triangle")
+SPECIALS = ["<pad>", "<s>", "</s>", "<image>", "<start>", "<stop>", "<break>", "<video>", "<fake_token_around_image>"]
+SPECIALS += ["<global-img>", "<end_of_utterance>", *(f"<row_{r}_col_{c}>" for r in (1, 2) for c in (1, 2))]
+IDS = {token: 257 + at for at, token in enumerate(SPECIALS)}
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:\n{% for part in m.content %}"
+    "{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
+    "{{ 'a:\n' if add_generation_prompt }}"
+)
+
+
+def _families(width, layers):
+    """For each: its config, what its template writes for an image, and its processor's and image processor's files."""
+    text = {"vocab_size": 288, "hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    text |= {"bos_token_id": IDS["<s>"], "eos_token_id": IDS["</s>"], "pad_token_id": IDS["<pad>"]}
+    head, image = {"head_dim": width // 2}, {"image_token_id": IDS["<image>"]}
+    tower = {"hidden_size": width, "intermediate_size": 2 * width, "patch_size": 4}
+    vit = tower | {"num_hidden_layers": layers, "num_attention_heads": 2, "image_size": 16}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [width // 8, width // 16, width // 16]}
+    qwen = image | {"video_token_id": IDS["<video>"], "vision_start_token_id": IDS["<start>"]}
+    qwen |= {"vision_end_token_id": IDS["<stop>"]}
+    qwen_tower = tower | {"depth": layers, "num_heads": 2, "out_hidden_size": width}
+    qwen_images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 64}
+    qwen_images |= {"max_pixels": 1024}
+    return {
+        "llava": (
+            {"image_token_index": IDS["<image>"], "text_config": text | {"model_type": "llama"}}
+            | {"vision_config": vit | {"model_type": "clip_vision_model", "num_hidden_layers": layers + 1}},
+            "<image>\n",
+            {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"},
+            {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 16}, "crop_size": 16},
+        ),
+        "qwen2_5_vl": (
+            qwen
+            | {"text_config": text | {"rope_parameters": rope}}
+            | {"vision_config": qwen_tower | {"window_size": 16, "fullatt_block_indexes": [layers - 1]}},
+            "<start><image><stop>",
+            {},
+            qwen_images,
+        ),
+        "qwen3_vl": (
+            qwen
+            | {"text_config": text | head | {"rope_parameters": rope}}
+            | {"vision_config": qwen_tower | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}},
+            "<start><image><stop>",
+            {},
+            qwen_images,
+        ),
+        "gemma3": (
+            {"image_token_index": IDS["<image>"], "boi_token_index": IDS["<start>"], "eoi_token_index": IDS["<stop>"]}
+            | {"mm_tokens_per_image": 4, "vision_config": vit | {"vision_use_head": False}}
+            | {"text_config": text | head | {"sliding_window": 12, "sliding_window_pattern": 2}},
+            "<start>",
+            {"image_seq_length": 4},
+            {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 16, "width": 16}},
+        ),
+        "mistral3": (
+            {"image_token_index": IDS["<image>"], "text_config": text | head | {"model_type": "mistral"}}
+            | {"vision_config": vit | head | {"model_type": "pixtral", "image_size": 32}},
+            "<image>",
+            {"patch_size": 4, "spatial_merge_size": 2, "image_token": "<image>", "image_break_token": "<break>"}
+            | {"image_end_token": "<stop>"},
+            {"image_processor_type": "PixtralImageProcessor", "patch_size": 4, "size": {"longest_edge": 32}},
+        ),
+        "idefics3": (
+            image | {"text_config": text | {"model_type": "llama"}, "vision_config": vit, "pad_token_id": IDS["<pad>"]},
+            "<image>",
+            {"image_seq_len": 4},
+            {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 32}}
+            | {"max_image_size": {"longest_edge": 16}},
+        ),
+    }
+
+
+def save_model(folder, family, *, width=16, layers=2, weights=True):
+    settings, placeholder, processor, image_processor = _families(width, layers)[family]
+    config = transformers.AutoConfig.for_model(family, **settings)
+    config.save_pretrained(folder)
+    if weights:
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        for weight in model.parameters():  # Large enough that a wrong position or mask shows.
+            weight.data.add_(torch.randn_like(weight), alpha=0.2)
+        model.save_pretrained(folder)
+    # Its one merge joins the line ends that Gemma's processor adds to those of the text.
+    names = bytes_to_unicode()
+    vocabulary = {name: byte for byte, name in names.items()} | {names[10] * 2: 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [(names[10], names[10])]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(SPECIALS)
+    if family == "llava":  # Its template leaves the BOS to the tokenizer.
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", IDS["<s>"])])
+    named = {"image_token": "<image>", "video_token": "<video>", "boi_token": "<start>", "eoi_token": "<stop>"}
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>", extra_special_tokens=named
+    ).save_pretrained(folder)
+    template = {"chat_template": _TEMPLATE.replace("IMAGE", placeholder)}
+    files = {"chat_template": template, "processor_config": processor, "preprocessor_config": image_processor}
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+def drawing(colour, shape, size, rng):
+    image = Image.new("RGB", size)
+    side = rng.uniform(0.6, 0.9) * min(size)
+    x, y = (rng.uniform(0, each - side) for each in size)
+    draw, box = ImageDraw.Draw(image), (x, y, x + side, y + side)
+    if shape == "triangle":
+        draw.polygon([(x + side / 2, y), (x, y + side), (x + side, y + side)], colour)
+    else:
+        (draw.rectangle if shape == "square" else draw.ellipse)(box, colour)
+    return image
+
+
+def write_records(folder, count=12, *, pairs=False):
+    """In LLaMA-Factory's form, with no image, one and two in turn, of many sizes."""
+    rng, lines = random.Random(0), []
+    for index in range(count):
+        drawn = [(rng.choice(COLOURS), rng.choice(SHAPES)) for _ in range(index % 3)]
+        names = [f"{index}-{at}.png" for at in range(len(drawn))]
+        for name, each in zip(names, drawn, strict=True):
+            drawing(*each, (rng.choice((9, 20, 44)), rng.choice((12, 30))), rng).save(folder / name)
+        question = {"role": "user", "content": "?" * (index % 4 + 1) + "and".join(["<image>"] * len(drawn))}
+        answer = {"role": "assistant", "content": " ".join(colour for colour, _ in drawn) or f"no {index}"}
+        record = {"prompt": [question], "chosen": [answer], "rejected": [answer | {"content": "x" * (index + 1)}]}
+        lines.append(json.dumps((record if pairs else {"messages": [question, answer]}) | {"images": names}))
+    (path := folder / f"{'pairs' if pairs else 'chats'}.jsonl").write_text("\n".join(lines))
+    return path
