@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from packages.trainer.tests import model_samples as samples
 from packages.trainer.tests.optimizer_runs import (
+    FROZEN,
     distance,
     final_weights,
     layout,
@@ -21,10 +23,11 @@ from packages.trainer.tests.optimizer_runs import (
 from stageloom.core import UsageError
 from stageloom.profiler import Layout, estimate_profile, price
 from stageloom.trainer import Callback
+from stageloom.trainer._distributed.collectives import gather
 from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._model.log_probs import label_log_probs
 from stageloom.trainer._model.token_rows import TokenRows
-from stageloom.trainer._optimizer import exchange
+from stageloom.trainer._optimizer import exchange, muon
 from stageloom.trainer._optimizer.rules import rule_of
 from stageloom.trainer._train.auto.estimate import estimate_job
 from stageloom.trainer._train.auto.machine import Machine
@@ -62,12 +65,16 @@ def work(job):
         return check_rank(job)
     if job.config.optimizer.spike_factor:
         return train_rank(replace(job, callbacks=[Spike(job.objective)]))
-    return recorded(job)
+    with patch.object(muon, "orthogonalize", wraps=muon.orthogonalize) as calls:
+        batches = recorded(job)
+    # The profiler's gradients are all alike.
+    own = [muon.iteration_flops(call.args[0].shape) for call in calls.call_args_list if call.args[0].std() > 1e-3]
+    return batches, gather(sum(own))
 
 
 def test_runs_follow_the_libraries_and_resume_in_another_layout(on_ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    layouts = {"muon": ["tensor2", "data2 expert2 weights"], "adamw-8bit": ["data2 optimizer", "tensor2"]}
+    layouts = {"muon": ["data2 expert2 weights", "data2"], "adamw-8bit": ["data2 optimizer", "tensor2"]}
     model, cases = tmp_path / "model", {}
     for name, own in layouts.items():
         cases |= through(own, name, settings_for(name, model, 4))
@@ -79,8 +86,12 @@ def test_runs_follow_the_libraries_and_resume_in_another_layout(on_ranks, tmp_pa
 
     for name in layouts:
         assert "resumed      step 2" in runs[f"{name} 1"].out
-        batches, run = runs[f"{name} 1"].value, tmp_path / name
+        batches, run = runs[f"{name} 1"].value[0], tmp_path / name
         assert distance(final_weights(run), *library_run(name, model, batches, replaying=run)) < 5e-3, name
+    # Each matrix is orthogonalised once a step, and the two ranks do about as much, although they shard nothing.
+    flops = runs["muon 1"].value[1]
+    shapes = [each.shape for name, each in final_weights(run).items() if "_proj" in name and FROZEN not in name]
+    assert sum(flops) == 2 * sum(map(muon.iteration_flops, shapes)) and max(flops) < 1.2 * min(flops)
     export(tmp_path / "muon", tmp_path / "out", ExportOptions(dtype=torch.float32))
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
     torch.testing.assert_close(exported, final_weights(tmp_path / "muon"), rtol=0, atol=0)

@@ -120,8 +120,8 @@ class BlockCounter:
             thin = product(rows, inputs, rank, experts) + product(rows, own, rank, experts)
             forward, for_input = forward + thin, for_input + 2 * thin
             self.parameters(ranks * experts * rank * (inputs + own), trained=True)
-            for size in (inputs, own):
-                self._matrices(ranks * experts, rank, size, is_hidden=not routed)
+            for side in (inputs, own):
+                self._matrices(ranks * experts, rank, side, is_hidden=not routed)
             self.add(activation=experts * rows * rank * self.width, weight_stash=4 * experts * rank * (inputs + own))
             if recipe.lora_dropout:  # Each keeps a copy of its own, and a mask.
                 self.elementwise(size_in, 2.5, 6.5, kept=1 + 1 / self.width)

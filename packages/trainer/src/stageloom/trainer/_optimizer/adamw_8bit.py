@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import bitsandbytes
 import torch
 import torch.distributed as dist
-from bitsandbytes import functional
 from torch import Tensor
 
 from stageloom.core import UsageError, get_backend
@@ -24,6 +24,7 @@ from stageloom.trainer._optimizer.state import BLOCK, state_of
 #: The kernels count in 32 bits, and the CPU's makes copies in fp32.
 _AT_ONCE = 1 << 22
 _CODES, _SCALES = ("state1", "state2"), ("absmax1", "absmax2")
+_functional: Any = bitsandbytes.functional
 
 
 class AdamW8bit(ShardAdamW):
@@ -32,7 +33,7 @@ class AdamW8bit(ShardAdamW):
     def __init__(self, groups: list[dict[str, Any]], ranks: dist.ProcessGroup | None, **options: Any) -> None:
         super().__init__(groups, **options)
         self._ranks, device = ranks, get_backend().device
-        self._maps = [functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
+        self._maps = [_functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
         self._check_kernel(device)
         parameters = [parameter for parameter, _ in self.others()]
         shards = {
@@ -100,7 +101,7 @@ class AdamW8bit(ShardAdamW):
             weight, gradient, first, second = (each.view(-1)[start : start + _AT_ONCE] for each in dense)
             own = [each[start // BLOCK : (start + _AT_ONCE) // BLOCK] for each in scales]
             settings = *group["betas"], 0.0, 0.0, group["eps"], step, group["lr"]
-            functional.optimizer_update_8bit_blockwise(
+            _functional.optimizer_update_8bit_blockwise(
                 "adam", gradient, weight, first, second, *settings, *self._maps, *own, group["weight_decay"]
             )
         for tensor, copy in zip(tensors, dense, strict=True):

@@ -49,7 +49,7 @@ class Muon(ShardAdamW):
             for overlap, update in each.scatter(wholes, torch.bfloat16):
                 parameter, group = members[overlap.part.tensor]
                 if parameter.grad is not None:
-                    rate = group["lr"] * _rate_factor(*parameter.shape[-2:], group["adjust_lr_fn"])
+                    rate = group["lr"] * _rate_factor(parameter.shape, group["adjust_lr_fn"])
                     overlap.in_shard(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
 
 
@@ -82,5 +82,6 @@ def as_dear_as_whole(group: dict[str, Any]) -> dict[str, Any]:
     return group | {"ns_steps": round(group["ns_steps"] * due / (sum(iteration_flops(own) for own, _ in shapes) or 1))}
 
 
-def _rate_factor(rows: int, columns: int, rule: str) -> float:
+def _rate_factor(shape: Sequence[int], rule: str) -> float:
+    rows, columns = shape[-2:]
     return 0.2 * math.sqrt(max(rows, columns)) if rule == "match_rms_adamw" else math.sqrt(max(1, rows / columns))

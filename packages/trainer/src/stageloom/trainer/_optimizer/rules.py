@@ -15,7 +15,6 @@ from stageloom.trainer._optimizer.config import OptimizerConfig
 _ATTRIBUTE, _SHAPE = "stageloom_update_rule", "stageloom_whole_shape"
 #: bitsandbytes' own limit, below which the state stays in fp32.
 _FEWEST_FOR_8_BITS = 4096
-_ROUTERS = ("gate", "router")
 Names = Mapping[Tensor, Sequence[str]]
 
 
@@ -48,6 +47,7 @@ def assign_rules(
 ) -> list[Tensor]:
     """Gives the parameters that it has frozen. Under muP, Muon takes only those that `hidden` names."""
     held, names = set(nn.ModuleList(blocks).parameters()), defaultdict[Tensor, list[str]](list)
+    parameter: Tensor
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in held:
             names[parameter].append(name)
@@ -62,7 +62,7 @@ def assign_rules(
     if config.name == "muon":
         methods = dict.fromkeys(_for_muon(config, model, blocks, trained, hidden), "muon")
     elif config.name == "adamw-8bit":  # A rare token's moments would round to zero beside a common one's.
-        tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
+        tables = {p for each in model.modules() if isinstance(each, nn.Embedding) for p in each.parameters()}
         methods = {each: "8bit" for each in trained if each.numel() >= _FEWEST_FOR_8_BITS and each not in tables}
     for parameter in trained:
         vars(parameter)[_SHAPE] = tuple(parameter.shape)
@@ -123,5 +123,5 @@ def _matrices(module: nn.Module, *, are_experts: bool = False) -> Iterator[Tenso
     children = dict(module.named_children())
     experts = [name for name, child in children.items() if name == "experts" or is_experts(child)]
     for name, child in children.items():
-        if not (experts and name in _ROUTERS):
+        if name != "router" and not (experts and name == "gate"):
             yield from _matrices(child, are_experts=name in experts)
