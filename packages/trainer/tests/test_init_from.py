@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packages.trainer.tests.data_samples import HOST, jsonl
+from packages.trainer.tests.data_samples import HOST, jsonl, saved_tokenizer
 from stageloom.core import UsageError
 from stageloom.trainer import Trainer, load_config
 from stageloom.trainer._checkpoint.manifest import Checkpoint
@@ -56,6 +56,7 @@ def with_events(job):
 
 def test_a_new_run_starts_from_anothers_checkpoint(on_ranks, config_file, tmp_path):
     other = jsonl(tmp_path, [{"text": f"{number} squared is {number**2}"} for number in range(99)])
+    pairs = jsonl(tmp_path, [{"prompt": "a", "chosen": "b", "rejected": "c"}], "pairs.jsonl")
     longer = [*USUAL, f"data.path={other}", "data.sequence_length=32", ROPE, "optimizer.beta1=0.999999"]
     anew = [*USUAL, "checkpoint.init_from=gone", "checkpoint.reset_step=true", "train.steps=2"]
     cases = {
@@ -74,6 +75,8 @@ def test_a_new_run_starts_from_anothers_checkpoint(on_ranks, config_file, tmp_pa
         "cut": anew,
         "refused-damaged": [*USUAL, "checkpoint.init_from=damaged", "train.steps=9"],
         "refused-occupied": [*USUAL, THIRD, "run.dir=anew"],
+        "refused-dpo": [*USUAL, THIRD, "objective.kind=dpo", f"data.path={pairs}"],
+        "refused-tokenizer": [*USUAL, THIRD, f"data.path={other}", f"data.tokenizer={saved_tokenizer(tmp_path)[0]}"],
         "refused-heads": [*USUAL, THIRD, "model.num_attention_heads=4"],
     }
     runs = on_ranks(with_events, 2, cases)
@@ -114,6 +117,8 @@ def test_a_new_run_starts_from_anothers_checkpoint(on_ranks, config_file, tmp_pa
     assert "step-00000006 is damaged" in runs["refused-damaged"].refusal
     assert (tmp_path / "damaged/checkpoints/step-00000006").exists()
     assert "began from gone, and not from source" in runs["refused-occupied"].refusal
+    assert "dpo's reference is the model before any run" in runs["refused-dpo"].refusal
+    assert "another tokenizer" in runs["refused-tokenizer"].refusal
     assert "num_attention_heads was 2 and is now 4" in runs["refused-heads"].refusal
 
     refusals = {"is at step 6, and this run would end at step 6": "new", "needs a folder of its own": "source"}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
 
@@ -118,18 +117,19 @@ def find_sources(configs: list[SourceConfig], shared: StoreBuilder, tokens: int)
                 _held_out_source(config.data),
             )
         sources.append(SourceFiles(config, replace(shared, config=config.data), found, apart, tokens))
-    for source, holder in product(sources, sources):
-        if holder.apart:
-            source.found.leave_out(holder.apart)
-            if source is not holder and source.config.weight != 0 and source.found.is_within(holder.apart):
-                raise _all_held_out(source.config.name, f"data.sources.{holder.config.name}")
+    for source in sources:
+        if source.apart:
+            source.found.leave_out(source.apart)
+        if others := [each.apart for each in sources if each is not source and each.apart]:
+            files, indexed = [f for each in others for f in each.sources], [p for each in others for p in each.indexed]
+            source.found.leave_out(theirs := SourceSet(files, indexed))
+            if source.config.weight != 0 and source.found.is_within(theirs):
+                raise _all_held_out(source.config.name)
     return sources
 
 
-def _all_held_out(name: str, holder: str) -> UsageError:
-    return UsageError(
-        f"all of data.sources.{name} is held out by {holder}, so none of it may be trained on. Remove it."
-    )
+def _all_held_out(name: str) -> UsageError:
+    return UsageError(f"all of data.sources.{name} is held out by other sources, so none of it may be trained on")
 
 
 def mixed(
@@ -142,7 +142,7 @@ def mixed(
             Part(config.name, 0, own.train, shared_rows(own.train, others, builder.tokenizer.eos_id, builder.cache))
         )
         if not len(parts[-1]):
-            raise _all_held_out(config.name, "the other sources")
+            raise _all_held_out(config.name)
         lines += [f"{config.name}, {own.lines[0]}", *(f"  {line}" for line in own.lines[1:])]
         if count := len(parts[-1].left_out):
             lines.append(f"  {counted(count, unit)} left out, for holding what another source holds out")
