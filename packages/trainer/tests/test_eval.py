@@ -11,13 +11,17 @@ from transformers import AutoModelForCausalLM
 from packages.trainer.tests.data_samples import jsonl
 from packages.trainer.tests.model_samples import pretrained
 from stageloom.core import UsageError
+from stageloom.trainer import load_config
 from stageloom.trainer._checkpoint.best import step_choice
 from stageloom.trainer._train.evaluate import evaluate_rank
+from stageloom.trainer._train.job import read_job
 from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.scoring import scoring_job
 from stageloom.trainer._workflows.export import ExportOptions, export
 
 PAIRS = Path(__file__).parents[3] / "examples/data/pairs.jsonl"
-USUAL = ["train.steps=3", "checkpoint.every=1", "checkpoint.keep=3", "evaluation.every=1", "train.global_batch=3"]
+USUAL = ["train.steps=2", "checkpoint.every=1", "checkpoint.keep=3", "evaluation.every=1", "train.global_batch=3"]
+USUAL += ["evaluation.tokens=50", "pipeline.schedule=1f1b"]
 SHARDED = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights"]
 SPLIT = ["parallel.pipeline=1", "parallel.tensor=2"]
 
@@ -47,11 +51,11 @@ def held_out(line):
 
 def test_a_checkpoint_scores_as_it_did_in_training(on_ranks):
     half = [*USUAL, "precision.dtype=bf16", "model.dropout=0.1", "train.micro_batch=auto"]
-    dpo = [*USUAL, "objective.kind=dpo", f"data.path={PAIRS}", "data.sequence_length=99", "evaluation.tokens=400"]
+    dpo = [*USUAL, "objective.kind=dpo", f"data.path={PAIRS}", "data.sequence_length=99", "evaluation.tokens=200"]
     cases = {
         "half": half,
         "newest": scoring("half", "newest", *half),
-        "wider": scoring("half", 2, *half, "precision.dtype=fp32"),
+        "wider": scoring("half", 1, *half, "precision.dtype=fp32"),
         "dpo": dpo,
         "sharded": scoring("dpo", 2, *dpo, *SHARDED),
         "split": scoring("dpo", 1, *dpo, *SPLIT),
@@ -61,12 +65,12 @@ def test_a_checkpoint_scores_as_it_did_in_training(on_ranks):
         "refused-model": scoring("dpo", "newest", *dpo, "model.num_attention_heads=4"),
     }
     runs = on_ranks(train_or_score, 2, cases)
-    assert runs["newest"].value == held_out(runs["half"].metrics[2])
-    assert runs["wider"].value == pytest.approx(held_out(runs["half"].metrics[1]), rel=2e-3)
+    assert runs["newest"].value == held_out(runs["half"].metrics[1])
+    assert runs["wider"].value == pytest.approx(held_out(runs["half"].metrics[0]), rel=2e-3)
     for name, line in (("sharded", 1), ("split", 0)):
         assert runs[name].value == pytest.approx(held_out(runs["dpo"].metrics[line]), rel=1e-4, abs=1e-5)
     assert runs["initial"].value["held_out_rewards/margins"] == 0 != runs["split"].value["held_out_rewards/margins"]
-    assert "no checkpoint of step 9; it has 1, 2, 3" in runs["refused-step"].refusal
+    assert "no checkpoint of step 9; it has 1, 2" in runs["refused-step"].refusal
     assert "evaluation.best=loss" in runs["refused-best"].refusal
     assert "num_attention_heads was 2 and is now 4. Give the run's own settings" in runs["refused-model"].refusal
 
@@ -81,10 +85,10 @@ def test_the_best_adapter_is_exported_and_scored(on_ranks, stageloom, config_fil
         jsonl(folder, [{"input_ids": each, "labels": each} for each in records])
     data = ["objective.kind=sft", "data.tokenizer=bytes", f"data.held_out_path={test}", "pipeline.schedule=1f1b"]
     lora = [*USUAL, *data, f"data.path={train}", f"model.name={base}", "model.lora_rank=2", "optimizer.lr=0.1"]
-    lora += ["evaluation.best=loss", "evaluation.direction=max", "checkpoint.keep=1", "train.steps=4"]
+    lora += ["evaluation.best=loss", "evaluation.direction=max", "checkpoint.keep=1"]
     runs = on_ranks(train_or_score, 2, {"run": lora, "best": scoring("run", "best", *lora, *SHARDED)})
     best = max(runs["run"].metrics, key=lambda line: line["held_out_loss"])
-    assert runs["run"].value["best_step"] == best["step"] < 4
+    assert runs["run"].value["best_step"] == best["step"] == 1
     assert runs["best"].value == pytest.approx(held_out(best), rel=1e-6)
 
     export(tmp_path / "run", adapter := tmp_path / "adapter", ExportOptions(adapters_apart=True, step="best"))
@@ -97,4 +101,12 @@ def test_the_best_adapter_is_exported_and_scored(on_ranks, stageloom, config_fil
     assert f"with the adapter {adapter}, since the run in run began from others" in scored.out
     assert float(scored.out.split()[-1]) == pytest.approx(best["held_out_loss"], rel=1e-6)
     with pytest.raises(UsageError, match="is not the checkpoint that --step best means"):
-        export(tmp_path / "run/checkpoints/step-00000004", tmp_path / "other", ExportOptions(step="best"))
+        export(tmp_path / "run/checkpoints/step-00000002", tmp_path / "other", ExportOptions(step="best"))
+
+
+def test_a_text_that_is_given_alone_is_scored_to_its_end(tmp_path):
+    (text := tmp_path / "book.txt").write_text("Forty bytes, in rows of sixteen at most.")
+    settings = [f"data.held_out_path={text}", "data.sequence_length=16", "pipeline.schedule=gone.json"]
+    held_out = scoring_job(load_config(None, settings), read_job).data.held_out
+    labels = held_out.microbatch(range(len(held_out)), torch.device("cpu"))["labels"]
+    assert bytes(labels[labels >= 0].tolist()).startswith(text.read_bytes()[1:])

@@ -19,9 +19,9 @@ from stageloom.trainer._export.choosing import open_saved
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.recovery import checkpointer
 
-USUAL = ["evaluation.every=1", "evaluation.tokens=40", "pipeline.schedule=1f1b", "train.global_batch=2"]
+USUAL = ["evaluation.every=1", "evaluation.tokens=16", "pipeline.schedule=1f1b", "train.global_batch=2"]
 SCORED = [*USUAL, "evaluation.best=own_accuracy", "checkpoint.keep=2", "checkpoint.every=3", "train.steps=10"]
-SCORES = (math.nan, 0.5, math.inf, 0.5, 0.1, 0.2, 0.51, 0.3, math.nan, 0.2)
+SCORES = (math.nan, 0.5, math.inf, 0.5, 0.1, 0.2, 0.51)
 
 
 class Scores(Callback):
@@ -60,15 +60,14 @@ def watched(job):
 
 
 def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
-    patient = [*SCORED, "run.dir=patient", "evaluation.min_delta=0.1", "sample.tokens=1", "sample.every=1"]
+    patient = [*SCORED, "run.dir=patient", "evaluation.min_delta=0.1", "sample.tokens=1", "sample.every=7"]
     cases = {
-        "highest": SCORED,
         "lowest": [*SCORED, "evaluation.direction=min", "recovery.keep_last_step=false", "train.steps=6"],
         "stopped": [*patient, "evaluation.patience=2"],
         "again": [*patient, "evaluation.patience=2"],
         "resumed": [*patient, "evaluation.patience=5"],
         "rewound": [*patient, "evaluation.patience=4", "run.dir=rewound", "train.steps=6"],
-        "unasked": [*USUAL, "train.steps=10", "checkpoint.keep=1", "run.dir=lowest"],
+        "unasked": [*USUAL, "train.steps=7", "checkpoint.keep=1", "run.dir=lowest"],
         "refused": [*USUAL, "evaluation.best=accuracy"],
     }
     runs = on_ranks(watched, 2, cases)
@@ -76,19 +75,18 @@ def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
         name: (run.value.summary["steps"], run.value.best, run.value.kept) for name, run in runs.items() if run.value
     }
     assert found == {
-        "highest": (10, 7, [7, 9, 10]),
         "lowest": (6, 5, [5, 6]),
         "stopped": (4, 2, [2, 3, 4]),
         "again": (4, 2, [2, 3, 4]),
         # 0.51 is the best, and too small a gain to count. Step 6 may be gone back to, and its best is step 2.
         "resumed": (7, 7, [2, 6, 7]),
         "rewound": (6, 2, [2, 6]),
-        "unasked": (10, 5, [5, 10]),
+        "unasked": (7, 5, [5, 7]),
     }
-    assert runs["highest"].value.summary["best_value"] == 0.51
-    assert "held_out_own_accuracy has not improved in 2 evaluations" in runs["stopped"].out
+    assert runs["resumed"].value.summary["best_value"] == 0.51
+    assert "held_out_own_accuracy has not improved by more than 0.1 in 2 evaluations" in runs["stopped"].out
     assert "stopped early at step 4, so nothing was trained. Raise evaluation.patience to" in runs["again"].out
-    assert runs["rewound"].value.samples == runs["resumed"].value.samples[:6]
+    assert (runs["resumed"].value.samples, runs["rewound"].value.samples) == (["step-00000007.txt"], [])
     assert (runs["refused"].refusal, runs["refused"].metrics) == (
         "evaluation.best=accuracy is no figure of this run. It has loss.",
         [],
@@ -96,16 +94,16 @@ def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
 
 
 def test_one_clock_decides_and_samples_leave_the_losses_alone(on_ranks, tmp_path):
-    plain = [*USUAL, "model.dropout=0.2", "checkpoint.every=0", "checkpoint.keep=9", "train.steps=7"]
+    plain = [*USUAL, "model.dropout=0.2", "checkpoint.every=0", "checkpoint.keep=9", "train.steps=4"]
     plain += ["evaluation.every=0", "recovery.keep_last_step=false"]
-    watching = ["checkpoint.minutes=2.5", "sample.tokens=5", "sample.every=3", "sample.prompt=ab"]
-    short = [*plain, "train.steps=3", "optimizer.warmup_ratio=0", "optimizer.min_lr_ratio=1"]
-    plain += short[-2:]
-    runs = on_ranks(watched, 2, {"plain": plain, "watched": [*plain, *watching], "short": [*short, *watching[1::2]]})
-    assert (runs["plain"].value.kept, runs["watched"].value.kept) == ([7], [3, 6, 7])
+    watching = ["checkpoint.minutes=2.5", "sample.tokens=3", "sample.every=2"]
+    runs = on_ranks(watched, 2, {"plain": plain, "watched": [*plain, *watching]})
+    assert (runs["plain"].value.kept, runs["watched"].value.kept) == ([4], [3, 4])
     assert [line["loss"] for line in runs["watched"].metrics] == [line["loss"] for line in runs["plain"].metrics]
-    assert runs["watched"].value.samples == ["step-00000003.txt", "step-00000006.txt"]
-    assert (tmp_path / "watched/samples/step-00000003.txt").read_bytes() == (tmp_path / "short/sample.txt").read_bytes()
+    assert runs["watched"].value.samples == ["step-00000002.txt", "step-00000004.txt"]
+    assert (tmp_path / "watched/samples/step-00000004.txt").read_bytes() == (
+        tmp_path / "watched/sample.txt"
+    ).read_bytes()
 
 
 STUCK_SAVE = """

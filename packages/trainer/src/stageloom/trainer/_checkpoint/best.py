@@ -48,8 +48,9 @@ class Best(NamedTuple):
             return f"none, since {self.figure} has never been finite"
         return f"step {self.step}, whose {self.figure} of {self.value:.6g} is the best up to step {self.until}"
 
-    def describe_wait(self) -> str:
-        return f"{self.figure} has not improved in {counted(self.waited, 'evaluation')}"
+    def describe_wait(self, min_delta: float) -> str:
+        by = f" by more than {min_delta:g}" if min_delta else ""
+        return f"{self.figure} has not improved{by} in {counted(self.waited, 'evaluation')}"
 
 
 def step_choice(text: str | int | None) -> StepChoice:

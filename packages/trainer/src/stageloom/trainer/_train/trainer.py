@@ -17,10 +17,10 @@ from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._optimizer.config import BUILT_IN_KEYS, OptimizerConfig
 from stageloom.trainer._run.folder import WEIGHTS, check_writable
 from stageloom.trainer._train.callback import Callback
-from stageloom.trainer._train.configs.loop import EvaluationConfig
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.job import Job, read_job
 from stageloom.trainer._train.origin import check_origin
+from stageloom.trainer._train.scoring import scoring_job
 from stageloom.trainer._user_code import holds_any, name_of
 
 if TYPE_CHECKING:
@@ -129,16 +129,8 @@ class Trainer:
 
         `step` may be "best". With 0, or if there is no checkpoint, the model is scored as the config gives it.
         """
-        config, choice = self.config, step_choice(step)
-        if is_alone := bool(config.data.held_out_path) and not (config.data.path or config.data.function):
-            data = replace(config.data, path=str(config.data.held_out_path), held_out_path=None)
-            config = replace(config, data=data, evaluation=EvaluationConfig(tokens=0))
         show_log()
-        job = prepare_job(config, self._callbacks)
-        if is_alone:
-            job = replace(job, data=replace(job.data, held_out=job.data.train))
-        if job.data.held_out is None:
-            raise UsageError("there is nothing to score: set evaluation.tokens above 0, and name data.held_out_path")
+        choice, job = step_choice(step), scoring_job(self.config, partial(prepare_job, callbacks=self._callbacks))
         from stageloom.trainer._launch.ranks import launch
         from stageloom.trainer._train.evaluate import evaluate_rank
 

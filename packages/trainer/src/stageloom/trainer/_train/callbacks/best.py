@@ -55,7 +55,8 @@ class BestStep(Callback):
     def on_train_end(self, state: TrainerState) -> None:
         assert state.best
         if is_out_of_patience(self._job, state.best):
-            log.info(f"stopped      at step {state.step}, since {state.best.describe_wait()}")
+            why = state.best.describe_wait(self._job.config.evaluation.min_delta)
+            log.info(f"stopped      at step {state.step}, since {why}")
         advice = ". `stageloom export` takes it with --step best" * bool(state.best.step)
         log.info(f"best         {state.best.describe()}{advice}")
 

@@ -46,8 +46,9 @@ def side_by_side(runs: Mapping[str, Run]) -> Iterator[charts.Chart]:
     others = _OTHERS | {"tokens_per_second": "Tokens a second"}
     for key, title in (titles | {key: title for key, title in others.items() if key in keys}).items():
         series = {name: run.series.get(key, ()) for name, run in runs.items()}
-        is_positive = all(value > 0 for points in series.values() for _, value in points)
-        logarithmic = bool(_LOSS.search(key)) and is_positive and _are_apart(filter(None, series.values()), 10)
+        # A rate may end at 0, and any other 0 must be seen.
+        values = (value for points in series.values() for _, value in points[: -1 if key == "learning_rate" else None])
+        logarithmic = min(values, default=0) > 0 and _are_apart(filter(None, series.values()), 10)
         yield charts.lines(title, series, logarithmic=logarithmic)
 
 
