@@ -119,7 +119,7 @@ class DocumentRows:
         return _between((documents - self.documents.start) // self.width, len(self))
 
 
-def _between(ends: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+def _between(ends: NDArray[Any], count: int) -> NDArray[np.int64]:
     """The numbers below `count` from each first to its last."""
     found = np.unique(np.concatenate([np.arange(first, last + 1) for first, last in ends]))
     return found[(found >= 0) & (found < count)]
