@@ -118,6 +118,12 @@ def test_megatrons_flags_have_the_axes_and_only_equal_shares():
     assert "--cp-comm-type" not in text
     windowed = LLAMA | {"model_type": "mistral", "sliding_window": 1024}
     assert "--cp-comm-type all_gather" in flags(config=windowed, context=2)
+    sinks = QWEN | {"model_type": "gpt_oss", "sliding_window": 128}
+    assert "--cp-comm-type a2a" in flags(config=sinks, context=2)
+    with pytest.raises(UsageError, match="4 key heads among 8"):
+        flags(config=sinks, context=8)
+    with pytest.raises(UsageError, match="experts that have biases"):
+        flags(config=sinks, tensor=2)
     assert "--moe-grouped-gemm" in text
     assert "--moe-grouped-gemm" not in flags(dtype="fp16")
     with pytest.raises(UsageError, match="no fp32"):

@@ -157,6 +157,7 @@ def estimate(
     tie = Tie(kinds=("embedding", "head"), weights=table * roofline.width, gradients=table * 4 * (not recipe.lora_rank))
     about = {"hardware": device.name, "dtype": recipe.dtype, "attention": recipe.attention, "stack": recipe.stack}
     about |= {"experts": str(experts)} if experts else {}
+    about |= {"key heads with sinks": str(shape.key_heads), "expert biases": "yes"} if shape.name == "gpt_oss" else {}
     about |= {} if recipe.optimizer == "adamw" else {"optimizer": recipe.optimizer}
     return Profile(
         source="estimated",

@@ -17,6 +17,7 @@ from stageloom.schedules import BlockCost, place
 _DTYPE_FLAGS = {"bf16": ["--bf16"], "fp16": ["--fp16"], "fp8": ["--bf16", "--fp8-format", "hybrid"]}
 #: Among the facts of a profile whose blocks recompute these modules.
 _MODULES = "recompute_modules"
+_SINKS = "key heads with sinks"
 
 
 def megatron_plan(plan: Plan) -> Plan:
@@ -64,8 +65,7 @@ def megatron_flags(plan: Plan) -> list[str]:
         "hybrid-layer-pattern": _hybrid_pattern(plan) if is_hybrid else None,
         "moe-token-dispatcher-type": "alltoall" if layout.expert > 1 and plan.profile.source == "estimated" else None,
         "context-parallel-size": context if context > 1 else None,
-        # The default ring has no sliding window.
-        "cp-comm-type": "all_gather" if context > 1 and any("sliding" in k for k in plan.profile.kinds) else None,
+        "cp-comm-type": _context_exchange(plan) if context > 1 else None,
         "micro-batch-size": layout.micro_batch,
         "global-batch-size": plan.global_batch,
         "seq-length": plan.sequence_length,
@@ -84,6 +84,13 @@ def megatron_flags(plan: Plan) -> list[str]:
     return flags + _DTYPE_FLAGS.get(about.get("dtype", ""), [])
 
 
+def _context_exchange(plan: Plan) -> str | None:
+    """Transformer Engine has attention sinks only with all-to-alls, and no sliding window in its default ring."""
+    if _count(plan, _SINKS):
+        return "a2a"
+    return "all_gather" if any("sliding" in kind for kind in plan.profile.kinds) else None
+
+
 def _lacking(profile: Profile) -> str:
     return "layers in halves" if any("half" in kind for kind, _ in profile.blocks) else profile.about.get("tuning", "")
 
@@ -99,6 +106,10 @@ def _refusal(plan: Plan) -> str:
         return f"gives each of {layout.context} context ranks two equal parts of a row, which {length} tokens are not"
     if _count(plan, "experts") % layout.expert:
         return f"cannot divide {_count(plan, 'experts')} experts among {layout.expert} ranks"
+    if layout.context > 1 and (heads := _count(plan, _SINKS)) % (ranks := layout.context * layout.tensor):
+        return f"splits a row with attention sinks by heads, and cannot divide {heads} key heads among {ranks} ranks"
+    if layout.tensor > 1 and "expert biases" in plan.profile.about:
+        return "cannot split experts that have biases among tensor ranks"
     if not length % (layout.context * layout.tensor):
         return ""
     if _needs_sequence_parallel(plan):
