@@ -6,7 +6,7 @@ import torch
 from stageloom.backends.cpu import _kernels
 from stageloom.backends.cpu._kernels import DTYPES, PRODUCTS, paths
 from stageloom.core import UsageError, get_backend
-from stageloom.core.devices import TorchOperators
+from stageloom.core.devices import Groups, TorchOperators
 from stageloom.core.testing.conformance._reference import assert_rounds_to
 
 EVERY_PATH = [(dtype, path) for dtype in DTYPES for path in paths(dtype)]
@@ -159,3 +159,22 @@ def test_widened_attention_on_transposed_heads_and_empty_rows():
 def test_a_small_seed_gives_torchs_own_stream():
     get_backend().seed(1234)
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(1234)))
+
+
+@pytest.mark.parametrize("sizes", [(3,), (17, 0, 40, 5), (600, 1)])
+def test_groups_of_any_size_run_in_few_shapes_and_see_only_their_own_rows(monkeypatch, sizes):
+    kernels, seen = _kernels._Chosen({}), []
+    linear = kernels.linear
+    monkeypatch.setattr(kernels, "linear", lambda rows, *rest: seen.append(len(rows)) or linear(rows, *rest))
+    inputs, gradient, weights = (
+        torch.randn(*shape).double() for shape in ((sum(sizes), 4),) * 2 + ((len(sizes), 4, 4),)
+    )
+    inputs[0] = torch.inf
+    groups, into = Groups(torch.tensor(sizes).cumsum(0).int()), torch.zeros_like(weights)
+    parts = list(zip(inputs.split(sizes), gradient.split(sizes), weights, strict=True))
+    torch.testing.assert_close(
+        kernels.grouped_linear(inputs, weights, groups), torch.cat([x @ w.T for x, _, w in parts]), equal_nan=True
+    )
+    assert all(rows % 16 == 0 or rows == len(inputs) for rows in seen)
+    kernels.add_grouped_weight_gradient(into, gradient, inputs, groups)
+    torch.testing.assert_close(into, torch.stack([g.T @ x for x, g, _ in parts]), equal_nan=True)

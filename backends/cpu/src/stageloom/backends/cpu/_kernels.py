@@ -15,6 +15,8 @@ from stageloom.core.devices._internal import check_choices
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+    from stageloom.core.devices import Groups
+
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 PRODUCTS = ("linear", "input_gradient", "weight_gradient")
 
@@ -127,6 +129,35 @@ class _Chosen(PlainKernels):
 
     def add_weight_gradient(self, into: Tensor, gradient: Tensor, inputs: Tensor) -> None:
         self._weight_gradient.get(gradient.dtype, self._plain).add_weight_gradient(into, gradient, inputs)
+
+    def grouped_linear(self, inputs: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        """A group takes some of its neighbours' rows to reach a usual number, and their results are left out."""
+        output = inputs.new_empty(groups.rows[-1][1].stop if groups.rows else 0, weights.shape[1])
+        for group, rows in groups.rows:
+            count = rows.stop - rows.start
+            taken = min(count + -count % _grain(count), len(inputs))
+            first = min(rows.start, len(inputs) - taken)
+            part = self.linear(inputs[first : first + taken], weights[group], None)
+            output[rows] = part[rows.start - first : rows.stop - first]
+        return output
+
+    def add_grouped_weight_gradient(self, into: Tensor, gradient: Tensor, inputs: Tensor, groups: Groups) -> None:
+        """The few rows beyond a usual number have a product of their own."""
+        for group, rows in groups.rows:
+            count = rows.stop - rows.start
+            cut = rows.stop - count % _grain(count)
+            for part in (slice(rows.start, cut), slice(cut, rows.stop)):
+                if part.start < part.stop:
+                    self.add_weight_gradient(into[group], gradient[part], inputs[part])
+
+
+def _grain(rows: int) -> int:
+    """What a usual number of rows is a multiple of.
+
+    oneDNN compiles a kernel for each new shape, which can take as long as an expert's product, and an expert's rows
+    change with every microbatch.
+    """
+    return max(16, 1 << rows.bit_length() >> 5)
 
 
 def paths(dtype: torch.dtype) -> dict[str, TorchKernels]:
