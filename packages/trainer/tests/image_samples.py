@@ -2,15 +2,17 @@
 
 import json
 import random
+import re
 
 import tokenizers
 import torch
 import transformers
-from PIL import Image, ImageDraw
+from PIL import Image
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from examples.drawings import COLOURS, SHAPES, drawing
+
 FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "mistral3", "idefics3")
-COLOURS, SHAPES = ("red", "green", "blue", "yellow"), ("square", "circle", "triangle")
 SPECIALS = ["<pad>", "<s>", "</s>", "<image>", "<start>", "<stop>", "<break>", "<video>", "<fake_token_around_image>"]
 SPECIALS += ["<global-img>", "<end_of_utterance>", *(f"<row_{r}_col_{c}>" for r in (1, 2) for c in (1, 2))]
 IDS = {token: 257 + at for at, token in enumerate(SPECIALS)}
@@ -115,18 +117,6 @@ def save_model(folder, family, *, width=16, layers=2, weights=True):
     return folder
 
 
-def drawing(colour, shape, size, rng):
-    image = Image.new("RGB", size)
-    side = rng.uniform(0.6, 0.9) * min(size)
-    x, y = (rng.uniform(0, each - side) for each in size)
-    draw, box = ImageDraw.Draw(image), (x, y, x + side, y + side)
-    if shape == "triangle":
-        draw.polygon([(x + side / 2, y), (x, y + side), (x + side, y + side)], colour)
-    else:
-        (draw.rectangle if shape == "square" else draw.ellipse)(box, colour)
-    return image
-
-
 def write_records(folder, count=12, *, pairs=False):
     """In LLaMA-Factory's form, with no image, one and two in turn, of many sizes."""
     rng, lines = random.Random(0), []
@@ -141,3 +131,29 @@ def write_records(folder, count=12, *, pairs=False):
         lines.append(json.dumps((record if pairs else {"messages": [question, answer]}) | {"images": names}))
     (path := folder / f"{'pairs' if pairs else 'chats'}.jsonl").write_text("\n".join(lines))
     return path
+
+
+@torch.no_grad()
+def loss_of(model, processor, path, lines=slice(None)):
+    """transformers' own, on the answers of `write_records`' conversations, one at a time."""
+    total = count = 0
+    for record in map(json.loads, path.read_text().splitlines()[lines]):
+        question, answer = (each["content"] for each in record["messages"])
+        pieces = filter(None, re.split("(<image>)", question))
+        parts = [{"type": "image"} if each == "<image>" else {"type": "text", "text": each} for each in pieces]
+        asked = [{"role": "user", "content": parts}]
+        answered = [*asked, {"role": "assistant", "content": [{"type": "text", "text": answer}]}]
+        images = [[Image.open(path.parent / name) for name in record["images"]]] if record["images"] else None
+        texts = (
+            processor.apply_chat_template(asked, add_generation_prompt=True),
+            processor.apply_chat_template(answered),
+        )
+        prompt, whole = (
+            processor(text=[text.rstrip("\n") if text is texts[1] else text], images=images, return_tensors="pt")
+            for text in texts
+        )
+        whole.pop("attention_mask")
+        start = prompt["input_ids"].shape[1]
+        logits, labels = model(**whole).logits[0, start - 1 : -1].float(), whole["input_ids"][0, start:]
+        total, count = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), count + len(labels)
+    return float(total / count)

@@ -48,13 +48,14 @@ def test_the_examples_train(on_ranks, tmp_path):
 
 
 def test_no_example_is_left_out():
-    """The docs' own commands run the quickstart, and the last three have tests of their own."""
+    """The docs' own commands run the quickstart, and the others have tests of their own."""
     assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {
         *LOGGED,
         "quickstart",
         "mup",
         "sentence_vae",
         "sentence_mim",
+        "images",
     }
 
 

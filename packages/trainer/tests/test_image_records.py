@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -13,6 +14,7 @@ import torch
 import transformers
 from PIL import Image
 
+from examples import drawings
 from packages.trainer.tests.image_samples import IDS, save_model
 from stageloom.core import UsageError
 from stageloom.trainer import load_config
@@ -160,6 +162,16 @@ def test_sources_with_and_without_images_mix(prepare, tmp_path):
         if name != "a":
             assert torch.equal(found["pixel_values"], alone.microbatch([0], HOST)["pixel_values"])
         assert ("pixel_values" in found) == (name != "a")
+
+
+def test_the_examples_dataset_of_pillow_images_is_read(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    settings = [f"model.name={model}", f"data.cache_dir={tmp_path}", f"run.dir={tmp_path}/run"]
+    found = parts.prepare_tokens(load_config("examples/images.yaml", settings)).train.microbatch([0], HOST)
+    own = transformers.AutoImageProcessor.from_pretrained(model, do_image_splitting=False)
+    assert torch.equal(
+        found["pixel_values"], own(drawings.records(1)[0]["images"], return_tensors="pt")["pixel_values"]
+    )
 
 
 def test_no_microbatch_has_more_pixels_than_were_planned_for():

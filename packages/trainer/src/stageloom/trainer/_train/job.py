@@ -130,6 +130,7 @@ class Job:
             steps=config.train.steps,
             held_out=held_out,
             folder=folder,
+            timeout=config.pipeline.timeout,
             first_step=first_step,
         )
 
