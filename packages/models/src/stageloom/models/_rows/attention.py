@@ -44,13 +44,19 @@ def attention(
     cap, sinks = options.get("softcap"), options.get("s_aux")
     if missing:  # Fused kernels take one size.
         value = functional.pad(value, (0, missing))
-    (lengths, window), shared = attention_mask.causal, attention_mask.shared
+    (lengths, window), shared, padding = attention_mask.causal, attention_mask.shared, attention_mask.padding
     scale, dropout = options.get("scaling"), options.get("dropout", 0)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        kernel = _Unfused(cap, sinks) if cap or sinks is not None else operators(query)
-        run = kernel.prefix_attention if shared else kernel.varlen_attention
-        output = run(query, key, value, shared or lengths, window=window, scale=scale, dropout=dropout)
+        is_unfused = cap or sinks is not None or (padding and padding.is_eager)
+        kernel = _Unfused(cap, sinks) if is_unfused else operators(query)
+        if padding:
+            visible = padding.visible(window)
+            seen = visible.any(-1, keepdim=True) | padding.is_eager  # A fused kernel may give the others a NaN.
+            output = kernel.attention(query, key, value, mask=visible | ~seen, scale=scale, dropout=dropout) * seen
+        else:
+            run = kernel.prefix_attention if shared else kernel.varlen_attention
+            output = run(query, key, value, shared or lengths, window=window, scale=scale, dropout=dropout)
         return output[..., :size] if missing else output
 
     width, by_head = attention_mask.whole or query.shape[2], () if sinks is None else (sinks,)
@@ -156,7 +162,7 @@ class _Unfused(TorchOperators):
             past = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).tril_()
             mask = past if mask is None else mask & past
         if mask is not None:
-            scores = scores.masked_fill(~mask, torch.finfo(wide).min)
+            scores = scores + scores.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(wide).min)
         if self._sinks is not None:
             scores = torch.cat([scores, self._sinks.to(wide).view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
         return functional.dropout(scores.softmax(-1)[..., : key.shape[2]].to(dtype), dropout) @ value

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stageloom.core import current_step
-from stageloom.core._context import join_tokens, split_tokens
+from stageloom.core._context import context_group, join_tokens, split_tokens
 from stageloom.models._rows.masks import LayerMask, RowMask, segments
 from stageloom.models._rows.probing import Forward, names_in, set_forward
 from stageloom.models._rows.rotary import fixed_length
@@ -92,20 +91,27 @@ def _joined(outputs: list[Any], rows: int) -> Any:
     return torch.unflatten(torch.cat(outputs, 1)[0], 0, (rows, -1))
 
 
+def with_whole_positions(own: Forward) -> Forward:
+    """For a rotary table's forward. A context rank's own positions do not tell how long a document is."""
+
+    @wraps(own)
+    def forward(self: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (group := context_group()):
+            return own(self, x, position_ids, *args, **kwargs)
+        positions = join_tokens(position_ids, position_ids.shape[-1] * group.size, dim=-1)
+        tables = own(self, x, positions, *args, **kwargs)
+        return tuple(map(split_tokens, tables)) if isinstance(tables, tuple) else split_tokens(tables)
+
+    return forward
+
+
 @cache
 def _tables_by_document(kind: Any) -> Forward:
     """transformers' module goes by the longest sequence so far. It waits for the device to learn that, as this does."""
 
+    @with_whole_positions
     @wraps(kind.forward)
     def forward(self: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (group := step.context if (step := current_step()) else None):
-            return for_whole_rows(self, x, position_ids, *args, **kwargs)
-        # A context rank's own positions do not tell how long a document is.
-        positions = join_tokens(position_ids, position_ids.shape[-1] * group.size, dim=-1)
-        tables = for_whole_rows(self, x, positions, *args, **kwargs)
-        return tuple(map(split_tokens, tables)) if isinstance(tables, tuple) else split_tokens(tables)
-
-    def for_whole_rows(self: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if position_ids.shape[-1] <= (scaled_beyond(self) or 0):
             return kind.forward(self, x, position_ids, *args, **kwargs)
         flat = position_ids.flatten(-2)[..., None, :]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,21 @@ def positions_in(lengths: Lengths, width: int, shared: Shared) -> NDArray[np.int
     return positions.reshape(-1, width)
 
 
+class Padding(NamedTuple):
+    """A caller's own padding mask, for rows that context ranks split."""
+
+    #: [rows, whole width]
+    real: Tensor
+    #: A query that sees no key has the mean of the values in eager attention, and otherwise zeros.
+    is_eager: bool
+
+    def visible(self, window: int | None) -> Tensor:
+        """[rows, 1, queries, keys]"""
+        width = self.real.shape[1]
+        near = self.real.new_ones(width, width).tril_().triu_(1 - (window or width))
+        return near & self.real[:, None, None]
+
+
 class RowMask(Tensor):
     """The `attention_mask` of a model's forward: its real tokens, with the documents' lengths attached."""
 
@@ -49,11 +64,14 @@ class RowMask(Tensor):
     shared: Shared
     #: Where context ranks split the rows: their whole width, which `lengths` describes.
     whole: int | None
+    padding: Padding | None
 
     @classmethod
-    def of(cls, real: Tensor, lengths: Lengths, shared: Shared, whole: int | None = None) -> "RowMask":
+    def of(
+        cls, real: Tensor, lengths: Lengths, shared: Shared, whole: int | None = None, padding: Padding | None = None
+    ) -> "RowMask":
         mask = real.as_subclass(cls)
-        mask.lengths, mask.shared, mask.whole = lengths, shared, whole
+        mask.lengths, mask.shared, mask.whole, mask.padding = lengths, shared, whole, padding
         return mask
 
     @classmethod
@@ -68,7 +86,7 @@ class RowMask(Tensor):
             counts = positions_in(mask.lengths, output.shape[1], mask.shared) + 1
             return torch.from_numpy(counts).to(output, non_blocking=True)
         if name in _KEEP_THE_ROWS and isinstance(args[0], cls) and output.shape == args[0].shape:
-            return cls.of(output, args[0].lengths, args[0].shared, args[0].whole)
+            return cls.of(output, args[0].lengths, args[0].shared, args[0].whole, args[0].padding)
         return output
 
 
@@ -78,6 +96,7 @@ class LayerMask(Tensor):
     lengths: Lengths
     shared: Shared
     whole: int | None
+    padding: Padding | None
     #: The arguments of transformers' mask interface.
     options: dict[str, Any]
     #: Where the mask is plainly causal: the stretches that attend within themselves, and the window.
@@ -140,7 +159,9 @@ def layer_mask(attention_mask: Tensor | None = None, **options: Any) -> Tensor |
     mask = blank.expand(rows, 1, width, width).as_subclass(LayerMask)
     mask.lengths = ((width,),) * rows if attention_mask is None else attention_mask.lengths
     mask.options, mask.shared = options, None if attention_mask is None else attention_mask.shared
-    mask.whole = None if attention_mask is None else attention_mask.whole
+    mask.whole, mask.padding = (
+        (None, None) if attention_mask is None else (attention_mask.whole, attention_mask.padding)
+    )
     mask.causal = _causal(options["mask_function"], options.get("local_size"), mask.lengths, mask.shared)
     return mask
 

@@ -143,10 +143,10 @@ def study(config: Any, kind: type | None = None) -> Study:
         return Study(Packing(f"its forward could not be probed ({_brief(error)})"))
 
 
-def context_problem(config: Any) -> str | None:
+def context_problem(config: Any, kind: type | None = None) -> str | None:
     """Why context ranks cannot split its rows, if they cannot. This too can precede a fork."""
     try:
-        with _probing(config, None) as probe:
+        with _probing(config, kind) as probe:
             return probe.context_problem()
     except Exception as error:
         return f"its forward fails on a part of a row ({_brief(error)})"
