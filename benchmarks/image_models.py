@@ -29,6 +29,7 @@ from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._log import show_log
 from stageloom.trainer._train.check import check_rank
 from stageloom.trainer._train.loop import train_rank
+from stageloom.trainer._train.pipeline import build
 from stageloom.trainer._train.trainer import prepare_job
 from stageloom.trainer._workflows.export import export
 
@@ -46,8 +47,13 @@ CASES = {
     "sharded weights": "qwen3_vl parallel.data=2 parallel.shard=weights model.tower=full train.micro_batch=1",
     "tensor": "qwen3_vl parallel.tensor=2 model.tower=full",
     "tensor with adapters": f"mistral3 parallel.tensor=2 {ADAPTED}",
+    "experts": "qwen3_vl_moe parallel.data=2 parallel.expert=2 model.tower=full train.micro_batch=1",
+    "mixture": f"qwen3_vl_moe {PIPELINE} model.balancing_weight=0.01",
+    "tiles": f"llava_next {PIPELINE} model.tower=full",
+    "halves": f"qwen3_vl {PIPELINE} model.tower=full",
     "quantized": f"llava {PIPELINE} {ADAPTED} model.quantize=nf4",
     "export, projector": f"llava {PIPELINE} model.language_model=frozen",
+    "export, steps of text": f"llava {PIPELINE} model.language_model=frozen train.global_batch=1 train.steps=6",
     "export, adapters": f"gemma3 {PIPELINE} {ADAPTED}",
     "export, scratch": f"llava {PIPELINE} model.from_scratch=true",
     "export, fp32 tower": f"qwen2_5_vl {PIPELINE} model.tower=full precision.dtype=bf16 precision.keep_fp32=tower",
@@ -85,8 +91,13 @@ def run(folder, cases):
     os.chdir(folder)
     show_log()
     measure_less()
-    passed = True
+    passed, whole = True, build.choose_cut
+
+    def halved(job, model, choose):
+        return choose(job, model.halved(dropout=False))
+
     for name, settings in cases.items():
+        build.choose_cut = halved if name == "halves" else whole
         with redirect_stdout(io.StringIO()) as out:
             try:
                 trains = name.startswith("export")

@@ -37,7 +37,7 @@ def _families(width, layers):
     qwen_tower = tower | {"depth": layers, "num_heads": 2, "out_hidden_size": width}
     qwen_images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 64}
     qwen_images |= {"max_pixels": 1024}
-    return {
+    families = {
         "llava": (
             {"image_token_index": IDS["<image>"], "text_config": text | {"model_type": "llama"}}
             | {"vision_config": vit | {"model_type": "clip_vision_model", "num_hidden_layers": layers + 1}},
@@ -84,6 +84,14 @@ def _families(width, layers):
             {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 32}}
             | {"max_image_size": {"longest_edge": 16}},
         ),
+    }
+    (dense, *files), (whole, placeholder, processor, images) = families["qwen3_vl"], families["llava"]
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    tiles = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+    tiled = images | tiles | {"image_processor_type": "LlavaNextImageProcessor"}
+    return families | {
+        "qwen3_vl_moe": (dense | {"text_config": dense["text_config"] | experts}, *files),
+        "llava_next": (whole | tiles, placeholder, processor, tiled),
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -85,6 +86,7 @@ def test_what_is_planned_for_and_what_is_refused(tmp_path, monkeypatch):
     scales = {"model.visual.patch_embed": 0.2, "model.visual.blocks": 0.2, "model.visual.merger": 3}
     assert job.config.optimizer.lr_scales == scales
 
+    job = pickle.loads(pickle.dumps(job))  # As for ranks that are spawned.
     steps = FirstSteps(job, count_flops(job.model.build()))
     largest, batches = steps.largest(2), job.batches(torch.device("cpu"), steps.batching(2, reads_pixels=False))
     for each in (each for step in range(1, 200, 7) for each in batches.at(step)):
@@ -98,7 +100,7 @@ def test_what_is_planned_for_and_what_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match=r"parallel\.context=2 divides a row's tokens"):
         job.in_layout(replace(job.config.parallel, context=2))
     refused = {
-        "objective.kind=orm": "cannot be used with objective.kind=orm",
+        "model.compile=true": "cannot be used with model.compile",
         "model.tower=lora": "each need the other",
         "data.image_processor.sise=3": "has sise",
     }

@@ -98,7 +98,8 @@ def by_document(
             _weighted(term, key, terms[0], totals, len(microbatches), reduction) for key, term in _keyed(terms)
         )
         loss = loss if adds else loss + balancing / len(microbatches)
-        loss.backward()
+        if loss.requires_grad:  # Text alone reaches nothing that trains, if only a projector does.
+            loss.backward()
         result += loss.item()
     return result
 

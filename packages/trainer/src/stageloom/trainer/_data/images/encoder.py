@@ -20,7 +20,7 @@ from stageloom.trainer._data.records.images import IMAGE, RecordImages, captione
 from stageloom.trainer._data.records.messages import is_learnt
 from stageloom.trainer._data.records.record import BadRecordError, shown
 from stageloom.trainer._data.records.shapes import Dialogue
-from stageloom.trainer._data.stores.cache import Entry
+from stageloom.trainer._data.stores.cache import Entry, digest
 from stageloom.trainer._data.stores.encoder import Encoded, RecordEncoder
 from stageloom.trainer._data.stores.store import ANSWER, PROMPT, Marked, Store
 from stageloom.trainer._data.tokens.chat import RenderedChat
@@ -50,7 +50,8 @@ class ImageFormat:
         return ImageEncoder(self.tokenizer, config, task)
 
     def split(self, store: Store, examples: Any, fingerprint: str, size: str) -> ImageSplit:
-        return ImageSplit(store, examples, fingerprint, size, self.tokenizer.processor, self.positions)
+        processor = self.tokenizer.processor
+        return ImageSplit(store, examples, digest([fingerprint, processor.options]), size, processor, self.positions)
 
 
 @dataclass

@@ -54,7 +54,8 @@ class Processor:
     """transformers' processor in `folder`, around the run's tokenizer. `options` is data.image_processor."""
 
     def __init__(self, folder: Path, model_type: str, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self._folder, self._model_type, self._tokenizer, self._options = folder, model_type, tokenizer, dict(options)
+        self._folder, self._model_type, self._tokenizer, self.options = folder, model_type, tokenizer, dict(options)
+        self._own = self._built()
         #: What a chat template writes for an image.
         self.placeholder = str(getattr(self._own, "image_token", None) or "")
         if not self.placeholder:
@@ -73,6 +74,10 @@ class Processor:
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_own"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._own = self._built()
 
     @property
     def chat_template(self) -> str | None:
@@ -143,19 +148,18 @@ class Processor:
         """The model's files, with the run's options."""
         for name in (name for name in PROCESSOR_FILES if (self._folder / name).is_file()):
             shutil.copyfile(self._folder / name, folder / name)
-        if self._options:
+        if self.options:
             own, (whole, apart, _) = self._own.image_processor.to_dict(), (folder / name for name in PROCESSOR_FILES)
             if whole.exists() and "image_processor" in (settings := read_json(whole, "the processor's settings")):
                 write_json(whole, settings | {"image_processor": own})
             write_json(apart, own | {"processor_class": type(self._own).__name__})
 
-    @cached_property
-    def _own(self) -> Any:
-        """Built by hand, since `from_pretrained` would also want a video processor, and that needs torchvision."""
+    def _built(self) -> Any:
+        """By hand, since `from_pretrained` would also want a video processor, and that needs torchvision."""
         kind = _processor_class(self._model_type)
         settings, _ = kind.get_processor_dict(str(self._folder), local_files_only=True)
         settings |= dict.fromkeys(kind.get_attributes())
-        settings |= {"image_processor": _image_processor(self._folder, self._options), "tokenizer": self._tokenizer}
+        settings |= {"image_processor": _image_processor(self._folder, self.options), "tokenizer": self._tokenizer}
         lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
         accepted = inspect.signature(kind.__init__).parameters
         return lenient(**{key: value for key, value in settings.items() if key in accepted})
