@@ -234,7 +234,7 @@ def torchs_fastest(job, make, costs, seconds):
     run(ranked()[:5])
     deadline = time.monotonic() + seconds
     while max(everyones(time.monotonic() < deadline)):
-        leaders = {name: stages for name, stages in reversed(ranked()[:5])}
+        leaders = dict(reversed(ranked()[:5]))
         near = [(name, each) for name, stages in reversed(leaders.items()) for each in neighbours(stages)]
         if not (untried := [key for key in near if key not in times]):
             break

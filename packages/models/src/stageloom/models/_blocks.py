@@ -2,19 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from operator import attrgetter, is_
+from types import EllipsisType, NoneType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from stageloom.core import Step, UsageError, current_step
-from stageloom.models._nested import MAPPINGS, by_key, map_leaves
+from stageloom.models._nested import MAPPINGS, by_key, leaves, map_leaves
 from stageloom.models._outline import Forward, Microbatch, Outline
 from stageloom.models._own_tensors import OwnTensors
 from stageloom.models._record import Bare, Node, Record, not_held, record
 from stageloom.models._shapes import Lazy
+
+#: Of earlier records with images. Making one takes milliseconds, which counts where its tensors are this small.
+_MOST_KEPT = 4 * 2**20
+_WITHOUT_MEMORY = (int, float, str, slice, NoneType, EllipsisType, torch.dtype, torch.device, Bare, Lazy)
+
+
+@dataclass
+class _Kept:
+    """A record, with the objects that its microbatch held, and the facts and shapes of its pixels."""
+
+    key: list[Any]
+    pixels: list[Any]
+    record: Record
+
+    def is_for(self, key: list[Any], pixels: list[Any]) -> bool:
+        return len(key) == len(self.key) and all(map(is_, key, self.key)) and pixels == self.pixels
+
+    @cached_property
+    def size(self) -> float:
+        """The bytes that it keeps alive. An object may hide any number."""
+        found = leaves([self.key, [(node.args, node.kwargs) for node in self.record.nodes]])
+        held = {id(each): each for each in found if not isinstance(each, _WITHOUT_MEMORY)}.values()
+        return sum(each.untyped_storage().nbytes() if type(each) is Tensor else math.inf for each in held)
+
+
+def _small(records: list[_Kept]) -> list[_Kept]:
+    """The latest that fit."""
+    totals = accumulate(each.size for each in reversed(records))
+    return records[len(records) - sum(total <= _MOST_KEPT for total in totals) :]
 
 
 class Cut:
@@ -39,7 +73,7 @@ class Cut:
         ]
 
     def record(self, block: Block, microbatch: Microbatch, state: Any) -> Record:
-        """Only the latest is kept, since masks are large. A stage's blocks run one after the other."""
+        """Masks are large, so mostly only the latest is kept. A stage's blocks run one after the other."""
         if type(microbatch) is not dict and not isinstance(microbatch, Mapping):
             raise UsageError(
                 f"a microbatch must be a dict of the model's arguments, such as input_ids, and block {block.index} "
@@ -53,20 +87,21 @@ class Cut:
             key = [each for each in key if not any(each is other for other in pixels)]
             facts = _parted(state)[1] if block.index else None
             pixels = [facts, *((each.shape, each.dtype) for each in pixels)]
-        known, known_pixels, found = kept.pop(self, ((), (), None))
+        earlier: list[_Kept] = kept.pop(self, [])
         # Outside a step, anything may have changed between two passes.
-        is_same = len(known) == len(key) and all(map(is_, known, key)) and known_pixels == pixels
-        if not is_same or not (step or block.index):
-            del found
+        found = next((each for each in reversed(earlier) if each.is_for(key, pixels)), None)
+        if not found or not (step or block.index):
+            found, earlier = None, _small(earlier) if step and self.outline.images else []
             tables = {path: block.part(path) for path in self.outline.tables}
             for path in (path for path, module in self._modules.items() if attrgetter(path)(self.model) is not module):
                 raise UsageError(f"{path} has been replaced since the model was cut. Split it again.")
             if step:
                 _check_memory(step, block, tables)
-            found = record(self.model, self.outline, self.forward, microbatch, tables, facts)
+            made = record(self.model, self.outline, self.forward, microbatch, tables, facts)
+            earlier.append(found := _Kept(key, pixels and [made.facts, *pixels[1:]], made))
         if step or not block.is_last:
-            kept[self] = key, pixels and [found.facts, *pixels[1:]], found
-        return found  # type: ignore[no-any-return]
+            kept[self] = earlier
+        return found.record
 
     def forget(self) -> None:
         self._outside_steps.clear()

@@ -1,6 +1,7 @@
 """What images add to an outline, and which of a model's modules are its tower and its projector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,7 +23,7 @@ def add_images(outline: Outline, twin: nn.Module, pixels: tuple[str, ...], calls
         raise UsageError("they change which of the language model's layers its forward calls")
     for path in (path for path in seen.layers if path in layers and len(seen.units[path]) > 1):
         raise UsageError(f"its forward calls {path} more than once, as for each image in turn")
-    hollow = {}
+    hollow: dict[str, Callable[..., Any]] = {}
     for path in units:
         own = [call for call in calls if call.path == path]
         outline.units[path] = [expected_of(call, call) for call in own]
