@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stageloom.core import UsageError, collect_auxiliary, current_step, get_backend
+from stageloom.core import UsageError, collect_auxiliary, get_backend
+from stageloom.core._context import context_group
 from stageloom.models._blocks import Cut
+from stageloom.models._context import SplitRows
 from stageloom.models._halves import in_halves
 from stageloom.models._nested import leaves, map_leaves
 from stageloom.models._outline import Call, Forward, Microbatch, Outline, Readout, outline_of, watching
@@ -40,7 +43,12 @@ class _Run(NamedTuple):
 
 
 def split(
-    model: nn.Module, *, halves: bool = False, images: bool | None = None, sample: Microbatch | None = None
+    model: nn.Module,
+    *,
+    halves: bool = False,
+    images: bool | None = None,
+    sample: Microbatch | None = None,
+    join_logits: bool = True,
 ) -> list[nn.Module]:
     """The blocks of a transformers language model: all before its first layer, each layer, and all after the last.
 
@@ -51,6 +59,8 @@ def split(
 
     An image-text model's tower is cut too. If it cannot be, the blocks take text alone, or with `images=True` the model
     is refused. `images=False` leaves the tower out. `sample` is a microbatch with images to use for made-up ones.
+
+    Context ranks each get the whole rows' logits, or with `join_logits=False` those of their own tokens.
     """
     inner = [each for each in model.modules() if isinstance(each, PreTrainedModel)] if hasattr(model, "modules") else []
     if not inner:
@@ -72,23 +82,21 @@ def split(
         for index, seam in outline.seams.items()
         if is_plain(model.get_submodule(seam.layer)) and not fills_its_children(model, seam.layer)
     }
-    blocks = in_halves(Cut(model, outline, _logits).blocks(), seams)
+    rows = SplitRows(inner[0], joins=join_logits)
+    blocks = in_halves(rows.adopt(Cut(model, outline, partial(_logits, rows=rows)).blocks()), seams)
     initialize_as_transformers(model, blocks)
     return blocks
 
 
-def _logits(model: nn.Module, microbatch: Microbatch) -> Any:
+def _logits(model: nn.Module, microbatch: Microbatch, rows: SplitRows | None = None) -> Any:
     if microbatch.get("use_cache") or any(microbatch.get(key) is not None for key in ("cache", "past_key_values")):
         raise UsageError("blocks keep no cache of keys and values, so leave it and use_cache out of the microbatch")
     if microbatch.get("output_router_logits"):
         raise UsageError(f"the microbatch {_NO_BALANCING}")
-    if (step := current_step()) and step.context:
-        raise UsageError(
-            "the blocks of stageloom.models.split attend to whole rows, so they cannot run on a mesh with context "
-            "ranks. Train the model with the trainer's parallel.context, or leave that dimension out."
-        )
     # The labels are for the loss function.
     arguments = {key: value for key, value in microbatch.items() if key != "labels"}
+    if rows and context_group():
+        arguments = rows.arguments(arguments)
     output = model(**arguments | {"use_cache": False, "return_dict": True})
     return output["logits"] if "logits" in output else output[0]
 
