@@ -53,7 +53,9 @@ def attention(
         if padding:
             visible = padding.visible(window)
             seen = visible.any(-1, keepdim=True) | padding.is_eager  # A fused kernel may give the others a NaN.
-            output = kernel.attention(query, key, value, mask=visible | ~seen, scale=scale, dropout=dropout) * seen
+            output: Tensor = (
+                kernel.attention(query, key, value, mask=visible | ~seen, scale=scale, dropout=dropout) * seen
+            )
         else:
             run = kernel.prefix_attention if shared else kernel.varlen_attention
             output = run(query, key, value, shared or lengths, window=window, scale=scale, dropout=dropout)

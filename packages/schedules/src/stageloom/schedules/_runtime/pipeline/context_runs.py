@@ -33,7 +33,7 @@ class EarlierState:
     """What may decide a block's path besides its input: buffers, generators, and numbers in attributes."""
 
     def __init__(self, block: nn.Module, earlier: EarlierState | None = None) -> None:
-        self._state = BlockState(block, earlier._state if earlier else None)
+        self._state: BlockState = BlockState(block, earlier._state if earlier else None)
         self._numbers = [
             (attributes, name, value)
             for attributes in map(vars, block.modules())
