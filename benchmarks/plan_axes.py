@@ -1,8 +1,9 @@
-"""Predicted against measured peaks under each axis, and the planner's table of model types against the trainer."""
+"""Predicted against measured peaks and steps under each axis, and the planner's model types against the trainer."""
 
 import argparse
 import gc
 import json
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -23,6 +24,11 @@ LONG = {"model_type": "llama", **SHAPE, "num_hidden_layers": 8}
 WIDE = {**LONG, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 6}
 #: A model, its sequence length, its `parallel` keys and its schedule.
 CASES = {
+    "alone": (LONG, 512, "data=1", "1f1b"),
+    "data": (LONG, 128, "data=2 shard=none", "1f1b"),
+    "data-optimizer": (LONG, 128, "data=2 shard=optimizer", "1f1b"),
+    "data-wide": (WIDE, 32, "data=2 shard=optimizer", "1f1b"),
+    "data-pipeline": (LONG, 128, "pipeline=2 data=2 shard=optimizer", "zb-v"),
     "expert": (MIXTURE, 256, "data=2 expert=2 shard=none", "1f1b"),
     "expert-optimizer": (MIXTURE, 256, "data=2 expert=2 shard=optimizer", "1f1b"),
     "expert-weights": (MIXTURE, 256, "data=2 expert=2 shard=weights", "1f1b"),
@@ -75,8 +81,15 @@ def peaks(names, scratch, steps):
         fullest = [max(measured[at : at + share]) for at in range(0, len(measured), share)]
         pairs = zip(plan.peak_bytes, fullest, strict=True)
         text = ", ".join(f"{real / 2**20:.1f} MiB, predicted {guess / real - 1:+.1%}" for guess, real in pairs)
-        time = f"; {median(seconds):.3f} s, predicted {plan.step_seconds / median(seconds) - 1:+.0%}" if steps else ""
-        say(f"{name:20}{text}{time}")
+        if seconds:
+            step = median(map(max, zip(*everyones(seconds), strict=True)))
+            text += f"; {step:.3f} s ({min(seconds):.3f} to {max(seconds):.3f}), "
+            text += f"predicted {plan.step_seconds / step - 1:+.0%}"
+            # Ranks then take turns, and only the profile's own measurements may have done the same.
+            text += ", on fewer cores than ranks" * (
+                not get_backend().device_count() and len(measured) > os.cpu_count()
+            )
+        say(f"{name:20}{text}")
         trainer.pipe.close()
         del trainer
 
@@ -99,13 +112,13 @@ def types(axes, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps")
     parser.add_argument("--types", nargs="+", choices=AXES, help="train a step of each known type under these axes")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.types:
             run_ranks(types, 2, arguments.types, folder, timeout=1800)
-        for ranks in () if arguments.types else (2, 4):
+        for ranks in () if arguments.types else (1, 2, 4):
             fitting = [name for name in arguments.cases or CASES if ranks_for(CASES[name][2]) == ranks]
             if fitting:
                 run_ranks(peaks, ranks, fitting, folder, arguments.steps, timeout=1800)

@@ -102,6 +102,16 @@ def test_a_long_row_is_split_when_nothing_else_fits_and_its_plan_can_be_read(tmp
     assert (again.layout, again.peak_bytes, again.step_seconds) == (plan.layout, plan.peak_bytes, plan.step_seconds)
 
 
+def test_a_bucket_is_not_priced_on_top_of_the_activations_that_its_backward_has_freed():
+    small = LLAMA | {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 256}
+    found = estimate_profile(small, "h100", 4096, micro_batches=[1], stack="stageloom")
+    alone, replicated = (
+        price(found, Layout(data=data, schedule="1f1b", shard="none"), global_batch=2 * data).peak_bytes
+        for data in (1, 2)
+    )
+    assert replicated == alone
+
+
 def test_megatrons_flags_have_the_axes_and_only_equal_shares():
     def flags(length=4096, config=QWEN, dtype="bf16", **sizes):
         axes = {axis: [sizes.get(axis, 1)] for axis in ("expert", "context")}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stageloom.profiler._plan.layout import Layout
 from stageloom.profiler._plan.update import spread_ties
 from stageloom.profiler._plan.workload import Workload
 from stageloom.profiler._profile import BlockProfile
@@ -28,10 +27,7 @@ def simulate_step(work: Workload, schedule: Schedule) -> Simulation:
     if work.profile.is_of_pipeline and not work.regathers:
         rows = _with_late_gradients(schedule, costs, blocks, rows)
         if work.layout.replicas > 1:
-            reduced = work.blocks(schedule.stages, as_reduced=True)
-            if work.groups.expert_replicas == 1:
-                reduced = list(map(_without_experts, reduced))
-            rows = _with_buckets(schedule, reduced, rows, resting, work.layout)
+            rows = _with_buckets(work, schedule, costs, rows)
     extra, replicated = [0.0] * schedule.ranks, [0.0] * schedule.ranks
     for start, stop, rank in schedule.stages:
         replicated[rank] += sum(block.replicated_gradients for block in blocks[start:stop])
@@ -47,23 +43,55 @@ def simulate_step(work: Workload, schedule: Schedule) -> Simulation:
     return replace(result, peak_memory=tuple(peaks), timeline=tuple(map(tuple, rows)))
 
 
-def _with_buckets(
-    schedule: Schedule, blocks: Sequence[BlockProfile], rows: _Rows, resting: Sequence[float], layout: Layout
-) -> _Rows:
-    """After a stage's last operation its gradients are copied into buckets, of which one at a time is held twice."""
-    found, sharded = [list(row) for row in rows], layout.shard != "none"
-    lasts = {span.op.stage: at for row in rows for at, span in enumerate(row)}
-    for stage, (start, stop, rank) in enumerate(schedule.stages):
+def _with_buckets(work: Workload, schedule: Schedule, costs: Costs, rows: _Rows) -> _Rows:
+    """A stage's last operation copies its gradients into buckets, of which one at a time is held twice.
+
+    It has freed the activations of a bucket's blocks by then, and only then does a sharded optimizer's sum get memory.
+    """
+    blocks, sharded = work.blocks(schedule.stages, as_reduced=True), work.layout.shard != "none"
+    if work.groups.expert_replicas == 1:
+        blocks = list(map(_without_experts, blocks))
+    shares = [sharded * work.groups.share(each.gradients, each.expert_gradients) * each.gradients for each in blocks]
+    closing, copies, sums = list[BlockCost](), list[float](), list[float]()
+    for start, stop, _ in schedule.stages:
         own = [block for block in blocks[start:stop] if block.gradients]
         # A bucket is sized by its weights. A larger matrix goes alone, and is copied only to be scattered.
         bucket = max((_BUCKET_BYTES * max(1, block.gradients / (block.weights or 1)) for block in own), default=0)
         bucket = max([bucket, *(block.gradients for block in (blocks[0], blocks[-1]) if sharded and block in own)])
-        copy, last = min(bucket, total := sum(block.gradients for block in own)), lasts[stage]
-        # A rank's last stage in one bucket has freed its activations by then. Release 0.1.0's layouts keep its prices.
-        if copy == total and last == len(found[rank]) - 1 and layout.expert * layout.context > 1:
-            copy = max(0.0, copy - max(0.0, found[rank][last].memory - resting[rank]))
-        found[rank][last] = found[rank][last]._replace(memory=found[rank][last].memory + copy)
+        copies.append(min(bucket, sum(block.gradients for block in own)))
+        sums.append(sum(shares[start:stop]))
+        closing += _closing(costs.blocks[start:stop], blocks[start:stop], shares[start:stop], bucket)
+    lasts = {span.op.stage: at for row in rows for at, span in enumerate(row)}
+    if work.profile.about.get("buckets") == "whole":  # A plan of release 0.1.0 keeps its price.
+        return [
+            [s._replace(memory=s.memory + copies[s.op.stage] * (at == lasts[s.op.stage])) for at, s in enumerate(row)]
+            for row in rows
+        ]
+    found = []
+    for row, other in zip(rows, simulate(schedule, replace(costs, blocks=tuple(closing))).timeline, strict=True):
+        spans, later = [], sum(sums[stage] for stage in {span.op.stage for span in row})
+        for at, (span, reducing) in enumerate(zip(row, other, strict=True)):
+            memory, stage = span.memory - later, span.op.stage
+            if at == lasts[stage]:  # The second simulation has every gradient from the start.
+                memory = min(memory + sums[stage] + copies[stage], reducing.memory - later)
+                later -= sums[stage]
+            spans.append(span._replace(memory=memory))
+        found.append(spans)
     return found
+
+
+def _closing(
+    costs: Sequence[BlockCost], blocks: Sequence[BlockProfile], sums: Sequence[float], bucket: float
+) -> list[BlockCost]:
+    """A bucket may close before any block's backward. The last is counted before the first block's, with all sums."""
+    found, done, summed = [], 0.0, 0.0
+    for at, cost in reversed(list(enumerate(costs))):
+        done, summed, before = done + blocks[at].gradients, summed + sums[at], (done, summed)
+        copied, held = before if at else (done, summed)
+        copying = held + min(bucket, copied) + cost.output
+        backward, weight = (max(each + before[1], copying) for each in (cost.transient_backward, cost.transient_weight))
+        found.append(replace(cost, transient_backward=backward, transient_weight=weight))
+    return found[::-1]
 
 
 def _without_experts(block: BlockProfile) -> BlockProfile:
