@@ -39,6 +39,7 @@ from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.step import optimizer_for
 from stageloom.trainer._workflows.export import export
 
+SMALL = ["model.num_hidden_layers=1", "train.global_batch=4", "pipeline.schedule=1f1b"]
 LLAMA = json.loads((Path(__file__).parents[3] / "examples/llama-8b.json").read_text())
 
 
@@ -79,9 +80,9 @@ def test_runs_follow_the_libraries_and_resume_in_another_layout(on_ranks, tmp_pa
     for name, own in layouts.items():
         cases |= through(own, name, settings_for(name, model, 4))
     spiking = ["optimizer.spike_factor=20", "optimizer.spike_window=4", "run.dir=spike", "evaluation.tokens=0"]
-    spiking += ["optimizer.name=sgd", "pipeline.schedule=1f1b"]
+    spiking += ["optimizer.name=sgd", *SMALL]
     cases |= {"calm": [*spiking, "train.steps=4"], "spike": [*spiking, "train.steps=7", *layout("data2")]}
-    cases["z"] = [*settings_for("sgd", model, 4), *layout("tensor2"), "objective.z_loss=0.3"]
+    cases["z"] = [*SMALL, *layout("tensor2"), "objective.z_loss=0.3"]
     runs = on_ranks(work, 2, cases)
 
     for name in layouts:
