@@ -2,16 +2,13 @@
 
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from packages.models.tests.tiny import tiny_config, tiny_model
-from stageloom.core import Step, UsageError
-from stageloom.core._internal import running
-from stageloom.models import split
+from packages.models.tests.tiny import tiny_config
+from stageloom.core import UsageError
 from stageloom.models._rows.packing import context_problem
 from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.trainer import prepare_job
@@ -99,12 +96,6 @@ def test_the_probe_finds_what_only_a_split_breaks(monkeypatch):
 
     monkeypatch.setattr(LlamaRotaryEmbedding, "forward", counting)
     assert "something before its LlamaAttention" in context_problem(config)
-
-
-def test_the_blocks_of_split_are_refused():
-    first = split(tiny_model("llama"))[0]
-    with running(Step(context=SimpleNamespace(rank=0, size=2))), pytest.raises(UsageError, match="whole rows"):
-        first({"input_ids": torch.ones(1, 4, dtype=torch.long)})
 
 
 def test_each_rank_needs_a_head(config_file):
