@@ -50,7 +50,7 @@ CASES = {
     "experts": "qwen3_vl_moe parallel.data=2 parallel.expert=2 model.tower=full train.micro_batch=1",
     "mixture": f"qwen3_vl_moe {PIPELINE} model.balancing_weight=0.01",
     "tiles": f"llava_next {PIPELINE} model.tower=full",
-    "halves": f"qwen3_vl {PIPELINE} model.tower=full",
+    "halves": f"qwen2_5_vl {PIPELINE} model.tower=full",
     "quantized": f"llava {PIPELINE} {ADAPTED} model.quantize=nf4",
     "export, projector": f"llava {PIPELINE} model.language_model=frozen",
     "export, steps of text": f"llava {PIPELINE} model.language_model=frozen train.global_batch=1 train.steps=6",

@@ -34,7 +34,7 @@ def answers(model, processor, images):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--ranks", type=int, default=2)
     options = parser.parse_args()
     with TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ COLOURS, SHAPES = ("red", "green", "blue", "yellow"), ("square", "circle", "tria
 
 def drawing(colour, shape, size, generator):
     image = Image.new("RGB", size)
-    side = generator.uniform(0.6, 0.9) * min(size)
+    side = generator.uniform(0.75, 0.95) * min(size)
     x, y = (generator.uniform(0, each - side) for each in size)
     draw, box = ImageDraw.Draw(image), (x, y, x + side, y + side)
     if shape == "triangle":

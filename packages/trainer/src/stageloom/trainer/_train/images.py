@@ -22,7 +22,6 @@ from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.pretrained import settings_of
 from stageloom.trainer._objectives.objective import Objective
 from stageloom.trainer._text import counted
-from stageloom.trainer._train.configs.loop import USUAL_MICRO_BATCH
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._user_code import is_named
 
@@ -67,19 +66,14 @@ def _image_format(config: Config, tokenizer: Tokenizer, task: Task) -> ImageForm
     return ImageFormat(ImageTokenizer(tokenizer.name, source, template, processor), RopePositions(settings) or None)
 
 
-def settle_images(config: Config, objective: Objective, model: ModelSpec, images: Any) -> tuple[bool, float]:
-    """Whether a microbatch is one flat row, and the longest sequence with which a pair's answers share their prompt."""
+def settle_images(config: Config, objective: Objective, model: ModelSpec, images: Any) -> tuple[bool, bool, float]:
+    """Whether rows may be padded, whether they may be flat, and up to what length answers may share their prompt."""
     try:
         found = study_images(model.settings, images, objective.task(config.objective.kind))
     except UsageError as error:
         raise _refusal(config, str(error).rstrip(".")) from None
-    flat, train = found.flat and objective.takes_flat_rows, config.train
-    if not found.pads and (train.micro_batch or 1) > 1:
-        raise _refusal(config, "its logits change beside another conversation. Set train.micro_batch=1")
-    if train.micro_batch is None and not flat:
-        train.micro_batch = USUAL_MICRO_BATCH if found.pads else 1
     _name_parts(config, model, objective)
-    return flat, (found.packing.scaled_beyond or math.inf) if flat and found.shares else 0
+    return found.pads, found.flat, (found.packing.scaled_beyond or math.inf) if found.shares else 0
 
 
 def _refuse_settings(config: Config, task: Task) -> None:

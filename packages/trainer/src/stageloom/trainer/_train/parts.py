@@ -106,10 +106,6 @@ class Packed(NamedTuple):
 
 def settle_packing(config: Config, objective: Objective, model: ModelSpec, read: Data | None = None) -> Packed:
     """Turns packing off for a model that cannot keep documents apart, and regrouping where it would change the loss."""
-    if isinstance(read, prepare.TokenData) and read.images:
-        from stageloom.trainer._train.images import settle_images
-
-        return Packed(*settle_images(config, objective, model, read.images))
     data, train, name, task = config.data, config.train, "", objective.task(config.objective.kind)
     problem, pads, flat, shares_up_to = None, True, isinstance(model, TransformerSpec), math.inf
     # The Llama from scratch is known to pack, and its launcher does without torch.
