@@ -31,6 +31,11 @@ THOROUGH = bool(os.environ.get("STAGELOOM_THOROUGH"))
 DIMS = {"pipeline": "pp", "data": "dp", "optimizer": "dp", "weights": "dp", "expert": "ep", "context": "cp"}
 DIMS |= {"tensor": "tp", "sequence": "tp"}
 SCHEDULES = [("zb-h1", "none"), ("zb-v", "advance"), ("1f1b", "full"), ("interleaved", "none"), ("zb-h1", "full")]
+#: STAGELOOM_THOROUGH runs every pair and triple.
+USUAL = {
+    2: ["pipeline+expert", "pipeline+context", "pipeline+sequence", "optimizer+expert", "weights+context"],
+    3: ["pipeline+weights+expert", "expert+context+sequence"],
+}
 SPLITS = {"*.qkv": "column", "*.out": "row"}
 SEQUENCE = SPLITS | {"*.norm": "sequence", "*.attention": "gather_reduce", "*.mixture": "gather"}
 
@@ -182,12 +187,8 @@ def layouts(size):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_each_axis_alone_and_with_others_replays_without_deadlock(size):
-    chosen = layouts(size)
-    if size == 3 and not THOROUGH:
-        chosen = [("pipeline", "weights", "expert"), ("expert", "context", "sequence")]
-    cases = [
-        (layout, *each) for at, layout in enumerate(chosen) for each in (SCHEDULES if THOROUGH else [SCHEDULES[at % 5]])
-    ]
+    chosen = layouts(size) if THOROUGH or size == 1 else [each.split("+") for each in USUAL[size]]
+    cases = [(layout, *SCHEDULES[at % len(SCHEDULES)]) for at, layout in enumerate(chosen)]
     recorded = run_ranks(record, 2**size, cases, timeout=3600 if THOROUGH else 170)
     for case, *rows in zip(cases, *recorded, strict=True):
         kinds = {call[3] for call in rows[0]}

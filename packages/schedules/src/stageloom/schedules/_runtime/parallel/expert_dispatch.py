@@ -19,8 +19,8 @@ from stageloom.schedules._runtime.stage.grouped import SORTED, combine, inverted
 from stageloom.schedules._runtime.stage.wgrad_store import WeightGradStore
 from stageloom.schedules._runtime.utils import internals
 
-#: With less than this from each rank, a second chunk's latency costs more than it hides.
-CHUNKED_BYTES = 1 << 20
+#: With less than this from each rank, a second chunk's launches and copies cost more than it hides.
+CHUNKED_BYTES = 8 << 20
 _FINISHED = -1
 
 
