@@ -143,7 +143,7 @@ class Distill(Objective):
 
         def sums(documents: list[Document], _: int) -> tuple[list[Tensor], Tensor | float]:
             inputs, labels = [each.inputs for each in documents], torch.cat([each.labels for each in documents])
-            (own, balancing), (theirs, _) = model.run_documents(inputs), teacher.run_documents(inputs)
+            (own, balancing), theirs = model.run_documents(inputs), teacher.run_documents(inputs)[0]
             logits, counted = torch.cat(own), labels != IGNORED
             divergence = self._plainly(logits[counted], torch.cat(theirs)[counted])
             z_loss = logits[counted].logsumexp(1).square().sum()

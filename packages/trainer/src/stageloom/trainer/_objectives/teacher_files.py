@@ -25,7 +25,7 @@ def bytes_for(labels: int, texts: int, k: int) -> int:
 
 def write_scores(folder: Path, scores: Mapping[bytes, Scores], origin: str) -> None:
     own = [(tokens, log_probs.astype(np.float32)) for tokens, log_probs in scores.values()]
-    index = {
+    index: dict[str, NDArray[np.generic]] = {
         "keys": np.frombuffer(b"".join(scores), np.uint8).reshape(-1, 16),
         "ends": np.cumsum([len(tokens) for tokens, _ in own], dtype=np.int64),
         "checksums": np.array(list(map(_checksum, scores, own)), np.uint32),
