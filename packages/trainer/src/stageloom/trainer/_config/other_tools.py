@@ -42,6 +42,7 @@ NAMES: tuple[tuple[str, str] | tuple[str, str, str], ...] = (
         "dataset dataset_name dataset_path train_file data_files train_data_path pretraining_dataset data.name",
     ),
     ("data.sources", "datasets interleave_probs", "Each source has a name, a path and a weight."),
+    ("data.image_folder", "media_dir image_dir"),
     ("data.subset", "dataset_config dataset_config_name"),
     ("data.split", "dataset_train_split"),
     ("data.held_out_path", "eval_dataset test_datasets validation_file valid_data_path validation.dataset"),
