@@ -13,6 +13,7 @@ from pathlib import Path
 sys.path.append(str(ROOT := Path(__file__).parents[1]))
 from packages.trainer.tests.conftest import TINY, run_cases
 from packages.trainer.tests.forked import start_server
+from packages.trainer.tests.image_samples import save_model, write_records
 from packages.trainer.tests.model_samples import pretrained
 from packages.trainer.tests.test_eval import held_out, scoring, train_or_score
 from stageloom.core.testing import run_ranks
@@ -29,6 +30,8 @@ PIPELINE, DATA, TENSOR = (
 CONTEXT, SHARDED = "parallel.pipeline=1 parallel.context=2", f"{DATA} parallel.shard=weights"
 LLAMA, MIXTRAL = (f"model.name={name} data.tokenizer=bytes" for name in ("llama", "mixtral"))
 PAIRS = f"data.path={ROOT}/examples/data/pairs.jsonl data.sequence_length=64 evaluation.tokens=300"
+MIX = f"data.path= data.sources.docs.path=builtin:python-docs data.sources.readme.path={ROOT}/README.md"
+IMAGES = "model.name=llava objective.kind=sft data.path=chats.jsonl data.sequence_length=null"
 LATENT = "hiddens.enc_output_name=z hiddens.transform.z.cls_name=cond_gaussian hiddens.transform.z.latent_size=4"
 LATENT += (
     " hiddens.loss.kl.cls_name=vae hiddens.loss.kl.weight_schedule.kind=linear hiddens.loss.kl.weight_schedule.steps=4"
@@ -47,6 +50,8 @@ CASES = {
         "multi-token": ("objective.mtp_depth=1", PIPELINE, SHARDED),
         "reward": (f"{PAIRS} objective.kind=orm", PIPELINE, DATA),
         "distill": (f"{LLAMA} objective.kind=distill objective.teacher=mixtral", PIPELINE, DATA),
+        "mix": (MIX, DATA, PIPELINE),
+        "images": (IMAGES, PIPELINE, DATA),
         "latent": (LATENT, PIPELINE, DATA),
     },
     4: {"2x2": ("", f"{PIPELINE} parallel.tensor=2", f"{SHARDED} {PIPELINE}")},
@@ -83,6 +88,8 @@ if __name__ == "__main__":
         (config := Path(scratch, "tiny.yaml")).write_text(TINY)
         for family in ("llama", "mixtral"):
             pretrained(family, Path(scratch, family))
+        save_model(Path(scratch, "llava"), "llava")
+        write_records(Path(scratch))
         print("run          same losses  samples  best  own layout  another layout")
         chosen = [(ranks, name) for ranks, cases in CASES.items() for name in cases if name in (names or cases)]
         passed = [measure(config, ranks, name, *CASES[ranks][name]) for ranks, name in chosen]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,8 @@ def evaluate_rank(job: Job, step: StepChoice = None) -> dict[str, Any]:
         get_backend().make_deterministic()
     try:
         saved, source = on_first_rank(lambda: _choose(job, step), patient=True)
-        on_all(lambda: saved and _verify(saved), patient=True)
+        if saved:
+            on_all(partial(_verify, saved), patient=True)
         model, blocks = build_blocks(job)
         # With the run's microbatches and kernels, sums round as they did in it.
         plan = on_first_rank(lambda: _plan_of_the_run(job))
