@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow
 import pytest
 
 from packages.trainer.tests.data_samples import chat, jsonl, prepared, saved_tokenizer, sentence
+from packages.trainer.tests.image_samples import save_model, write_records
 from stageloom.core import UsageError
 from stageloom.trainer._data import encoding, room, workers
 from stageloom.trainer._train.configs.load import load_config
@@ -128,3 +130,25 @@ def test_only_tokens_that_cannot_fit_are_refused(tmp_path, monkeypatch, batches)
         both = f"data.sources.a.path={path}", f"data.sources.b.path={jsonl(tmp_path, lines[1:], 'b.jsonl')}"
         with pytest.raises(UsageError, match=r"data.sources.a.path .* and data.sources.b.path"):
             attempt(size + size // 2, *both)
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_file, pyarrow.ipc.new_stream])
+def test_an_arrow_file_of_one_batch_is_sized(tmp_path, monkeypatch, writer):
+    table = pyarrow.table({"text": ["x" * 1000] * 1000})
+    with writer(path := str(tmp_path / "all.arrow"), table.schema) as file:
+        file.write_table(table)
+    monkeypatch.setattr(room, "free_bytes", lambda _: 400_000)
+    with pytest.raises(UsageError, match=r"would take about 9\d\d\.\d+ KiB"):
+        prepare_tokens(load_config(None, [f"data.path={path}", f"data.cache_dir={tmp_path / 'cache'}"]))
+
+
+def test_sizing_a_source_with_images_does_not_mark_another_as_having_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(room, "_AMPLE", 1 << 80)
+    model, words = (
+        save_model(tmp_path / "model", "llava", weights=False),
+        jsonl(tmp_path, [{"messages": chat("q", "a")}]),
+    )
+    usual = [f"model.name={model}", "objective.kind=sft", "evaluation.tokens=0", f"data.cache_dir={tmp_path / 'cache'}"]
+    both = f"data.sources.a.path={words}", f"data.sources.b.path={write_records(tmp_path)}"
+    assert prepare_tokens(load_config(None, [*usual, *both])).lines[-1].startswith("12 images")
+    assert not prepare_tokens(load_config(None, [*usual, f"data.path={words}"])).images

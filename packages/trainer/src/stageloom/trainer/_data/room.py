@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stageloom.core import UsageError
 from stageloom.trainer._data.encoding import Item, SourceReader
+from stageloom.trainer._data.records.images import ImagesFoundError
 
 #: Files are not looked into if the room is this many times their size, or `_MARGIN` times what their start suggests.
 _AMPLE, _MARGIN = 200, 3
@@ -37,7 +38,8 @@ def check_room(corpora: Sequence[Corpus], folder: Path, cache: Path, tick: Calla
         if _MARGIN * sum(size for size, _ in guesses) <= free:
             return
         needed = _if_more_than(free, corpora, guesses, tick)
-    except UsageError:  # Tokenising reports the first mistake, which this need not be.
+    # Tokenising reports the first mistake, which this need not be, and notes the images of the path that has them.
+    except (UsageError, ImagesFoundError):
         return
     if needed:
         from stageloom.schedules._internal import format_bytes

@@ -15,12 +15,16 @@ _ROWS = 256
 
 def read_columnar(path: Path, kind: str, columns: Columns) -> Iterator[tuple[float, dict[str, Any]]]:
     """Each record, after the share of the file that has been read."""
+    before = 0.0
     try:
         with pyarrow.OSFile(str(path)) as file:
             for share, batch in _parquet(file, columns) if kind == "parquet" else _arrow(file):
                 # Arrow's readers trust the file's offsets, and a damaged one would be followed out of its buffer.
                 batch.validate(full=True)
-                yield from ((share, record) for record in records_of(batch, columns))
+                # One batch may be all of a file.
+                for number, record in enumerate(records_of(batch, columns), 1):
+                    yield before + (share - before) * number / batch.num_rows, record
+                before = share
     # Python has no value for some of Arrow's, such as a date beyond the year 9999.
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno:
@@ -68,7 +72,7 @@ def _arrow(file: Any) -> Iterator[tuple[float, Any]]:
     if file.read_at(6, 0) == b"ARROW1":
         reader = pyarrow.ipc.open_file(file)
         for index in range(reader.num_record_batches):
-            yield index / reader.num_record_batches, reader.get_batch(index)
+            yield (index + 1) / reader.num_record_batches, reader.get_batch(index)
     else:
         file.seek(0)
         for batch in pyarrow.ipc.open_stream(file):
