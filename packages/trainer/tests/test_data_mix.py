@@ -15,7 +15,7 @@ from stageloom.trainer._data.config import Task
 from stageloom.trainer._data.flat import largest_flat, most_tokens
 from stageloom.trainer._data.megatron.stores import write_store
 from stageloom.trainer._data.turns import Turns, whole_weights
-from stageloom.trainer._train.configs.load import load_config
+from stageloom.trainer._train.configs.load import config_text, load_config
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.parts import prepare_tokens
 
@@ -128,6 +128,8 @@ def test_the_end_of_a_lone_text_is_not_trained_on_through_its_folder(tmp_path):
         (["data.sources.a.weight=null"], "data.sources.a has no weight"),
         (["data.sources.a.weight=-1"], "data.sources.a.weight must be a finite number"),
         (["data.sources.a.weight=70%"], "must be a number"),
+        (["data.sources.a.path=b.jsonl"], "data.sources.a and data.sources.b have the same rows"),
+        (["data.sources.a.skip_bad_records=maybe"], "must be true or false"),
         (["data.sources.a.weight=1e-9"], "less than one row"),
         (["data.sources.a.packing=true"], "unknown key data.sources.a.packing"),
         (["data.sources.a.format=xml"], "data.sources.a.format=xml is not supported"),
@@ -143,6 +145,20 @@ def test_mistakes_name_the_source(tmp_path, monkeypatch, settings, message):
     named = {name: {"path": texts(tmp_path, name, 40).name, "weight": 1} for name in "ab"}
     with pytest.raises(UsageError, match=message):
         prepared(*sources(**named), "data.sequence_length=8", *settings)
+
+
+def test_a_sources_names_stay_as_they_were_typed(tmp_path):
+    (file := tmp_path / "mix.yaml").write_text("data: {sources: {a: {path: 007, subset: no, weight: 1e-1}}}")
+    b = {"path": "*.jsonl", "split": "2023.10", "weight": "010", "skip_bad_records": "true", "columns": "{text: 1}"}
+    config = load_config(file, sources(b=b))
+    config.check()
+    file.write_text(config_text(config))
+    for loaded in (config, load_config(file, [])):
+        loaded.check()
+        (_, light, first), (_, heavy, second) = loaded.data.mixed()
+        assert (first.path, first.subset, light, heavy) == ("007", "no", 0.1, 10)
+        assert (second.path, second.split, second.columns) == ("*.jsonl", "2023.10", {"text": "1"})
+        assert second.skip_bad_records is True
 
 
 def noting_rows(job):

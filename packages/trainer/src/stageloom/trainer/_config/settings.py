@@ -20,6 +20,8 @@ from stageloom.trainer._config.trees import Tree
 COMMAND_LINE = "the command line"
 _MAX_CHARACTERS, _MAX_VALUES = 100_000, 50_000
 _NULLS = ("null", "Null", "NULL", "~")
+#: A tree whose section types the values itself, since most are paths and names such as `*.jsonl`, `007` and `no`.
+_TREE_OF_TEXT = "data.sources"
 _WHOLE = re.compile(r"[-+]?\d{1,30}")
 _REAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # A comma in quotes, or in a glob's brackets, belongs to its entry.
@@ -77,8 +79,14 @@ def override_setting(override: str, keys: Keys) -> Setting:
         raise UsageError(f"the value of {key[:80]} is longer than the limit of {_MAX_CHARACTERS:,} characters")
     if keys[owner] is not Tree:
         return _setting(key, None if text in _NULLS else text, COMMAND_LINE, keys)
-    node = compose_yaml(text, where := f"{COMMAND_LINE}: {key}", _MAX_VALUES)
-    return Setting(key, None, COMMAND_LINE, node and yaml_value(node, where, _typed))
+    if owner == _TREE_OF_TEXT and key.count(".") > 2:
+        return Setting(key, None, COMMAND_LINE, None if text in ("", *_NULLS) else _unquoted(text))
+    node = compose_yaml(text, f"{COMMAND_LINE}: {key}", _MAX_VALUES)
+    return Setting(key, None, COMMAND_LINE, node and _tree(node, key, COMMAND_LINE))
+
+
+def _tree(node: yaml.Node, key: str, source: str) -> Any:
+    return yaml_value(node, f"{source}: {key}", None if key.startswith(_TREE_OF_TEXT) else _typed)
 
 
 def owner_of(key: str, keys: Keys) -> str | None:
@@ -92,7 +100,7 @@ def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Keys) -> Ite
         source = f"{path}, line {name.start_mark.line + 1}"
         key = usual_key(prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?"))
         if (owner := owner_of(key, keys)) and keys[owner] is Tree:
-            yield Setting(key, None, source, yaml_value(node, f"{source}: {key}", _typed))
+            yield Setting(key, None, source, _tree(node, key, source))
         elif owner:
             yield _setting(key, yaml_value(node, f"{source}: {key}"), source, keys)
         elif isinstance(node, yaml.MappingNode) and node.value:

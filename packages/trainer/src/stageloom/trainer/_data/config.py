@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -47,6 +48,7 @@ _OWN_KEYS = (
 )
 _OWN_KEY = re.compile(rf"(?<![\w/.-])data\.({'|'.join(_OWN_KEYS)})\b")
 _MOST_SOURCES = 256
+_FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 @dataclass
@@ -104,6 +106,7 @@ class DataConfig:
         if self.workers is not None:
             check_range("data.workers", self.workers, 1, 4096)
         if self.sources:
+            self.sources = {name: _with_types(given) for name, given in self.sources.items()}
             self.mixed()
 
     def mixed(self) -> list["SourceConfig"]:
@@ -159,6 +162,19 @@ class SourceConfig(NamedTuple):
     def reworded(self, message: str) -> str:
         """With its own keys in place of the section's."""
         return _OWN_KEY.sub(rf"data.sources.{self.name}.\1", message) if self.name else message
+
+
+def _with_types(given: Any) -> Any:
+    """A config gives all of a source's values as text. What cannot be read stays so, and is refused later."""
+    if not isinstance(given, dict):
+        return given
+    typed = dict(given)
+    if isinstance(weight := given.get("weight"), str):
+        with suppress(ValueError):
+            typed["weight"] = int(weight) if weight.isdecimal() else float(weight)
+    if isinstance(flag := given.get("skip_bad_records"), str):
+        typed["skip_bad_records"] = _FLAGS.get(flag.lower(), flag)
+    return typed
 
 
 def _typed(key: str, value: Any, usual: Any) -> Any:

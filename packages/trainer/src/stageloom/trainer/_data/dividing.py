@@ -88,7 +88,7 @@ class SourceFiles:
         for found, name in apart:
             other = builder.store(found, name)
             held_out = divider.whole(other) or None
-            if other.entry.facts["content"] == store.entry.facts["content"]:
+            if other.entry.facts["content"] == store.entry.facts["content"] and self.config.weight != 0:
                 notes.append("the held-out data is also trained on")
             others = [*found.notes, *DataStatistics(**other.entry.facts["tally"]).lines()]
             notes += [f"held out, {name.removeprefix(_HELD_OUT)}: {line}" for line in others]
@@ -155,7 +155,19 @@ def mixed(
         for part, each in zip(parts, divided, strict=True)
         if each.held_out
     ]
-    return mix([part for part in parts if part.weight]), mix(held_out) if held_out else None, lines
+    _refuse_twins(trained := [part for part in parts if part.weight])
+    return mix(trained), mix(held_out) if held_out else None, lines
+
+
+def _refuse_twins(parts: list[Part]) -> None:
+    """They would be shuffled alike, so a step would have its rows twice."""
+    names: dict[str, str] = {}
+    for part in parts:
+        if (first := names.setdefault(part.fingerprint, part.name)) != part.name:
+            raise UsageError(
+                f"data.sources.{first} and data.sources.{part.name} have the same rows. Check their paths, or give "
+                "one of them both weights."
+            )
 
 
 def _held_out_name(data: DataConfig) -> str:
