@@ -108,6 +108,7 @@ def test_a_new_run_starts_from_anothers_checkpoint(on_ranks, config_file, tmp_pa
     first = runs["longer"].metrics[0]
     assert [first["loss"], first["grad_norm"]] == pytest.approx([total.item() / count, norm.item()], rel=2e-6)
     assert [line["step"] for line in runs["longer"].metrics] == [7, 8]
+    assert "optimizer.lr was 0.001 and is now 0.01" in runs["longer"].out
 
     assert [line["step"] for line in runs["anew"].metrics] == [1, 2]
     assert "the data goes on after 42 rows" in runs["anew"].out

@@ -170,6 +170,9 @@ def check_origin_fits(saved: Record, config: Record, identity: Record, folder: P
     changed, was = changed_settings(saved["config"], config), saved["identity"]
     among, refuse = partial(_among, changed), partial(_refuse, folder, is_origin=True)
     overrides = changed.pop("model.overrides", None)
+    if (had := bool(saved["config"]["model"].get("tower"))) != bool(config["model"]["tower"]):
+        words = "images, and this run's has none" if had else "no images, and this run's has"
+        refuse("another model", [f"its data had {words}, which decides whether the vision tower is a part of it"])
     _check_same_base(changed, was, identity, refuse)
     refuse("other settings", among("objective.mtp_depth", "hiddens.transform", "hiddens.enc_output_name"))
     # A checkpoint of release 0.1.0 has only the tokenizer's name.

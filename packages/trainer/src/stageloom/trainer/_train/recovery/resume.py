@@ -28,6 +28,7 @@ from stageloom.trainer._train.identity import (
     check_same_job,
     config_record,
     identify,
+    result_changes,
 )
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.origin import check_length, missing
@@ -177,6 +178,9 @@ def _open_origin(job: Job, about: Record) -> Checkpoint:
         raise UsageError(f"{origin}. Name another step in checkpoint.init_from.")
     was, progress = origin.about, origin.progress
     notes = check_origin_fits(was, about["config"], about["identity"], folder)
+    # A setting that only the other run's command line had would otherwise go back to its default unseen.
+    changes = changed_settings(was["config"], about["config"])
+    notes += [words for key, words in changes.items() if result_changes([key], by_token=True)]
     counts_on, examples, skipped = not job.config.checkpoint.reset_step, 0, dict[str, int]()
     if was["config"]["run"]["seed"] == job.config.run.seed:  # Another gives another order.
         skipped = progress.get("used") or {was["identity"]["data"]: progress["examples"]}
