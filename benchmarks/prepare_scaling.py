@@ -1,7 +1,8 @@
 """The time and memory of preparing a corpus, beside one ten times larger, and beside that one with a single worker.
 
-python benchmarks/prepare_scaling.py [--rounds COUNT] [--scale FACTOR]
+python benchmarks/prepare_scaling.py [--rounds COUNT] [--scale FACTOR] [--speed-up]
 
+--speed-up times only every core against one process, on four times the smaller corpus.
 Each measurement is a new process with an empty cache. Imports and loading the tokenizer are not timed, since a
 fixed cost would flatter the ratio. A single worker still has the tokenizer's own threads.
 """
@@ -24,6 +25,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401 (imported once, before the forks)
 
 from stageloom.trainer._data.config import DataConfig
+from stageloom.trainer._data.workers import usable_cores
 from stageloom.trainer._train.configs.schema import Config
 from stageloom.trainer._train.parts import load_tokenizer, prepare_tokens
 
@@ -109,9 +111,22 @@ def compare(name, paths, tokenizer, kind, rounds):
         )
 
 
+def speed_up(name, path, tokenizer, kind, rounds):
+    results = [[apart(measure, path, workers, tokenizer, kind) for workers in (1, None)] for _ in range(rounds)]
+    if any(alone[-1] != together[-1] for alone, together in results):
+        raise SystemExit(f"{name}: the workers have changed the tokens or the counts")
+    ratios = [alone[0] / together[0] for alone, together in results]
+    one, every = (statistics.median(run[0] for run in runs) for runs in zip(*results, strict=True))
+    print(
+        f"{name}, {path.stat().st_size / 1e6:.0f} MB: {one:.2f} s in one process, {every:.2f} s on {usable_cores()} "
+        f"cores, {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, help="4, or 2 with --speed-up")
+    parser.add_argument("--speed-up", action="store_true")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every corpus's size")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -119,8 +134,12 @@ def main():
         apart(write_tokenizer, names["bpe"])
         for name, (suffix, line, megabytes, tokenizer, kind) in CASES.items():
             size = megabytes * 1e6 * arguments.scale
+            if arguments.speed_up:
+                path = write_corpus(Path(scratch, f"corpus{suffix}"), line, size * 4)
+                speed_up(name, path, names[tokenizer], kind, arguments.rounds or 2)
+                continue
             paths = [write_corpus(Path(scratch, f"{times}{suffix}"), line, size * times) for times in (1, 10)]
-            compare(name, paths, names[tokenizer], kind, arguments.rounds)
+            compare(name, paths, names[tokenizer], kind, arguments.rounds or 4)
 
 
 if __name__ == "__main__":
