@@ -100,7 +100,9 @@ class TensorEquivalenceCheck:
             if is_whole:
                 return
             nodes, guesses = graph_nodes(roots, inputs), self._hooks.guesses if on_shares else ()
-            graph = (tuple(p.requires_grad for p in block.parameters), *map(type, nodes), *guesses)
+            # A frozen tower has no graph, with images or without, and with none it gives nothing to compare.
+            is_idle = not pytree.tensors_in(results)
+            graph = ((is_idle, *(p.requires_grad for p in block.parameters)), *map(type, nodes), *guesses)
             length = min(results[0].length, _LONG_ROW).bit_length() if on_shares else 0
             is_new = passed.get(graph, -1) < length
             if is_new and len(passed) >= _MOST_GRAPHS:
