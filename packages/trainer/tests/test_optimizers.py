@@ -166,7 +166,8 @@ def test_mups_rates_at_four_times_the_width(job_of, mixture, settings, hidden, v
     [
         ("frozen=embed_token", "matches no parameter. Did you mean 'embed_tokens'"),
         ("frozen=*", "leaves nothing to train"),
-        ("frozen=mlp lr_scales.up_proj=2", "'up_proj', which matches no trained parameter"),
+        ("lr_scales.lora_B=2", "'lora_B', which matches no trained parameter"),
+        ("name=torch.optim.SGD args.lr=0.5", "both set the rate"),
         ("lr_scales=mlp:fast", "must be a number for each name"),
         ("weight_decays=mlp:-1", "optimizer.weight_decays.mlp must be"),
         ("name=muon adamw_for=layers", "this run has none"),

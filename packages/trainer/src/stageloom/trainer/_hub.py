@@ -3,8 +3,12 @@
 import fcntl
 import hashlib
 import json
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -89,3 +93,23 @@ def read_json(path: Path, role: str) -> dict[str, Any]:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@cache
+def import_bitsandbytes() -> Any:
+    """On some CPUs its import would download a kernel for inference from the hub, and run it."""
+    modules: dict[str, Any] = sys.modules
+    before, logger = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "kernels-community" not in record.getMessage()
+
+    modules["kernels"] = None  # Importing it now fails, which bitsandbytes allows for.
+    logger.addFilter(is_wanted)
+    try:
+        return import_module("bitsandbytes")
+    finally:
+        logger.removeFilter(is_wanted)
+        del modules["kernels"]
+        if before:
+            modules["kernels"] = before

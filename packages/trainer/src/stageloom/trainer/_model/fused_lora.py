@@ -16,6 +16,7 @@ from stageloom.core import weight_products
 from stageloom.core._internal import Recipe
 from stageloom.core.devices import Kernels, TorchKernels
 from stageloom.models._rows.probing import SCALES, agree, on_the_side, sample, set_forward
+from stageloom.trainer._model.peft_private import without_bitsandbytes
 from stageloom.trainer._model.quantization import forms_of
 from stageloom.trainer._torch_private import has_module_hooks, is_transforming, plain_tensors
 
@@ -31,7 +32,7 @@ def fuse_adapters(model: nn.Module) -> None:
 
 @cache
 def _agrees_with_peft() -> bool:
-    with on_the_side(), torch.enable_grad():
+    with on_the_side(), torch.enable_grad(), without_bitsandbytes():
         holder = nn.Sequential(nn.Linear(5, 7))
         inject_adapter_in_model(LoraConfig(r=2, lora_alpha=3, target_modules=["0"], init_lora_weights=False), holder)
         layer = holder[0].double()

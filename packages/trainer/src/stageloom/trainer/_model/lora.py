@@ -19,6 +19,7 @@ from stageloom.trainer._model.fused_lora import fuse_adapters
 from stageloom.trainer._model.lora_targets import ending_in
 from stageloom.trainer._model.model import ModelSpec
 from stageloom.trainer._model.peft_adapter import PeftAdapter, rank_and_scale
+from stageloom.trainer._model.peft_private import without_bitsandbytes
 
 
 def choose_targets(paths: list[str], wanted: Sequence[str]) -> list[str]:
@@ -44,7 +45,7 @@ def adapt(model: Any, paths: list[str], config: ModelConfig, adapter: PeftAdapte
     settings |= {key: value for key, value in others.items() if value}
     model.requires_grad_(False)
     if paths:
-        with torch.device("meta"), warnings.catch_warnings():
+        with torch.device("meta"), warnings.catch_warnings(), without_bitsandbytes():
             # It corrects fan_in_fan_out for each module, and tied weights are parted before this.
             warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
             inject_adapter_in_model(LoraConfig(**settings), model)

@@ -7,7 +7,7 @@ from importlib import import_module
 
 @contextmanager
 def without_bitsandbytes() -> Iterator[None]:
-    """peft imports it to look for its layers, which ours never are. That takes a second, as it loads the compiler."""
+    """peft imports it to look for its layers, which ours never are. That takes a second, and asks the hub."""
     names = vars(import_module("peft.tuners.lora.model"))
     asked: dict[str, object] = {
         name: names[name] for name in ("is_bnb_available", "is_bnb_4bit_available") if name in names

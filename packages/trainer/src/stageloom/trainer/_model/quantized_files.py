@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from stageloom.core import UsageError
-from stageloom.trainer._hub import first_line, read_json
+from stageloom.trainer._hub import first_line, import_bitsandbytes, read_json
 from stageloom.trainer._model.architecture import empty_model
 from stageloom.trainer._model.quantization import BLOCK, check_installed
 from stageloom.trainer._model.weights import TensorInfo, WeightFiles
@@ -44,8 +44,7 @@ class Dequantized(WeightFiles):
         files = WeightFiles(self.folder, dict(self.stored))
         if (kind := self.kinds.get(key)) is None:
             return files.read(key)
-        from bitsandbytes import functional
-
+        functional = import_bitsandbytes().functional
         values: Tensor
         if kind == "int8":
             values = functional.int8_vectorwise_dequant(files.read(key), files.read(_scales_of(key)).float())

@@ -1,7 +1,6 @@
 """The description of a transformers decoder: a named one, or a Llama from the section's sizes."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +11,6 @@ from stageloom.trainer._data.base import Data
 from stageloom.trainer._data.prepare import TokenData
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.model import Model, ModelSpec, Size
-from stageloom.trainer._model.peft_private import without_bitsandbytes
 from stageloom.trainer._model.sizes import resized_section, resized_settings
 from stageloom.trainer._model.supported import EXPERTS
 
@@ -28,8 +26,7 @@ class TransformerSpec(ModelSpec):
     def build(self) -> Model:
         from stageloom.trainer._model.transformer import Transformer
 
-        with without_bitsandbytes() if self.config.lora_rank else nullcontext():
-            return Transformer(self)
+        return Transformer(self)
 
     def check(self, *, adds_layers: bool) -> None:
         if self.config.name:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import bitsandbytes
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from stageloom.core import UsageError, get_backend
 from stageloom.core._collectives import for_collective
 from stageloom.trainer._distributed.shards import local, pieces
+from stageloom.trainer._hub import import_bitsandbytes
 from stageloom.trainer._optimizer.adamw import ShardAdamW
 from stageloom.trainer._optimizer.exchange import Overlap, Round, from_all, plan_rounds
 from stageloom.trainer._optimizer.state import BLOCK, state_of
@@ -24,7 +24,6 @@ from stageloom.trainer._optimizer.state import BLOCK, state_of
 #: The kernels count in 32 bits, and the CPU's makes copies in fp32.
 _AT_ONCE = 1 << 22
 _CODES, _SCALES = ("state1", "state2"), ("absmax1", "absmax2")
-_functional: Any = bitsandbytes.functional
 
 
 class AdamW8bit(ShardAdamW):
@@ -33,7 +32,8 @@ class AdamW8bit(ShardAdamW):
     def __init__(self, groups: list[dict[str, Any]], ranks: dist.ProcessGroup | None, **options: Any) -> None:
         super().__init__(groups, **options)
         self._ranks, device = ranks, get_backend().device
-        self._maps = [_functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
+        create_map = import_bitsandbytes().functional.create_dynamic_map
+        self._maps = [create_map(signed=signed).to(device) for signed in (True, False)]
         self._check_kernel(device)
         parameters = [parameter for parameter, _ in self.others()]
         shards = {
@@ -101,7 +101,7 @@ class AdamW8bit(ShardAdamW):
             weight, gradient, first, second = (each.view(-1)[start : start + _AT_ONCE] for each in dense)
             own = [each[start // BLOCK : (start + _AT_ONCE) // BLOCK] for each in scales]
             settings = *group["betas"], 0.0, 0.0, group["eps"], step, group["lr"]
-            _functional.optimizer_update_8bit_blockwise(
+            import_bitsandbytes().functional.optimizer_update_8bit_blockwise(
                 "adam", gradient, weight, first, second, *settings, *self._maps, *own, group["weight_decay"]
             )
         for tensor, copy in zip(tensors, dense, strict=True):

@@ -11,7 +11,9 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from stageloom.core import UsageError, get_backend
 from stageloom.precision import MasterWeights
+from stageloom.trainer._hub import import_bitsandbytes
 from stageloom.trainer._optimizer.adamw import ShardAdamW, ShardSGD
+from stageloom.trainer._optimizer.adamw_8bit import AdamW8bit
 from stageloom.trainer._optimizer.config import OptimizerConfig
 from stageloom.trainer._optimizer.muon import Muon
 from stageloom.trainer._optimizer.rules import Rule, rule_of
@@ -44,8 +46,6 @@ def build_optimizer(
         return MasterWeights((AdamW if is_plain else ShardAdamW)(groups, **options))  # type: ignore[arg-type]
     if config.name == "muon":
         return MasterWeights(Muon(groups, stage(), **options))
-    from stageloom.trainer._optimizer.adamw_8bit import AdamW8bit  # Other runs need no bitsandbytes.
-
     return MasterWeights(AdamW8bit(groups, stage(), **options))
 
 
@@ -92,6 +92,8 @@ def _users_own(config: OptimizerConfig, trained: list[Tensor]) -> MasterWeights:
     if not trained:  # A rank may hold only frozen blocks, and torch refuses an empty list.
         return MasterWeights(SGD([{"params": []}], lr=0))
     with blaming(what := f"optimizer.name={config.name}"):
+        if config.name.startswith(("bitsandbytes.", "bitsandbytes:")):
+            import_bitsandbytes()
         build = config.given or import_named(config.name, "optimizer.name")
         optimizer = build(trained, **({} if config.lr is None else {"lr": config.lr}) | config.args)
     if not isinstance(optimizer, Optimizer):

@@ -114,6 +114,8 @@ class OptimizerConfig:
     def _check_name(self) -> None:
         self.name = re.sub(r"^([\w.]+)\.([A-Z]\w*)$", r"\1:\2", self.name)
         if is_named(self.name):
+            if self.lr is not None and self.args.get("lr", self.lr) != self.lr:
+                raise UsageError("optimizer.lr and optimizer.args.lr both set the rate; remove one")
             return
         name = _ALIASES.get(spelling(self.name), self.name)
         self.name = choose("optimizer.name", name, _KEYS, otherwise=", or name a class as MODULE:CLASS")

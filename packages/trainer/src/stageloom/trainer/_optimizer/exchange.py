@@ -16,6 +16,8 @@ from stageloom.trainer._distributed.shards import pieces
 
 #: The elements that a rank takes in one round, unless they cannot be cut so small.
 _AT_ONCE = 1 << 24
+#: The most copies of one piece that a rank packs at once, where many replicas each need all of it.
+_COPIES = 8
 #: A range along each dimension of the unsplit tensor.
 Box = tuple[range, ...]
 
@@ -57,12 +59,14 @@ class Overlap(NamedTuple):
 
 @dataclass
 class _Traffic:
-    """One all-to-all, as this rank sees it."""
+    """What goes one way, as this rank sees it."""
 
     sent: dict[int, list[Overlap]] = field(default_factory=lambda: defaultdict(list))
     received: dict[int, list[Overlap]] = field(default_factory=lambda: defaultdict(list))
     #: Whether anything goes from any rank to another.
     crosses: bool = False
+    #: The number of all-to-alls, each of which reaches some of the ranks.
+    calls: int = 1
 
     def add(self, overlap: Overlap, source: int, target: int, own: int) -> None:
         self.crosses |= source != target
@@ -87,6 +91,7 @@ class Round:
         for box, ranks in holders.items():
             overlap, source = Overlap(part, box), owner if owner in ranks else ranks[owner % len(ranks)]
             self._inward.add(overlap, source, owner, self._rank)
+            self._outward.calls = max(self._outward.calls, -(-len(ranks) // _COPIES))
             for rank in ranks:
                 self._outward.add(overlap, owner, rank, self._rank)
 
@@ -107,10 +112,22 @@ class Round:
         yield from ((overlap, read(overlap)) for overlap in traffic.sent[self._rank])
         if not (traffic.crosses and self._group):
             return
-        sent, received = (
-            [() if rank == self._rank else by_rank[rank] for rank in range(self._group.size())]
-            for by_rank in (traffic.sent, traffic.received)
-        )
+        size = self._group.size()
+        for call in range(traffic.calls):
+            distances = {distance for distance in range(1, size) if distance * traffic.calls // size == call}
+            sent, received = (
+                [by_rank[rank] if sign * (rank - self._rank) % size in distances else () for rank in range(size)]
+                for sign, by_rank in ((1, traffic.sent), (-1, traffic.received))
+            )
+            yield from self._all_to_all(sent, received, read, dtype)
+
+    def _all_to_all(
+        self,
+        sent: Sequence[Sequence[Overlap]],
+        received: Sequence[Sequence[Overlap]],
+        read: Callable[[Overlap], Tensor],
+        dtype: torch.dtype,
+    ) -> Iterator[tuple[Overlap, Tensor]]:
         sizes = [[sum(each.size for each in own) * dtype.itemsize for own in way] for way in (received, sent)]
         outgoing = torch.empty(sum(sizes[1]), dtype=torch.uint8, device=self._device)  # gloo does not know all dtypes.
         for overlap, place in _places(sent, outgoing.view(dtype)):

@@ -51,13 +51,14 @@ def assign_rules(
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in held:
             names[parameter].append(name)
+    trainable = {parameter: own for parameter, own in names.items() if parameter.requires_grad}
     frozen = [each for each in _matched("frozen", config.frozen, names, "parameter") if each.requires_grad]
     for parameter in frozen:
         parameter.requires_grad_(False)
     trained = {parameter: own for parameter, own in names.items() if parameter.requires_grad}
     if frozen and not trained:
         raise UsageError(f"optimizer.frozen={show(config.frozen)} leaves nothing to train")
-    scales, decays = (_matched(key, getattr(config, key), trained) for key in ("lr_scales", "weight_decays"))
+    scales, decays = (_matched(key, getattr(config, key), trainable) for key in ("lr_scales", "weight_decays"))
     methods: dict[Tensor, str] = {}
     if config.name == "muon":
         methods = dict.fromkeys(_for_muon(config, model, blocks, trained, hidden), "muon")

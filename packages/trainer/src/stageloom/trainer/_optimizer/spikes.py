@@ -1,5 +1,6 @@
 """Which steps have a spike in their gradient's norm."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
@@ -18,9 +19,11 @@ class SpikeTest:
         self.skipped = 0
 
     def is_spike(self, norm: float) -> bool:
-        """A spike's norm is remembered too, so a lasting rise is accepted within half a window."""
-        found = len(self._norms) >= self._fewest and norm > self._factor * statistics.median(self._norms) > 0
-        self._norms.append(norm)
+        """A finite spike's norm is remembered too, so a lasting rise is accepted within half a window."""
+        found = True
+        if math.isfinite(norm):
+            found = len(self._norms) >= self._fewest and norm > self._factor * statistics.median(self._norms) > 0
+            self._norms.append(norm)
         self.skipped += found
         return found
 

@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 5
 _REPLAYED = 500
 
 
-#: A line of metrics.jsonl. `grad_norm` is from before clipping, and None if the step overflowed and was skipped.
+#: A line of metrics.jsonl. `grad_norm` is from before clipping, and None if it was not finite and was skipped.
 Metrics = dict[str, Any]
 HELD_OUT = "held_out_"
 

@@ -159,23 +159,26 @@ class TrainStep:
         return figures if result.objective == result.loss else {**figures, "total_loss": result.objective}
 
     def _update(self, step: int, before_update: Callable[[], object]) -> float | None:
-        """Clip and step, and return the gradient's norm. None means that it overflowed fp16 and was not used."""
+        """Clip and step, and return the gradient's norm. None means that it was not finite, and was not used."""
         overflowed = self._scaler is not None and not self._scaler.unscale_(self.optimizer)
-        norm = None if overflowed else require_finite("gradient norm", self._clip(), step)
-        self._skips_in_a_row = self._skips_in_a_row + 1 if overflowed else 0
-        if self._skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
+        norm = math.inf if overflowed else self._clip()
+        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
+        is_stuck = self._skips_in_a_row >= _MAX_SKIPS_IN_A_ROW
+        if not overflowed and (is_stuck or not self._spikes):
+            require_finite("gradient norm", norm, step)
+        if is_stuck:
             fix = "Lower precision.loss_scale, or leave it out." if self._precision.loss_scale else _FP16_ADVICE
             raise DivergedError(
                 f"the gradients overflowed in all {self._skips_in_a_row} steps up to step {step}. {fix.strip()}"
             )
         before_update()
-        if is_spike := bool(self._spikes and norm is not None and self._spikes.is_spike(norm)):
+        if is_spike := bool(self._spikes and not overflowed and self._spikes.is_spike(norm)):
             self.optimizer.zero_grad()
         if self._scaler:  # It has to hear of every step. Without gradients, the optimizer changes nothing.
             self._scaler.step(self.optimizer)
         elif not is_spike:
             self.optimizer.step()
-        return norm
+        return norm if math.isfinite(norm) else None
 
     def _clip(self) -> float:
         limit = self._config.max_grad_norm
