@@ -124,7 +124,7 @@ def test_references(config_file, monkeypatch):
         ("parallel.data=0", "parallel.data"),
         ("parallel.shard=zero", "parallel.shard"),
         ("objective.kind=ppo", "not supported"),
-        ("objective.beta=0.2", "is for dpo or simpo, and objective.kind is pretrain"),
+        ("objective.beta=0.2", "is for dpo or simpo or distill, and objective.kind is pretrain"),
         ("objective.mtp_depth=16", "below data.sequence_length=16"),
         ("precision.dtype=int8", "not supported"),
         ("parallel.pipeline=5", "4 blocks"),
