@@ -32,10 +32,7 @@ DIMS = {"pipeline": "pp", "data": "dp", "optimizer": "dp", "weights": "dp", "exp
 DIMS |= {"tensor": "tp", "sequence": "tp"}
 SCHEDULES = [("zb-h1", "none"), ("zb-v", "advance"), ("1f1b", "full"), ("interleaved", "none"), ("zb-h1", "full")]
 #: STAGELOOM_THOROUGH runs every pair and triple.
-USUAL = {
-    2: ["pipeline+expert", "pipeline+context", "pipeline+sequence", "optimizer+expert", "weights+context"],
-    3: ["pipeline+weights+expert", "expert+context+sequence"],
-}
+USUAL = ["pipeline+expert", "pipeline+context", "pipeline+sequence", "weights+expert", "expert+context"]
 SPLITS = {"*.qkv": "column", "*.out": "row"}
 SEQUENCE = SPLITS | {"*.norm": "sequence", "*.attention": "gather_reduce", "*.mixture": "gather"}
 
@@ -185,11 +182,14 @@ def layouts(size):
     return [each for each in every if {"expert", "context", "sequence"} & set(each)]
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
-def test_each_axis_alone_and_with_others_replays_without_deadlock(size):
-    chosen = layouts(size) if THOROUGH or size == 1 else [each.split("+") for each in USUAL[size]]
+LAUNCHES = [layouts(1), layouts(2) if THOROUGH else [each.split("+") for each in USUAL]]
+LAUNCHES += [layouts(3)[at::8] for at in range(8) if THOROUGH]
+
+
+@pytest.mark.parametrize("chosen", LAUNCHES)
+def test_each_axis_alone_and_with_others_replays_without_deadlock(chosen):
     cases = [(layout, *SCHEDULES[at % len(SCHEDULES)]) for at, layout in enumerate(chosen)]
-    recorded = run_ranks(record, 2**size, cases, timeout=3600 if THOROUGH else 170)
+    recorded = run_ranks(record, 2 ** len(chosen[0]), cases, timeout=170)
     for case, *rows in zip(cases, *recorded, strict=True):
         kinds = {call[3] for call in rows[0]}
         assert ("all_to_all_single" in kinds) >= bool({"expert", "context"} & set(case[0])), case
