@@ -162,6 +162,19 @@ def test_a_tower_that_cannot_be_cut_is_refused_and_text_still_runs():
         through(blocks, inputs("gemma3"))
 
 
+def test_a_tower_that_runs_once_for_each_image_is_refused():
+    model = tiny_model("gemma3")
+
+    class OneByOne(type(model.model.vision_tower)):
+        def forward(self, pixel_values, **kwargs):
+            outputs = [super(OneByOne, self).forward(each[None], **kwargs) for each in pixel_values]
+            return type(outputs[0])(torch.cat([each.last_hidden_state for each in outputs]))
+
+    model.model.vision_tower.__class__ = OneByOne
+    with pytest.raises(UsageError, match=r"calls model.vision_tower.encoder.layers.0 more than once"):
+        split(model, images=True)
+
+
 def test_a_sample_stands_in_for_made_up_images_and_the_first_block_needs_pixels():
     model = tiny_model("idefics3").eval()
     blocks = split(model, sample=inputs("idefics3"))
