@@ -105,6 +105,9 @@ def save_model(folder, family, *, width=16, layers=2, weights=True):
         for weight in model.parameters():  # Large enough that a wrong position or mask shows.
             weight.data.add_(torch.randn_like(weight), alpha=0.2)
         model.save_pretrained(folder)
+        saved = json.loads((folder / "config.json").read_text())
+        saved["text_config"]["dtype"] = "bfloat16"  # Published configs name a dtype for some parts and not for others.
+        (folder / "config.json").write_text(json.dumps(saved))
     # Its one merge joins the line ends that Gemma's processor adds to those of the text.
     names = bytes_to_unicode()
     vocabulary = {name: byte for byte, name in names.items()} | {names[10] * 2: 256}

@@ -21,7 +21,10 @@ DROPOUT = re.compile(r"(?!classifier|summary)\w*(dropout(_prob|_rate|_p)?|pdrop)
 
 
 def config_of(settings: Mapping[str, Any]) -> Any:
-    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_architecture(settings))
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_architecture(settings))
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        part.dtype = None  # Or that part alone would be built in the checkpoint's dtype.
+    return config
 
 
 def empty_model(settings: Mapping[str, Any], head: str) -> Any:

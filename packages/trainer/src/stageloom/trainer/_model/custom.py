@@ -41,7 +41,7 @@ class CustomModel(Model):
         embeds = spec.vocabulary and _is_plain(first, nn.Embedding)
         self.blocks = [EmbeddingBlock(first) if embeds else first, *middle, self._last(last)]
 
-    def run_documents(self, documents: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | float]:
+    def run_documents(self, documents: Sequence[Tensor], images: object = ()) -> tuple[list[Tensor], Tensor | float]:
         batches = ({"input_ids": document[None], "lengths": ((len(document),),)} for document in documents)
         outputs = (run_blocks([self.blocks[0], *self._own[1:]], batch) for batch in batches)
         return [output[0, -1, 0] if self.spec.head == "score" else output[0] for output in outputs], 0.0

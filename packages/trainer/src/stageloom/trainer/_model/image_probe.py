@@ -106,7 +106,7 @@ class _Probe:
             pieces = iter([range(end - size, end) for size, end in zip(lengths, accumulate(lengths), strict=True)])
             for group in microbatch.get("shared") or [(size,) for size in lengths]:
                 prompt, *answers = (next(pieces) for _ in group)
-                for places in ([*prompt, *answer] for answer in answers or [()]):
+                for places in ([*prompt, *answer] for answer in answers or [range(0)]):
                     if not is_near(found[places], self._alone[tuple(tokens[places].tolist())], _TOLERANCE):
                         return False
         return True

@@ -25,7 +25,8 @@ def with_parts(config: ModelConfig) -> ModelConfig:
     """With what is done to each part filled in."""
     usual = ("frozen", "frozen", "lora") if config.lora_rank else ("frozen", "full", "full")
     defaults = zip(PARTS, usual if config.is_pretrained else ("full",) * 3, strict=True)
-    config = replace(config, **{part: getattr(config, part) or way for part, way in defaults})
+    ways: dict[str, Any] = {part: getattr(config, part) or way for part, way in defaults}
+    config = replace(config, **ways)
     config.check_parts()
     return config
 

@@ -24,8 +24,8 @@ def check_layout(
             f"parallel.expert={parallel.expert} must divide parallel.data={data}, from whose ranks it takes its own."
         )
     if model.config.tower and (parallel.context > 1 or parallel.sequence):
-        setting = "parallel.sequence" if parallel.sequence else f"parallel.context={parallel.context}"
-        raise UsageError(f"{setting} divides a row's tokens, and images enter the model by whole rows. Leave it out.")
+        axis = "parallel.sequence" if parallel.sequence else f"parallel.context={parallel.context}"
+        raise UsageError(f"{axis} divides a row's tokens, and images enter the model by whole rows. Leave it out.")
     if parallel.context > 1:
         _check_context(parallel, model)
     if parallel.expert > 1:

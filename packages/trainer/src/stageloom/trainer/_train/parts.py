@@ -108,8 +108,15 @@ def settle_packing(config: Config, objective: Objective, model: ModelSpec, read:
     """Turns packing off for a model that cannot keep documents apart, and regrouping where it would change the loss."""
     data, train, name, task = config.data, config.train, "", objective.task(config.objective.kind)
     problem, pads, flat, shares_up_to = None, True, isinstance(model, TransformerSpec), math.inf
+    if images := isinstance(read, prepare.TokenData) and read.images:
+        from stageloom.trainer._train.images import settle_images
+
+        name, (pads, flat, shares_up_to) = (
+            f"model.name={config.model.name}",
+            settle_images(config, objective, model, images),
+        )
     # The Llama from scratch is known to pack, and its launcher does without torch.
-    for key, spec in (("model.name", model), ("objective.teacher", live_teacher(objective))):
+    for key, spec in () if images else (("model.name", model), ("objective.teacher", live_teacher(objective))):
         if not (isinstance(spec, TransformerSpec) and spec.config.name):
             continue
         from stageloom.models._rows.packing import study

@@ -15,8 +15,8 @@ import numpy as np
 import transformers
 from numpy.typing import NDArray
 from PIL import Image
+from transformers.models.auto import processing_auto
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from stageloom.core import UsageError
 from stageloom.trainer._data.records.images import IMAGE
@@ -202,14 +202,15 @@ class ImageTokenizer(PretrainedTokenizer):
 
 
 def _processor_class(model_type: str) -> Any:
-    if (name := PROCESSOR_MAPPING_NAMES.get(model_type)) is None:
+    names: dict[str, str] = vars(processing_auto)["PROCESSOR_MAPPING_NAMES"]
+    if (name := names.get(model_type)) is None:
         raise UsageError(f"transformers has no processor for model_type {model_type}")
     if not getattr(kind := getattr(transformers, name), "is_dummy", False):
         return kind
     # It asks for torchvision. Pixtral's does so only for a helper that its PIL image processor has too.
     family = next(
         model_type_to_module_name(key)
-        for key, each in PROCESSOR_MAPPING_NAMES.items()
+        for key, each in names.items()
         if each == name and name.lower().startswith(re.sub("[_-]", "", key))
     )
     package = f"transformers.models.{family}"
@@ -231,7 +232,8 @@ def _image_processor(folder: Path, options: Mapping[str, Any]) -> Any:
     for key, value in options.items():
         if key not in known:
             raise UsageError(f"data.image_processor has {key}, and its {type(own).__name__} takes {', '.join(known)}")
-        is_part = isinstance(value, dict) and isinstance(was := settings.get(key), dict) and value.keys() < was.keys()
+        was: Any = settings.get(key)
+        is_part = isinstance(value, dict) and isinstance(was, dict) and value.keys() < was.keys()
         settings[key] = {**was, **value} if is_part else value
     return type(own).from_dict(settings)
 

@@ -105,7 +105,7 @@ class ImageSplit(TokenSplit):
 
     @property
     def _shifts(self) -> Sequence[int]:
-        return vars(self.store).get("starts", [0])
+        return list(vars(self.store).get("starts", [0]))
 
     @cached_property
     def _heaviest(self) -> range:
