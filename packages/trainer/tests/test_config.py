@@ -226,7 +226,7 @@ def test_any_setting_loads_or_is_refused(config_file):
     def read(path):
         loads_and_stores(config_file, path.read_bytes().decode().split("\0"))
 
-    assert len(fuzz(read, [b"run.seed=1"], config_file.with_name("settings"), add_setting, cases=25)) == 2
+    assert len(fuzz(read, [b"run.seed=1"], config_file.with_name("settings"), add_setting, cases=80)) == 2
 
 
 def test_the_docs_list_every_key_with_its_default():
