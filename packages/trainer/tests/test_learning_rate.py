@@ -1,4 +1,5 @@
 import json
+import math
 from itertools import pairwise, product
 
 import pytest
@@ -11,7 +12,8 @@ from stageloom.trainer._optimizer.spikes import SpikeTest
 
 
 def schedule(steps, **settings):
-    return RateSchedule(OptimizerConfig(**settings), steps)
+    (config := OptimizerConfig(**settings)).check()
+    return RateSchedule(config, steps)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +21,7 @@ def schedule(steps, **settings):
     [
         ({"min_lr_ratio": 0.25}, "cosine_with_min_lr", {"min_lr_rate": 0.25}),
         ({"schedule": "linear", "min_lr_ratio": 0}, "linear", {}),
-        ({"schedule": "constant"}, "constant_with_warmup", {}),
+        ({"schedule": "constant_with_warmup"}, "constant_with_warmup", {}),
         *(
             (
                 {"schedule": "wsd", "decay_shape": shape, "min_lr_ratio": 0, "decay_ratio": 0.3},
@@ -59,6 +61,13 @@ def test_no_change_of_length_or_curve_makes_a_jump():
         assert list(map(again.share, range(at + 8, steps + 1))) == shares[8:]
 
 
+@pytest.mark.parametrize(("before", "at", "steps"), [(1000, 1000, 20020), (10000, 100, 2020), (10000, 100, 4000)])
+def test_a_rate_below_a_warm_up_that_is_nearly_over_climbs_to_it(before, at, steps):
+    earlier = schedule(before)
+    shares = [earlier.share(at), *map(resumed(earlier, at, steps).share, range(at + 1, steps + 1))]
+    assert max(b - a for a, b in pairwise(shares)) < 1 / 100 and max(shares) > 0.95
+
+
 @pytest.mark.parametrize("decay", [{"decay_steps": 4}, {"decay_ratio": 0.2}])
 def test_a_decay_starts_from_the_checkpoint(decay):
     later = resumed(schedule(1000, schedule="constant"), 500, 504, schedule="wsd", min_lr_ratio=0, **decay)
@@ -68,5 +77,5 @@ def test_a_decay_starts_from_the_checkpoint(decay):
 def test_a_spike_is_skipped_and_a_lasting_rise_is_not():
     test = SpikeTest(3, 16)
     assert not any(map(test.is_spike, [1, 9, 1, 1, 1, 1, 1, 1, 2.9]))
-    assert [test.is_spike(norm) for norm in (3.1, 1)] == [True, False]
+    assert [test.is_spike(norm) for norm in (3.1, math.nan, math.inf, 1)] == [True, True, True, False]
     assert [test.is_spike(100) for _ in range(12)] == [True] * 8 + [False] * 4

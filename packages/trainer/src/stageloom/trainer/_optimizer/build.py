@@ -98,6 +98,11 @@ def _users_own(config: OptimizerConfig, trained: list[Tensor]) -> MasterWeights:
         optimizer = build(trained, **({} if config.lr is None else {"lr": config.lr}) | config.args)
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"{what} must give a torch optimizer, not a {type(optimizer).__name__}")
+    if type(optimizer).__module__.startswith("bitsandbytes.") and any(isinstance(each, DTensor) for each in trained):
+        raise UsageError(
+            f"{what} cannot update weights that are split or sharded. Use optimizer.name=adamw-8bit, which can, or "
+            "parallel.tensor=1, parallel.expert=1 and parallel.shard=none."
+        )
     if {id(each) for group in optimizer.param_groups for each in group["params"]} != set(map(id, trained)):
         raise UsageError(
             f"{what} must optimise just the parameters that it is given, which are one rank's. "

@@ -30,8 +30,9 @@ _KEYS = {
     ),
 }
 BUILT_IN_KEYS = tuple(dict.fromkeys(key for keys in _KEYS.values() for key in keys))
-#: transformers' names for the same optimizers.
+#: transformers' names for the same optimizers and schedules.
 _ALIASES = {"adamwtorch": "adamw", "adamwtorchfused": "adamw", "adamwbnb8bit": "adamw-8bit"}
+_SCHEDULE_ALIASES = {"constantwithwarmup": "constant", "cosinewithminlr": "cosine", "warmupstabledecay": "wsd"}
 _DECAY_KEYS = ("decay_ratio", "decay_steps", "decay_shape")
 _SCHEDULE_KEYS = {
     "cosine": ("min_lr_ratio",),
@@ -96,7 +97,8 @@ class OptimizerConfig:
 
     def check(self) -> None:
         self._check_name()
-        self.schedule = choose("optimizer.schedule", self.schedule, _SCHEDULE_KEYS)
+        schedule = _SCHEDULE_ALIASES.get(spelling(self.schedule), self.schedule)
+        self.schedule = choose("optimizer.schedule", schedule, _SCHEDULE_KEYS)
         self.decay_shape = choose("optimizer.decay_shape", self.decay_shape, ["linear", "cosine", "sqrt"])
         self.adjust_lr = choose("optimizer.adjust_lr", self.adjust_lr, ["match_rms_adamw", "original"])
         advice = "Leave it out." if self.is_built_in else f"Give {self.name} its settings in optimizer.args."

@@ -40,7 +40,7 @@ class RateSchedule:
         if self._joined is None:
             return self._curve(step)
         start, share = self._joined
-        if start < self._warmup:
+        if start < self._warmup and share > self._curve(start):
             return (
                 _between(share, 1, (step - start) / (self._warmup - start))
                 if step < self._warmup
