@@ -81,7 +81,8 @@ class Display(Callback):
         text = f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.2e}  grad norm {norm}"
         text += f"  epoch {self._epochs(metrics['step']):.3f}  {metrics['tokens_per_second']:,.0f} {self._unit}/s"
         text += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
-        return text + (f"  {metrics['skipped_steps']} skipped" if metrics.get("skipped_steps") else "")
+        skipped = metrics.get("skipped_steps", 0) + metrics.get("skipped_spikes", 0)
+        return text + (f"  {skipped} skipped" if skipped else "")
 
     def _time_left(self, metrics: Metrics) -> timedelta:
         # From the clock, not from the steps' own times, so that evaluations count.
