@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stageloom.core import UsageError
+from stageloom.trainer._hub import import_bitsandbytes
 from stageloom.trainer._model.computed import compute_weight
 
 #: How many weights share a scale in 4 bits, as in transformers. In 8 bits a row does.
@@ -58,8 +59,7 @@ class Form:
         return *self.shape[:-2], -(-self._code_bytes // 4) * 4 + 4 * self._groups
 
     def pack(self, weight: Tensor) -> Tensor:
-        from bitsandbytes import functional
-
+        functional = import_bitsandbytes().functional
         matrices = (weight.T if self.transposed else weight).reshape(-1, self._size)
         if short := -self._size % self._width:
             matrices = nn.functional.pad(matrices, (0, short))
@@ -93,8 +93,7 @@ class Form:
         return flat.view(shape[::-1]).T if self.transposed else flat.view(shape)
 
     def _values(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        from bitsandbytes import functional
-
+        functional = import_bitsandbytes().functional
         values: Tensor
         if self.kind == "int8":
             values = functional.int8_vectorwise_dequant(codes.view(torch.int8), scales)
