@@ -270,8 +270,8 @@ def race(job, rounds, search):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trained", action="store_true", help="train the tower too")
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--search", type=float, default=30, help="seconds for moving the ends of torch's stages")
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--search", type=float, default=20, help="seconds for moving the ends of torch's stages")
     sizes = ("tower_layers", "tower_hidden", "layers", "hidden", "vocabulary", "sequence", "microbatches")
     for size in sizes:
         parser.add_argument(f"--{size.replace('_', '-')}", type=int, default=getattr(Job, size))

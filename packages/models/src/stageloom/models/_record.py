@@ -243,8 +243,8 @@ class _Recorder(TorchFunctionMode):
         if writes and type(args[0]) is Lazy and args[0].slot in known:
             self._most_facts = -1  # They would be read from the pixels as they were before.
         is_known &= name not in RANDOM
-        is_whole = is_known and isinstance(result, Tensor) and not result.is_floating_point()
-        if is_whole and result.numel() <= self._most_facts:
+        most = self._most_facts if is_known else -1
+        if isinstance(result, Tensor) and result.numel() <= most and not result.is_floating_point():
             return self._fact(func, args, kwargs, result)
         first = len(self._record.made)
         result = map_leaves(lambda leaf: self._lazy(*like(leaf)) if isinstance(leaf, Tensor) else leaf, result)

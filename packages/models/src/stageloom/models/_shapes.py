@@ -17,7 +17,7 @@ META = torch.device("meta")
 FACTORIES = frozenset(("rand", "randn", "randint", "randperm"))
 _AUTOCAST = frozenset(("linear", "conv1d", "conv2d", "conv3d", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum"))
 _LIKE_THE_INPUT = frozenset(("layer_norm", "rms_norm", "gelu", "silu"))
-_PLAIN = (int, float, str, NoneType, EllipsisType, torch.dtype, torch.device)
+_PLAIN: tuple[type, ...] = (int, float, str, NoneType, EllipsisType, torch.dtype, torch.device)
 _MOST_KNOWN = 10_000
 _known: dict[Hashable, Any] = {}
 
@@ -83,7 +83,8 @@ def _key(value: Any) -> Hashable | None:
     if isinstance(value, tuple | list | dict):
         items = [*map(_key, value.items() if isinstance(value, dict) else value)]
         return None if None in items else (type(value), *items)
-    return (type(value), value) if isinstance(value, _PLAIN) else None
+    plain: Any = type(value), value
+    return plain if isinstance(value, _PLAIN) else None
 
 
 def _hollow(leaf: Any) -> Any:
