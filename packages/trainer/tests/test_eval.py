@@ -1,5 +1,6 @@
 """`stageloom eval`, against the training run's own figures and transformers' forward."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -49,34 +50,7 @@ def held_out(line):
     return {name: value for name, value in line.items() if name == "step" or name.startswith("held_out_")}
 
 
-def test_a_checkpoint_scores_as_it_did_in_training(on_ranks):
-    half = [*USUAL, "precision.dtype=bf16", "model.dropout=0.1", "train.micro_batch=auto"]
-    dpo = [*USUAL, "objective.kind=dpo", f"data.path={PAIRS}", "data.sequence_length=99", "evaluation.tokens=200"]
-    cases = {
-        "half": half,
-        "newest": scoring("half", "newest", *half),
-        "wider": scoring("half", 1, *half, "precision.dtype=fp32"),
-        "dpo": dpo,
-        "sharded": scoring("dpo", 2, *dpo, *SHARDED),
-        "split": scoring("dpo", 1, *dpo, *SPLIT),
-        "initial": scoring("dpo", 0, *dpo),
-        "refused-step": scoring("dpo", 9, *dpo),
-        "refused-best": scoring("dpo", "best", *dpo),
-        "refused-model": scoring("dpo", "newest", *dpo, "model.num_attention_heads=4"),
-    }
-    runs = on_ranks(train_or_score, 2, cases)
-    assert runs["newest"].value == held_out(runs["half"].metrics[1])
-    assert runs["wider"].value == pytest.approx(held_out(runs["half"].metrics[0]), rel=2e-3)
-    for name, line in (("sharded", 1), ("split", 0)):
-        assert runs[name].value == pytest.approx(held_out(runs["dpo"].metrics[line]), rel=1e-4, abs=1e-5)
-    assert runs["initial"].value["held_out_rewards/margins"] == 0 != runs["split"].value["held_out_rewards/margins"]
-    assert "no checkpoint of step 9; it has 1, 2" in runs["refused-step"].refusal
-    assert "evaluation.best=loss" in runs["refused-best"].refusal
-    assert "num_attention_heads was 2 and is now 4. Give the run's own settings" in runs["refused-model"].refusal
-
-
-def test_the_best_adapter_is_exported_and_scored(on_ranks, stageloom, config_file, tmp_path):
-    """The highest loss counts as the best, so that it is not the last step's."""
+def test_checkpoints_and_an_exported_adapter_score_as_in_training(on_ranks, stageloom, config_file, tmp_path):
     pretrained("llama", base := tmp_path / "base")
     rows = [[40 + (row * 7 + at * at) % 50 for at in range(5 + row)] for row in range(5)]
     train, test = (tmp_path / name for name in ("train", "test"))
@@ -85,8 +59,33 @@ def test_the_best_adapter_is_exported_and_scored(on_ranks, stageloom, config_fil
         jsonl(folder, [{"input_ids": each, "labels": each} for each in records])
     data = ["objective.kind=sft", "data.tokenizer=bytes", f"data.held_out_path={test}", "pipeline.schedule=1f1b"]
     lora = [*USUAL, *data, f"data.path={train}", f"model.name={base}", "model.lora_rank=2", "optimizer.lr=0.1"]
+    # The highest loss counts as the best, so that it is not the last step's.
     lora += ["evaluation.best=loss", "evaluation.direction=max", "checkpoint.keep=1"]
-    runs = on_ranks(train_or_score, 2, {"run": lora, "best": scoring("run", "best", *lora, *SHARDED)})
+    half = [*USUAL, "precision.dtype=bf16", "model.dropout=0.1", "train.micro_batch=auto"]
+    dpo = [*USUAL, "objective.kind=dpo", f"data.path={PAIRS}", "data.sequence_length=99", "evaluation.tokens=200"]
+    cases = {
+        "run": lora,
+        "best": scoring("run", "best", *lora, *SHARDED),
+        "half": half,
+        "newest": scoring("half", "newest", *half),
+        "dpo": dpo,
+        "origin": scoring("dpo", 0, *half, "precision.dtype=fp32", "checkpoint.init_from=half"),
+        "split": scoring("dpo", 1, *dpo, *SPLIT),
+        "initial": scoring("dpo", 0, *dpo),
+        "refused-origin": scoring("dpo", 0, *half, "checkpoint.init_from=half/checkpoints/step-00000009"),
+        "refused-step": scoring("dpo", 9, *dpo),
+        "refused-best": scoring("dpo", "best", *dpo),
+        "refused-model": scoring("dpo", "newest", *dpo, "model.num_attention_heads=4"),
+    }
+    runs = on_ranks(train_or_score, 2, cases)
+    assert runs["newest"].value == held_out(runs["half"].metrics[1])
+    assert runs["origin"].value == pytest.approx(held_out(runs["half"].metrics[1]), rel=2e-3)
+    assert runs["split"].value == pytest.approx(held_out(runs["dpo"].metrics[0]), rel=1e-4, abs=1e-5)
+    assert runs["initial"].value["held_out_rewards/margins"] == 0 != runs["split"].value["held_out_rewards/margins"]
+    assert "holds no checkpoint. That run keeps" in runs["refused-origin"].refusal
+    assert "no checkpoint of step 9; it has 1, 2" in runs["refused-step"].refusal
+    assert "evaluation.best=loss" in runs["refused-best"].refusal
+    assert "num_attention_heads was 2 and is now 4. Give the run's own settings" in runs["refused-model"].refusal
     best = max(runs["run"].metrics, key=lambda line: line["held_out_loss"])
     assert runs["run"].value["best_step"] == best["step"] == 1
     assert runs["best"].value == pytest.approx(held_out(best), rel=1e-6)
@@ -97,9 +96,10 @@ def test_the_best_adapter_is_exported_and_scored(on_ranks, stageloom, config_fil
     assert best["held_out_loss"] == pytest.approx(total / sum(len(row) - 1 for row in rows), rel=1e-5)
     # With no data.path, and in the folder of a run that began without the adapter.
     config_file.write_text("run: {dir: run}\ndata: {sequence_length: 16}")
-    scored = stageloom("eval", *data, f"model.name={adapter}").succeeds()
+    scored = stageloom("eval", *data, f"model.name={adapter}", "--out", "scores.json").succeeds()
     assert f"with the adapter {adapter}, since the run in run began from others" in scored.out
     assert float(scored.out.split()[-1]) == pytest.approx(best["held_out_loss"], rel=1e-6)
+    assert json.loads((tmp_path / "scores.json").read_text()) == pytest.approx(held_out(best) | {"step": 0}, rel=1e-6)
     with pytest.raises(UsageError, match="is not the checkpoint that --step best means"):
         export(tmp_path / "run/checkpoints/step-00000002", tmp_path / "other", ExportOptions(step="best"))
 

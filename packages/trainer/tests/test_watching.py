@@ -1,6 +1,5 @@
 """The best step, stopping early, saving by the clock, and samples."""
 
-import json
 import math
 import shutil
 from dataclasses import replace
@@ -21,7 +20,8 @@ from stageloom.trainer._train.recovery import checkpointer
 
 USUAL = ["evaluation.every=1", "evaluation.tokens=16", "pipeline.schedule=1f1b", "train.global_batch=2"]
 SCORED = [*USUAL, "evaluation.best=own_accuracy", "checkpoint.keep=2", "checkpoint.every=3", "train.steps=10"]
-SCORES = (math.nan, 0.5, math.inf, 0.5, 0.1, 0.2, 0.51)
+SCORED += ["model.dropout=0.2"]
+SCORES = (math.nan, 0.5, math.inf, 0.5, 0.1, 0.2, 0.51, 0.3)
 
 
 class Scores(Callback):
@@ -59,15 +59,20 @@ def watched(job):
     return SimpleNamespace(summary=summary, kept=CheckpointManager(run).steps()[::-1], best=best, samples=samples)
 
 
-def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
+def test_the_best_step_patience_the_clock_and_samples(on_ranks, tmp_path):
     patient = [*SCORED, "run.dir=patient", "evaluation.min_delta=0.1", "sample.tokens=1", "sample.every=7"]
+    lowest = [*SCORED, "evaluation.direction=min", "recovery.keep_last_step=false", "train.steps=6"]
+    timed = ["evaluation.best=null", "evaluation.direction=null", "evaluation.every=0", "checkpoint.every=0"]
+    timed += ["checkpoint.minutes=3.5", "checkpoint.keep=9", "sample.tokens=2", "sample.every=3"]
     cases = {
-        "lowest": [*SCORED, "evaluation.direction=min", "recovery.keep_last_step=false", "train.steps=6"],
+        "lowest": lowest,
+        "timed": [*lowest, *timed],
         "stopped": [*patient, "evaluation.patience=2"],
         "again": [*patient, "evaluation.patience=2"],
         "resumed": [*patient, "evaluation.patience=5"],
         "rewound": [*patient, "evaluation.patience=4", "run.dir=rewound", "train.steps=6"],
         "unasked": [*USUAL, "train.steps=7", "checkpoint.keep=1", "run.dir=lowest"],
+        "rescaled": [*lowest, "train.steps=8", "checkpoint.keep=1", "run.dir=lowest", "objective.reduction=microbatch"],
         "refused": [*USUAL, "evaluation.best=accuracy"],
     }
     runs = on_ranks(watched, 2, cases)
@@ -76,13 +81,21 @@ def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
     }
     assert found == {
         "lowest": (6, 5, [5, 6]),
+        "timed": (6, None, [4, 6]),
         "stopped": (4, 2, [2, 3, 4]),
         "again": (4, 2, [2, 3, 4]),
         # 0.51 is the best, and too small a gain to count. Step 6 may be gone back to, and its best is step 2.
         "resumed": (7, 7, [2, 6, 7]),
         "rewound": (6, 2, [2, 6]),
         "unasked": (7, 5, [5, 7]),
+        # 0.3 is not compared with step 5's 0.1, whose checkpoint stays.
+        "rescaled": (8, 8, [5, 8]),
     }
+    assert "The checkpoint of step 5, the best until now, stays" in runs["rescaled"].out
+    assert "is the best of steps 8 to 8" in runs["rescaled"].out
+    assert [line["loss"] for line in runs["timed"].metrics] == [line["loss"] for line in runs["lowest"].metrics]
+    assert runs["timed"].value.samples == ["step-00000003.txt", "step-00000006.txt"]
+    assert (tmp_path / "timed/samples/step-00000006.txt").read_bytes() == (tmp_path / "timed/sample.txt").read_bytes()
     assert runs["resumed"].value.summary["best_value"] == 0.51
     assert "held_out_own_accuracy has not improved by more than 0.1 in 2 evaluations" in runs["stopped"].out
     assert "stopped early at step 4, so nothing was trained. Raise evaluation.patience to" in runs["again"].out
@@ -91,19 +104,6 @@ def test_the_best_step_is_kept_and_patience_stops_the_run(on_ranks):
         "evaluation.best=accuracy is no figure of this run. It has loss.",
         [],
     )
-
-
-def test_one_clock_decides_and_samples_leave_the_losses_alone(on_ranks, tmp_path):
-    plain = [*USUAL, "model.dropout=0.2", "checkpoint.every=0", "checkpoint.keep=9", "train.steps=4"]
-    plain += ["evaluation.every=0", "recovery.keep_last_step=false"]
-    watching = ["checkpoint.minutes=2.5", "sample.tokens=3", "sample.every=2"]
-    runs = on_ranks(watched, 2, {"plain": plain, "watched": [*plain, *watching]})
-    assert (runs["plain"].value.kept, runs["watched"].value.kept) == ([4], [3, 4])
-    assert [line["loss"] for line in runs["watched"].metrics] == [line["loss"] for line in runs["plain"].metrics]
-    assert runs["watched"].value.samples == ["step-00000002.txt", "step-00000004.txt"]
-    assert (tmp_path / "watched/samples/step-00000004.txt").read_bytes() == (
-        tmp_path / "watched/sample.txt"
-    ).read_bytes()
 
 
 STUCK_SAVE = """
@@ -117,22 +117,19 @@ fails = lambda: (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) =
 manager.write_part = lambda *given: threading.Event().wait() if fails() else write(*given)
 Evaluation.figures = lambda self, pipe: figures(self, pipe) | {"error": pipe.step_index}
 TrainStep.run = lambda self, step, *given: (
-    os.kill(os.getpid(), signal.SIGKILL) if step == 5 and fails() else run(self, step, *given)
+    os.kill(os.getpid(), signal.SIGKILL) if step == 4 and fails() else run(self, step, *given)
 )
 """
 
 
 @pytest.mark.usefixtures("forked_ranks")
 def test_a_rank_dies_with_the_best_checkpoint_half_written(stageloom, tmp_path):
-    """The ranks have gone three steps further by then."""
-    settings = [*USUAL, "evaluation.best=error", "checkpoint.keep=1", "train.steps=6"]
+    """The ranks have gone two steps further by then."""
+    settings = [*USUAL, "evaluation.best=error", "checkpoint.keep=1", "train.steps=4", "model.num_hidden_layers=1"]
     stageloom("train", *settings, fault=STUCK_SAVE).succeeds()
-    lines = read_metrics(tmp_path / "run")
-    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
-    assert CheckpointManager(tmp_path / "run").steps() == [6, 1]
-    scored = stageloom("eval", *settings, "--step", "best", "--out", "best.json").succeeds()
-    assert json.loads((tmp_path / "best.json").read_text()) == {"step": 1, "held_out_loss": lines[0]["held_out_loss"]}
-    assert f"held_out_loss  {lines[0]['held_out_loss']:.9g}" in scored.out
+    assert [line["step"] for line in read_metrics(tmp_path / "run")] == [1, 2, 3, 4]
+    assert CheckpointManager(tmp_path / "run").steps() == [4, 1]
+    assert open_saved(tmp_path / "run", "best").step == 1
 
 
 def test_nothing_is_best_until_a_figure_is_finite():

@@ -1,6 +1,7 @@
 """Which step has had the best held-out figure. It is saved with each step, so going back restores it too."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from stageloom.core import UsageError
@@ -24,12 +25,19 @@ class Best(NamedTuple):
     #: The last value that gained more than evaluation.min_delta, and the evaluations since.
     mark: float | None = None
     waited: int = 0
-    #: The last step that was compared.
+    #: The first and the last step that were compared.
+    since: int = 0
     until: int = 0
+    #: The best steps of the run's earlier comparisons. Their checkpoints stay.
+    earlier: Sequence[int] = ()
 
     @classmethod
     def of(cls, progress: dict[str, Any]) -> "Best | None":
         return cls(**found) if (found := progress.get("best")) else None
+
+    @property
+    def steps_to_keep(self) -> list[int]:
+        return [*self.earlier, self.step] if self.step else [*self.earlier]
 
     def after(self, step: int, value: float | None, min_delta: float) -> "Best":
         """Of equal figures the first is the best."""
@@ -39,14 +47,15 @@ class Best(NamedTuple):
                 return -math.inf
             return math.inf if over is None else value - over if self.highest else over - value
 
-        best = self._replace(until=step, waited=self.waited + 1)
+        best = self._replace(since=self.since or step, until=step, waited=self.waited + 1)
         best = best._replace(step=step, value=value) if gain(self.value) > 0 else best
         return best._replace(mark=value, waited=0) if gain(self.mark) > min_delta else best
 
     def describe(self) -> str:
         if self.value is None:
             return f"none, since {self.figure} has never been finite"
-        return f"step {self.step}, whose {self.figure} of {self.value:.6g} is the best up to step {self.until}"
+        among = f"steps {self.since} to {self.until}"
+        return f"step {self.step}, whose {self.figure} of {self.value:.6g} is the best of {among}"
 
     def describe_wait(self, min_delta: float) -> str:
         by = f" by more than {min_delta:g}" if min_delta else ""

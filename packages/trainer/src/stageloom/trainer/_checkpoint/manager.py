@@ -94,8 +94,8 @@ class CheckpointManager:
         """
         earlier = [each for each in self.steps() if each < step and not self._keep_all]
         kept, spare = earlier[: keep - 1], earlier[keep - 1 :]
-        bests = {each.step for each in (best, *map(self.best, kept)) if each} if best and spare else set()
-        for old in (each for each in spare if each not in bests):
+        bests = filter(None, (best, *map(self.best, kept))) if best and spare else ()
+        for old in set(spare).difference(*(each.steps_to_keep for each in bests)):
             # Renamed first, so that a kill leaves no half of a checkpoint under a finished name.
             with suppress(OSError):
                 self.path(old).rename(self.path(old).with_suffix(".old.partial"))

@@ -26,7 +26,7 @@ from stageloom.trainer._log import log
 from stageloom.trainer._model.flops import count_flops
 from stageloom.trainer._model.model import Model
 from stageloom.trainer._run.folder import PREDICTION
-from stageloom.trainer._run.saved import saved_value
+from stageloom.trainer._run.saved import saved_steps, saved_value
 from stageloom.trainer._train.callbacks.checkpointing import layout_name
 from stageloom.trainer._train.callbacks.evaluation import Evaluation
 from stageloom.trainer._train.identity import (
@@ -38,6 +38,7 @@ from stageloom.trainer._train.identity import (
 )
 from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.metrics import HELD_OUT, json_figures
+from stageloom.trainer._train.origin import missing
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import place_model
 from stageloom.trainer._train.pipeline.planned import PlannedPipeline
@@ -84,15 +85,15 @@ def evaluate_rank(job: Job, step: StepChoice = None) -> dict[str, Any]:
 
 def _choose(job: Job, asked: StepChoice) -> tuple[Checkpoint | None, str]:
     """The checkpoint, if any, and where the weights come from in words."""
-    folder, model, origin = job.config.run.folder, job.config.model, job.config.checkpoint.init_from
+    folder, model = job.config.run.folder, job.config.model
     checkpoints, initial = CheckpointManager(folder), "the initial ones, drawn at random"
     if model.is_pretrained or model.function:
         initial = f"those of {model.name or model.function}"
         initial += f", with the adapter {model.lora_adapter}" if model.lora_adapter else ""
-    if asked != 0 and (asked or checkpoints.steps()):
+    if is_own := asked != 0 and bool(asked or checkpoints.steps()):
         path = checkpoints.path(checkpoints.find(asked))
-    elif origin:
-        path = job.origin or Path(saved_value(folder, "origin", "checkpoint") or user_path(origin))
+    elif named := job.config.checkpoint.init_from:
+        path = _origin(folder, named)
     else:
         return None, initial + f", since {folder} has no checkpoint" * (asked is None)
     try:
@@ -101,10 +102,19 @@ def _choose(job: Job, asked: StepChoice) -> tuple[Checkpoint | None, str]:
         raise _damaged(path, error) from None
     identity, was = identify(job), saved.about["identity"]
     is_other = any(was.get(key, identity[key]) != identity[key] for key in ("weights", "whole_weights", "adapter"))
-    if is_other and asked is None and model.is_pretrained:
+    if is_other and is_own and asked is None and model.is_pretrained:
         return None, f"{initial}, since the run in {folder} began from others"
     notes = check_origin_fits(saved.about, config_record(job.config), identity, path)
     return saved, _NEXT_LINE.join([f"step {saved.progress['step']}, from {path}", *notes])
+
+
+def _origin(run: Path, named: str) -> Path:
+    """The other run may have gone on, so a run that began from it says from which step."""
+    began = saved_value(run, "origin") or {}
+    path = Path(began["checkpoint"]) if began and Path(began["named"]) == Path(named) else user_path(named)
+    if not (found := saved_steps(path)):
+        raise missing(named, path)
+    return found[0]
 
 
 def _damaged(path: Path, error: DamagedError) -> UsageError:

@@ -142,7 +142,7 @@ def _train(
             pipeline=pipe,
             optimizer=train_step.optimizer,
             stopping=stopped,
-            best=best_so_far(job, before),
+            best=best_so_far(job, before, start.changes()),
         )
         state.metrics = dict(before.metrics) if before else {}
 

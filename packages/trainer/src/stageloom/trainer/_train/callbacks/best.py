@@ -10,6 +10,13 @@ from stageloom.trainer._train.job import Job
 from stageloom.trainer._train.metrics import HELD_OUT
 from stageloom.trainer._train.progress import Progress
 
+#: A resume may change these, and the same weights then have other figures.
+_IN_THE_FIGURES = (
+    *(f"objective.{key}" for key in ("args", "reduction", "beta", "gamma", "loss_type", "label_smoothing")),
+    *(f"objective.{key}" for key in ("temperature", "divergence", "teacher_top_k")),
+    "hiddens.",
+)
+
 
 def check_best(job: Job) -> None:
     if job.config.evaluation.figure and job.data.held_out is None:
@@ -19,13 +26,17 @@ def check_best(job: Job) -> None:
         )
 
 
-def best_so_far(job: Job, before: Progress | None) -> Best | None:
+def best_so_far(job: Job, before: Progress | None, changed_keys: Iterable[str] = ()) -> Best | None:
     """A run that no longer asks for a best step keeps the one that it had."""
     config, saved = job.config.evaluation, before.best if before else None
+    if saved and any(key.startswith(_IN_THE_FIGURES) for key in changed_keys):
+        saved = saved._replace(data="")  # No later figure compares with it.
     if not config.figure or job.data.held_out is None:
         return saved
     fresh = Best(HELD_OUT + config.figure, config.seeks_highest(), job.data.held_out.fingerprint)
-    return saved if saved and saved[:3] == fresh[:3] else fresh
+    if not saved:
+        return fresh
+    return saved if saved[:3] == fresh[:3] else fresh._replace(earlier=saved.steps_to_keep)
 
 
 def is_out_of_patience(job: Job, best: Best | None) -> bool:
@@ -40,6 +51,13 @@ class BestStep(Callback):
         self._job = job
         if not (best.until or job.callbacks or job.config.evaluation.figure == "loss"):
             _require(best.figure, [HELD_OUT + name for name in figures()])
+
+    def on_train_begin(self, state: TrainerState) -> None:
+        if (best := state.best) and best.earlier and not best.until:
+            log.info(
+                "best         is sought anew, since the figure, its data or the objective has changed. "
+                f"The checkpoint of step {best.earlier[-1]}, the best until now, stays."
+            )
 
     def on_log(self, state: TrainerState) -> None:
         best, metrics = state.best, state.metrics

@@ -145,7 +145,7 @@ class InMemoryCheckpointer:
         step, every = progress["step"], self._config.checkpoint.every
         due = is_last or self._is_late or _is_best(progress) or bool(every and step % every == 0)
         # From here on the run does without the one that it started from, which may be pruned.
-        due |= bool(self._start.origin and every) and step == self._start.step + 1
+        due |= bool(self._start.origin and (every or self._config.checkpoint.minutes)) and step == self._start.step + 1
         self._step_seconds = progress["metrics"]["step_seconds"] - self._waited_seconds
         finished = self._unkept = Snapshot(self._about, progress, self._state.capture())
         if self._stopping or (due and not self._buffers):

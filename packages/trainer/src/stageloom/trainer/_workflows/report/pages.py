@@ -37,11 +37,12 @@ def comparison_page(folders: Sequence[Path]) -> str:
         raise UsageError(f"a page compares 2 to {len(charts.COLOURS)} different runs, and {len(places)} were named")
     shared = os.path.commonpath([place.parent for place in places])
     runs = {str(place.relative_to(shared)): read_run(place) for place in places}
-    header = ["run", "steps", "loss", "held-out loss", "lowest held-out loss", "step", "tokens/s", "peak memory"]
+    header = ["run", "steps", "loss", "held-out loss", "lowest held-out loss", "step time", "tokens/s", "peak memory"]
     settings = [run.settings() for run in runs.values()]
     keys = dict.fromkeys(key for each in settings for key in each if key != "run.dir")
-    differences = [[key, *(each.get(key, "") for each in settings)] for key in keys]
-    differences = [row for row in differences if len({each for each in row[1:] if each}) > 1]
+    # A run of an older release lacks the newer keys, which is no difference.
+    differing = (key for key in keys if len({each[key] for each in settings if key in each}) > 1)
+    differences = [[key, *(each.get(key, "") for each in settings)] for key in differing]
     notes = ["Held-out losses can be compared only between runs with the same held-out data, tokenizer and objective."]
     return _page(
         None,
