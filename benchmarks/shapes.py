@@ -34,14 +34,14 @@ def answers(model, processor, images):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=700)
     parser.add_argument("--ranks", type=int, default=2)
     options = parser.parse_args()
     with TemporaryDirectory() as folder:
         save_model(Path(folder, "llava"), "llava", width=48, weights=False)
         Path(folder, "drawn.py").write_text(f"{DATA.read_text()}\n\ndef many():\n    return records(2000)\n")
         settings = "run.dir=run model.name=llava model.from_scratch=true data.function=drawn.py:many objective.kind=sft"
-        settings += " data.cache_dir=cache train.global_batch=16 train.micro_batch=8 optimizer.lr=3e-3"
+        settings += " data.cache_dir=cache train.global_batch=16 train.micro_batch=8 optimizer.lr=1e-3"
         settings += f" train.steps={options.steps} parallel.pipeline={options.ranks}"
         stageloom(folder, "train", *settings.split())
         stageloom(folder, "export", "run", "out")

@@ -96,7 +96,7 @@ def _name_parts(config: Config, model: ModelSpec, objective: Objective) -> None:
         return {path: value for pattern, value in patterns.items() for path in paths.get(pattern, [pattern])}
 
     scales: dict[str, Any] = {}
-    if own.is_pretrained and not is_named(optimizer.name) and not optimizer.frozen:
+    if own.is_pretrained and not is_named(optimizer.name):
         whole, adapters = objective.tuning_rates
         scales = {part: whole / adapters if own.lora_rank else 1.0 for part in PARTS if getattr(own, part) == "full"}
         scales |= {"tower": scales["tower"] * _TOWER_SCALE} if "tower" in scales else {}
