@@ -44,6 +44,8 @@ class AxisGroup:
         self.rank, self.size, self.group = dims.index(axis), dims.size(axis), dims.group(axis)
         self._comm, self._axis, self.backend = comm, axis, comm.backend
         self._counting = False
+        #: How many times experts' results that have a backward have come back along it.
+        self.returns = 0
         if self.group is None:
             return
         comm.on_failure.append(self._sever)

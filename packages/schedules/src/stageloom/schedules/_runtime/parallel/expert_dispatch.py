@@ -70,6 +70,8 @@ def dispatch(
             back.after_backward_wait, trip.after_backward_start = store.postpone, store.catch_up
         # A rank whose experts got no row, or that has none, must still take part in both of the backward's exchanges.
         returns.append((_start(rows, back, arrived, *trained), back))
+        if axis and returns[-1][0].requires_grad:
+            back.number, axis.returns = axis.returns, axis.returns + 1
         del arrived, rows
     results = [_wait(*each) for each in returns]
     return combine(torch.cat(results) if len(results) > 1 else results[0], weights, order, inverse)
@@ -124,6 +126,8 @@ def _by_expert(
 class _Trip:
     """One all-to-all, and in the backward its reverse. The sizes count rows, from and to each rank."""
 
+    #: Of a return trip with a backward: how many the axis had before it.
+    number = 0
     before_wait: Callable[[], None] | None = None
     after_backward_start: Callable[[], None] | None = None
     after_backward_wait: Callable[[], None] | None = None
@@ -142,9 +146,10 @@ class _Trip:
         self._flying.append((pending, into, rows))
 
     def wait(self) -> Tensor:
-        if self.before_wait:
-            self.before_wait()
         pending, into, _ = self._flying.pop()
+        if self.before_wait:
+            with torch.autocast(into.device.type, enabled=False):  # The block may have turned it on.
+                self.before_wait()
         if self.axis and pending:
             self.axis.wait(pending)
         return into

@@ -97,7 +97,8 @@ class ShardedExperts:
         call, hidden, indices, weights = self._read(args, kwargs)
         rows, indices, weights = (each.flatten(0, -2) for each in (hidden, indices, weights))
         if not self._checked:
-            self._check(call, rows, indices, weights)
+            with internals.without_dispatch_modes():  # A selective checkpoint would replay the check's results.
+                self._check(call, rows, indices, weights)
             self._checked = True
         count = self._count
         if axis is None:  # A block that is measured or checked alone has as much work, all for its own experts.

@@ -22,6 +22,7 @@ from stageloom.schedules._runtime.comm.monitor import Activity
 from stageloom.schedules._runtime.pipeline.executor import Stopwatch, priceable
 from stageloom.schedules._runtime.stage.block_stage import BlockStage
 from stageloom.schedules._runtime.stage.blocks import Block
+from stageloom.schedules._runtime.utils import internals
 
 _ROUNDING = 1 + 1e-9
 
@@ -93,8 +94,11 @@ def overlapping(
 ) -> Iterator[None]:
     """Around a program. A block has two exchanges, and a W is spread evenly over those that it runs in."""
     left = {op: 2 * len(each.blocks) for op, each in overlaps.items()}
+    modes = internals.modes()
 
     def meanwhile(block: int) -> None:
+        if internals.modes() != modes:  # A block's, such as a selective checkpoint, would take the W for its own.
+            return
         if isinstance(host := activity.doing, Op) and host in overlaps and block in overlaps[host].blocks:
             op = overlaps[host].op
             # Its own I is still making the products, so each exchange takes all that there are.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -13,10 +14,14 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, Function
 from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
 from torch.nn.utils import clip_grad
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 #: Inside it, operations on a tensor subclass skip its `__torch_function__`.
 plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+#: Inside it, no dispatch mode sees the operators.
+without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _disable_current_modes
 
 #: Whether `vmap` or another `torch.func` transform is running.
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -163,6 +168,11 @@ def has_function_modes() -> bool:
 def surroundings() -> tuple[int, int]:
     """How many dispatch modes are on, as in a selective checkpoint, and which backward is running, if any."""
     return torch._C._len_torch_dispatch_stack(), torch._C._current_graph_task_id()
+
+
+def modes() -> tuple[int, int, bool]:
+    """How many dispatch and function modes are on, and whether inference mode is."""
+    return torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack(), torch.is_inference_mode_enabled()
 
 
 def is_in_backward() -> bool:
