@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from stageloom.core import AuxiliaryTerm, Backend, Step
 from stageloom.core._internal import running
-from stageloom.schedules._runtime.checks.expert_uses import refuse_other_uses
+from stageloom.schedules._runtime.checks.expert_uses import refuse_other_uses, same_exchanges
 from stageloom.schedules._runtime.comm.payload import Message
 from stageloom.schedules._runtime.stage.blocks import Block, block_seed
 from stageloom.schedules._runtime.stage.gradients import StepGradients
@@ -127,19 +127,25 @@ class StepContext:
             dtypes.add(torch.get_autocast_dtype(self._device.type))
         return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
 
+    def returns(self) -> int:
+        """The number that the next return trip of experts' results will get."""
+        return getattr(self.step.expert, "returns", 0)
+
     def backward(
         self,
         roots: Sequence[Tensor | GradientEdge],
         gradients: Sequence[Tensor],
         receiver: Callable[[Product], None],
+        returns: range = range(0),
     ) -> None:
-        """Run autograd, with each weight product going to `receiver`."""
+        """Run autograd, with each weight product going to `receiver`. `returns` are the forward's return trips."""
         self.gradients.audit(roots)
-        if self._experts and self.step.expert:
-            refuse_other_uses(roots, self._experts)
+        axis: Any = self.step.expert
+        reached = refuse_other_uses(roots, self._experts) if self._experts and axis else set()
         self.wgrad_store.receiver = receiver
         try:
-            with self.without_autocast():
-                internals.run_backward(roots, gradients)
+            with same_exchanges(axis, returns, reached) if returns else nullcontext(), self.without_autocast():
+                if roots:
+                    internals.run_backward(roots, gradients)
         finally:
             self.wgrad_store.receiver = None
