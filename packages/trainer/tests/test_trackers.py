@@ -68,6 +68,7 @@ def in_wandb(run):
     for path in sorted(run.glob("wandb/offline-run-*/*.wandb")):
         assert SECRET.encode() not in path.read_bytes()
         for record in wandb_records(path):
+            assert not record.run.host
             if record.HasField("history"):
                 row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
                 rows = found.setdefault(path.stem, [])

@@ -58,6 +58,7 @@ class WeightsAndBiases:
             console="off",
             disable_git=True,
             save_code=False,
+            host="",
             x_disable_meta=True,
             x_disable_stats=True,
             x_disable_machine_info=True,
