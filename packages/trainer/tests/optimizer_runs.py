@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from packages.trainer.tests.model_samples import documents, pretrained
 from stageloom.trainer import Callback
 from stageloom.trainer._distributed.shards import whole
+from stageloom.trainer._hub import import_bitsandbytes
 from stageloom.trainer._train.loop import train_rank
 
 RATE, DECAY, BETAS = 3e-3, 0.2, (0.9, 0.95)
@@ -68,15 +69,13 @@ def final_weights(run):
 
 def library_optimizers(name, parameters):
     """torch's Muon takes one matrix at a time, so `parameters` has each expert's apart for it."""
-    if name == "adamw-8bit":
-        import bitsandbytes
     for path, parameter in parameters:
         decay = DECAY * (UNDECAYED not in path and (parameter.dim() > 1 or "." in name))
         options = {"params": [parameter], "lr": RATE * (2 if FASTER in path else 1), "weight_decay": decay}
         if name == "muon" and "_proj" in path:
             yield torch.optim.Muon(**options, adjust_lr_fn="match_rms_adamw")
         elif name == "adamw-8bit":  # As transformers sets it up.
-            kind = bitsandbytes.optim.AdamW32bit if "embed" in path else bitsandbytes.optim.AdamW8bit
+            kind = getattr(import_bitsandbytes().optim, "AdamW32bit" if "embed" in path else "AdamW8bit")
             yield kind(**options, betas=BETAS)
         elif name == "sgd":
             yield torch.optim.SGD(**options, momentum=0.9, nesterov=True)

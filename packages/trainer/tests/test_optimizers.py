@@ -1,9 +1,12 @@
 """The optimizers, their patterns and their prices. benchmarks/optimizers.py sweeps them through 2 x 2 layouts."""
 
 import json
+import math
+import re
+import sys
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -25,6 +28,7 @@ from stageloom.profiler import Layout, estimate_profile, price
 from stageloom.trainer import Callback
 from stageloom.trainer._distributed.collectives import gather
 from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._hub import import_bitsandbytes
 from stageloom.trainer._model.log_probs import label_log_probs
 from stageloom.trainer._model.token_rows import TokenRows
 from stageloom.trainer._optimizer import exchange, muon
@@ -39,19 +43,35 @@ from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.step import optimizer_for
 from stageloom.trainer._workflows.export import export
 
-SMALL = ["model.num_hidden_layers=1", "train.global_batch=4", "pipeline.schedule=1f1b"]
+#: With as many blocks and rows in every case, those of one launch share their profiles.
+SMALL = ["train.global_batch=2", "train.micro_batch=1", "pipeline.schedule=1f1b"]
 LLAMA = json.loads((Path(__file__).parents[3] / "examples/llama-8b.json").read_text())
+ASKS_THE_HUB = """
+import logging
+try:
+    from kernels import get_kernel
+    get_kernel("kernels-community/quantization-bitsandbytes")
+except Exception as error:
+    has_failed = True
+    logging.getLogger("bitsandbytes.backends.cpu.ops").warning("Failed to load from kernels-community: %s", error)
+"""
 
 
 class Spike(Callback):
-    """Makes step 5's loss a thousand times larger, and reports whether any rank's weights moved in each step."""
+    """Makes step 5's gradient a thousand times larger and step 6's NaN, and reports how many ranks' weights moved."""
 
     def __init__(self, objective):
         loss, self.factor = objective.loss, 1
-        objective.loss = lambda output, batch: loss(self.factor * output, batch)
+
+        def scaled(output, batch):
+            if output.requires_grad:
+                (output := output.clone()).register_hook(lambda gradient: self.factor * gradient)
+            return loss(output, batch)
+
+        objective.loss = scaled
 
     def on_step_begin(self, state):
-        self.factor, self.before = 1000 if state.step == 5 else 1, self.weights(state)
+        self.factor, self.before = {5: 1000, 6: math.nan}.get(state.step, 1), self.weights(state)
 
     def on_step_end(self, state):
         state.metrics["moved"] = sum(state.pipeline.gather(self.weights(state) != self.before))
@@ -61,7 +81,7 @@ class Spike(Callback):
 
 
 def work(job):
-    exchange._AT_ONCE = 3000  # Several rounds, as in a large model.
+    exchange._AT_ONCE, exchange._COPIES = 3000, 1  # Several rounds and calls, as with a large model on many ranks.
     if job.config.objective.z_loss:
         return check_rank(job)
     if job.config.optimizer.spike_factor:
@@ -73,35 +93,59 @@ def work(job):
     return batches, gather(sum(own))
 
 
-def test_runs_follow_the_libraries_and_resume_in_another_layout(on_ranks, tmp_path, monkeypatch):
+@pytest.fixture
+def following(on_ranks, tmp_path, monkeypatch):
+    """Holds a run through two layouts to its library, and gives its outcomes with those of the other cases."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    layouts = {"muon": ["data2 expert2 weights", "data2"], "adamw-8bit": ["data2 optimizer", "tensor2"]}
-    model, cases = tmp_path / "model", {}
-    for name, own in layouts.items():
-        cases |= through(own, name, settings_for(name, model, 4))
+
+    def run(name, layouts, others):
+        model, folder = tmp_path / "model", tmp_path / name
+        runs = on_ranks(work, 2, through(layouts, name, [*settings_for(name, model, 4), *SMALL]) | others)
+        assert "resumed      step 2" in runs[f"{name} 1"].out
+        expected = library_run(name, model, runs[f"{name} 1"].value[0], replaying=folder)
+        assert distance(final_weights(folder), *expected) < 5e-3
+        return runs
+
+    return run
+
+
+def test_muon_follows_torch_through_two_layouts_and_spikes_are_skipped(following, tmp_path):
     spiking = ["optimizer.spike_factor=20", "optimizer.spike_window=4", "run.dir=spike", "evaluation.tokens=0"]
     spiking += ["optimizer.name=sgd", *SMALL]
-    cases |= {"calm": [*spiking, "train.steps=4"], "spike": [*spiking, "train.steps=7", *layout("data2")]}
-    cases["z"] = [*SMALL, *layout("tensor2"), "objective.z_loss=0.3"]
-    runs = on_ranks(work, 2, cases)
+    cases = {"calm": [*spiking, "train.steps=4"], "spike": [*spiking, "train.steps=7", *layout("data2")]}
+    runs = following("muon", ["data2 expert2 weights", "data2"], cases)
 
-    for name in layouts:
-        assert "resumed      step 2" in runs[f"{name} 1"].out
-        batches, run = runs[f"{name} 1"].value[0], tmp_path / name
-        assert distance(final_weights(run), *library_run(name, model, batches, replaying=run)) < 5e-3, name
     # Each matrix is orthogonalised once a step, and the two ranks do about as much, although they shard nothing.
-    flops = runs["muon 1"].value[1]
-    shapes = [each.shape for name, each in final_weights(run).items() if "_proj" in name and FROZEN not in name]
+    flops, weights = runs["muon 1"].value[1], final_weights(tmp_path / "muon")
+    shapes = [each.shape for name, each in weights.items() if "_proj" in name and FROZEN not in name]
     assert sum(flops) == 2 * sum(map(muon.iteration_flops, shapes)) and max(flops) < 1.2 * min(flops)
     export(tmp_path / "muon", tmp_path / "out", ExportOptions(dtype=torch.float32))
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
-    torch.testing.assert_close(exported, final_weights(tmp_path / "muon"), rtol=0, atol=0)
+    torch.testing.assert_close(exported, weights, rtol=0, atol=0)
 
     lines = runs["spike"].metrics
-    assert [(line["moved"], line["skipped_spikes"]) for line in lines[3:]] == [(2, 0), (0, 1), (2, 1), (2, 1)]
+    assert [(line["moved"], line["skipped_spikes"]) for line in lines[3:]] == [(2, 0), (0, 1), (0, 2), (2, 2)]
+    assert [line["grad_norm"] is None for line in lines[4:]] == [False, True, False]
     # The run had decayed to 1e-3. The longer run's own curve is at 3.25e-3 on step 5.
     assert [line["learning_rate"] for line in lines[3:6]] == pytest.approx([1e-3, 1.75e-3, 1.402e-3], rel=1e-3)
+
+
+def test_8_bits_follow_bitsandbytes_through_two_layouts_and_the_z_loss_checks(following):
+    cases = {"z": [*SMALL, *layout("tensor2"), "objective.z_loss=0.3"]}
+    runs = following("adamw-8bit", ["data2 optimizer", "tensor2"], cases)
     assert runs["z"].value, runs["z"].out
+
+
+def test_bitsandbytes_is_imported_without_the_hub(tmp_path, monkeypatch, caplog):
+    """The real one asks only on some CPUs, and only once in a process."""
+    (tmp_path / "bitsandbytes.py").write_text(ASKS_THE_HUB)
+    monkeypatch.syspath_prepend(tmp_path)
+    with patch.dict(sys.modules, kernels=(kernels := Mock())):
+        sys.modules.pop("bitsandbytes", None)
+        assert import_bitsandbytes.__wrapped__().has_failed and sys.modules["kernels"] is kernels
+    assert not kernels.get_kernel.called and not caplog.records
+    sources = (Path(__file__).parents[1] / "src").rglob("*.py")
+    assert not [each for each in sources if re.search(r"^ *(import|from) bitsandbytes", each.read_text(), re.MULTILINE)]
 
 
 @pytest.mark.parametrize("cap", [None, 3.0])
