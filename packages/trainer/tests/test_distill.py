@@ -25,14 +25,17 @@ from stageloom.trainer._data.tokens.tokenizer import bytes_for_transformers
 from stageloom.trainer._distributed.shards import whole
 from stageloom.trainer._export.writers import ExportOptions
 from stageloom.trainer._model.heads import HeadBlock
+from stageloom.trainer._model.revisions import write_revisions
 from stageloom.trainer._model.sliced_logits import SlicedLogits
 from stageloom.trainer._objectives.divergences import Divergence, distillation_losses, top_k
 from stageloom.trainer._objectives.teacher_files import StoredScores, write_scores
+from stageloom.trainer._train.check import check_rank
 from stageloom.trainer._train.float64 import KeepFloat64
 from stageloom.trainer._train.job import read_job
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import build_pipeline
+from stageloom.trainer._train.teacher import pin_teacher
 from stageloom.trainer._workflows.export import export
 
 CHATS = Path(__file__).parents[3] / "examples/data/chat.jsonl"
@@ -94,25 +97,34 @@ def against_plain_loop(job):
     return max(abs(loss / expected - 1), *errors)
 
 
-def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path):
+def compared(job):
+    return check_rank(job) if job.config.model.lora_rank else against_plain_loop(job)
+
+
+def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path, monkeypatch):
+    monkeypatch.setitem(samples.FAMILIES, "phi", {"intermediate_size": 24, "num_hidden_layers": 1})
+    samples.pretrained("phi", tmp_path / "biased")
     samples.pretrained("mixtral", tmp_path / "mixture", num_hidden_layers=1, router_jitter_noise=0.5)
+    (tmp_path / "own.py").write_text("from torch import nn\ndef f(): return [nn.Embedding(256, 8), nn.Linear(8, 256)]")
     common = [*DISTILL, "model.name=student", "objective.temperature=2", "objective.sft_weight=0.3"]
     split = ["parallel.pipeline=1", "parallel.tensor=2"]
-    cases = {
+    adapted = ["model.name=biased", "model.lora_rank=2", "model.lora_targets=[q_proj,lm_head]", "objective.z_loss=0.1"]
+    sharded = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights", "pipeline.schedule=zb-h1"]
+    exact = {
         "pipeline": ["pipeline.schedule=zb-h1", *PACKED, "objective.divergence=reverse_kl"],
         "tensor": [*split, "objective.teacher=mixture", "objective.divergence=js", "objective.beta=0.3"],
         "cached": ["parallel.pipeline=1", "parallel.context=2", TOP, *ANSWERS],
     }
-    runs = on_ranks(against_plain_loop, 2, {name: [*common, *each] for name, each in cases.items()})
-    assert {name: run.value for name, run in runs.items()} == pytest.approx(dict.fromkeys(cases, 0), abs=1e-11)
-
-
-def test_check_agrees_with_adapters_a_bias_and_sharded_weights(on_ranks, tmp_path, monkeypatch):
-    monkeypatch.setitem(samples.FAMILIES, "phi", {"intermediate_size": 24, "num_hidden_layers": 1})
-    samples.pretrained("phi", tmp_path / "biased")
-    adapted = ["model.name=biased", "model.lora_rank=2", "model.lora_targets=[q_proj,lm_head]", "objective.z_loss=0.1"]
-    sharded = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights", "pipeline.schedule=zb-h1"]
-    assert on_ranks("check", 2, {"adapted": [*DISTILL, *adapted, *sharded]})["adapted"].value
+    cases = exact | {
+        "checked": [*adapted, *sharded],
+        "refused-dora": [*adapted, "model.lora_dora=true"],
+        "refused-own": ["model.name=null", "model.function=own.py:f"],
+    }
+    runs = on_ranks(compared, 2, {name: [*common, *each] for name, each in cases.items()})
+    assert {name: runs[name].value for name in exact} == pytest.approx(dict.fromkeys(exact, 0), abs=1e-11)
+    assert runs["checked"].value
+    assert "DoRA on the head" in runs["refused-dora"].refusal
+    assert "must end with a plain nn.Linear" in runs["refused-own"].refusal
 
 
 @pytest.mark.parametrize("kind", ["forward_kl", "js", "top"])
@@ -128,28 +140,6 @@ def test_no_logits_are_whole_at_once(kind):
         assert 0 < meter.peak - before < 0.3 * rows * vocabulary * 4
 
 
-def test_a_run_resumes_in_another_layout_and_stores_only_the_student(on_ranks, tmp_path):
-    samples.pretrained("llama", tmp_path / "other")
-    common = [*DISTILL, "model.num_hidden_layers=1", "optimizer.schedule=constant", "optimizer.warmup_ratio=0"]
-    later = [*common, "run.dir=parts", "parallel.pipeline=1", "parallel.data=2"]
-    cases = {
-        "whole": [*common, "train.steps=4", "sample.tokens=3"],
-        "parts": [*common, "train.steps=2"],
-        "refused": [*common, "run.dir=parts", "train.steps=4", "objective.teacher=other"],
-        "resumed": [*later, "train.steps=4"],
-    }
-    runs = on_ranks("train", 2, cases)
-    assert "holds a run with another teacher: objective.teacher was teacher and is now other" in runs["refused"].refusal
-    for key in ("loss", "nll_loss", "held_out_loss", "held_out_nll_loss"):
-        assert runs["resumed"].metrics[3][key] == pytest.approx(runs["whole"].metrics[3][key], rel=1e-4)
-    assert runs["whole"].metrics[3]["held_out_loss"] < runs["whole"].metrics[1]["held_out_loss"]
-    export(tmp_path / "parts", tmp_path / "out", ExportOptions())
-    student, notes = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
-    assert not any(notes.values())
-    stored = Checkpoint.read(tmp_path / "parts/checkpoints/step-00000004").about["shapes"]
-    assert set(stored) == set(student.state_dict())
-
-
 def short_of_room(job):
     usage = shutil.disk_usage
     full = mock.patch("shutil.disk_usage", lambda at: usage(at)._replace(free=999) if "v1-" in str(at) else usage(at))
@@ -157,28 +147,56 @@ def short_of_room(job):
         return train_rank(job)
 
 
-def test_the_cache_is_reused_extended_and_never_stale(on_ranks, tmp_path):
+def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_ranks, tmp_path):
+    """The student has 256 tokens, so a cache of as many gives the live teacher's loss."""
     settings = json.loads((shutil.copytree(tmp_path / "teacher", tmp_path / "edited") / "config.json").read_text())
     (tmp_path / "edited/config.json").write_text(json.dumps(settings | {"final_logit_softcapping": 1.0}))
-    live = [*DISTILL, "model.num_hidden_layers=1", "train.steps=1"]
-    cached = [*live, "objective.teacher_top_k=256", "objective.teacher_cache=cache"]
+    live = [*DISTILL, "model.num_hidden_layers=1", "optimizer.schedule=constant", "optimizer.warmup_ratio=0"]
+    live += ["train.global_batch=2", "train.micro_batch=1", "recovery.keep_last_step=false", "evaluation.every=0"]
+    cached = [*live, "objective.teacher_top_k=256", "objective.teacher_cache=cache", "train.steps=1"]
+    edited, replicas = [*cached, "objective.teacher=edited"], ["parallel.pipeline=1", "parallel.data=2"]
     cases = {
-        "live": live,
-        "first": cached,
-        "longer": [*cached, "train.steps=2", "parallel.pipeline=1", "parallel.data=2"],
-        "edited": [*cached, "objective.teacher=edited"],
+        "whole": [*live, "train.steps=3", "sample.tokens=2", "recovery.keep_last_step=true"],
+        "parts": cached,
+        # These two end at the same place in the data.
+        "branch": [*edited, "checkpoint.init_from=parts", "checkpoint.reset_step=true"],
+        "edited": [*edited, "train.steps=2"],
+        "refused": [*edited, "run.dir=parts", "train.steps=2"],
+        "longer": [*cached, *replicas, "run.dir=parts", "train.steps=2"],
+        "resumed": [*live, *replicas, "run.dir=parts", "train.steps=3"],
         "refused-full": [*cached, "objective.temperature=2"],
     }
     runs = on_ranks(short_of_room, 2, cases)
+    whole = runs["whole"].metrics
+    for key in ("loss", "nll_loss", "grad_norm"):
+        assert [each[key] for each in runs["resumed"].metrics] == pytest.approx([each[key] for each in whole], rel=1e-4)
+    for key in ("held_out_loss", "held_out_nll_loss"):
+        assert runs["resumed"].metrics[2][key] == pytest.approx(whole[2][key], rel=1e-4)
+    assert whole[2]["held_out_loss"] < runs["parts"].metrics[0]["held_out_loss"]
+
     counts = {name: re.findall(r"(\d+) documents found, (\d+) scored now", run.out) for name, run in runs.items()}
-    (found, scored), (kept, added) = (map(int, counts[name][0]) for name in ("first", "longer"))
-    assert counts["edited"] == counts["first"]
-    assert (found, kept) == (0, scored)
+    (found, scored), (kept, added) = (map(int, counts[name][0]) for name in ("parts", "longer"))
+    assert (found, kept, counts["branch"][0][0]) == (0, scored, "0")
     assert 0 < added < scored
-    for key in ("loss", "grad_norm", "held_out_loss"):  # The student has 256 tokens.
-        assert runs["first"].metrics[0][key] == pytest.approx(runs["live"].metrics[0][key], rel=1e-4)
-    assert runs["edited"].metrics[0]["loss"] != pytest.approx(runs["first"].metrics[0]["loss"], rel=1e-2)
+    assert runs["edited"].metrics[0]["loss"] != pytest.approx(whole[0]["loss"], rel=1e-2)
+    for said in (runs["refused"].refusal, runs["branch"].out):
+        assert "another teacher: objective.teacher was teacher and is now edited" in said
     assert "Lower objective.teacher_top_k" in runs["refused-full"].refusal
+
+    export(tmp_path / "parts", tmp_path / "out", ExportOptions())
+    student, notes = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(notes.values())
+    stored = Checkpoint.read(tmp_path / "parts/checkpoints/step-00000003").about["shapes"]
+    assert set(stored) == set(student.state_dict())
+
+
+def test_a_branch_stays_on_its_origins_teacher(config_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("stageloom.trainer._hub.locate", lambda *_: pytest.fail("the hub was asked"))
+    (tmp_path / "first").mkdir()
+    write_revisions(tmp_path / "first", commits := {"some/teacher@main": "a" * 40})
+    config = load_config(config_file, [*DISTILL, "objective.teacher=some/teacher"])
+    monkeypatch.setattr(type(config.checkpoint), "origin", lambda *_: tmp_path / "first/checkpoints/step-00000001")
+    assert pin_teacher(config) == commits
 
 
 def test_a_changed_value_in_the_cache_is_noticed(tmp_path):
@@ -201,12 +219,19 @@ def test_what_cannot_be_distilled_is_refused(config_file, tmp_path, monkeypatch)
     rules = json.loads((shutil.copytree(tmp_path / "same", tmp_path / "swapped") / "tokenizer.json").read_text())
     rules["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
     Path("swapped/tokenizer.json").write_text(json.dumps(rules))
+    rules = json.loads((shutil.copytree(tmp_path / "same", tmp_path / "lower") / "tokenizer.json").read_text())
+    Path("lower/tokenizer.json").write_text(json.dumps(rules | {"normalizer": {"type": "Lowercase"}}))
+    (added := bytes_for_transformers()).add_tokens(["<new>"], special_tokens=False)
+    added.save_pretrained("added")
+    Path("added.txt").write_text("Some <new> text. " * 99)
     assert read_job(load_config(config_file, [*DISTILL, "objective.teacher=same"])).blocks == 6
     refusals = {
         "objective.teacher=swapped": "has another tokenizer than the student's, bytes: 2 ids differ, such as 97",
         "objective.teacher=null": "needs objective.teacher",
         "objective.teacher=tiny.yaml": "objective.teacher=tiny.yaml is a file",
-        "data.tokenizer=null": "has no tokenizer files, and 640 tokens to the student's 256",
+        "objective.teacher=lower": "they cut the same text into other tokens",
+        "data.tokenizer=added objective.teacher=same data.path=added.txt": "the data has the token <new>",
+        "data.tokenizer=null": "has no tokenizer files, so nothing shows that its tokens are the student's",
         "data.sequence_length=65": "more than the 64 positions of objective.teacher=teacher",
         f"{TOP} objective.divergence=js": "needs the teacher's probability of every token",
         "objective.teacher_cache=cache": "needs objective.teacher_top_k",

@@ -47,6 +47,23 @@ def test_each_microbatch_and_block_draws_its_own_numbers():
     assert len(set(draws)) == 12
 
 
+def test_a_block_that_only_hands_its_input_on_to_autograd_runs_once():
+    calls = []
+
+    def teacher(layers, h):
+        calls.append(h)
+        with torch.no_grad():
+            return h, layers[0](h)
+
+    def blocks():
+        return [first(), Apply(teacher), Apply(lambda layers, both: layers[0](both[0]) * both[1])]
+
+    assert_matches(blocks, [batches([2] * 3)], squared_error, schedule="zb-h1", recompute="full")
+    calls.clear()
+    Pipeline(blocks(), "1f1b", "full").step(batches([2] * 3), squared_error)
+    assert len(calls) == 3
+
+
 def _forward_counts(kind, mode):
     blocks, calls = mlp(), Counter()
     for index, block in enumerate(blocks):

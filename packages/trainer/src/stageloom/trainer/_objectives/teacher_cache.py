@@ -43,7 +43,8 @@ class CachedTeacher:
         self._stored = self._open()
         found, train = len(self._stored), context.batches
         held_out = context.held_out and context.held_out.fingerprint
-        end = train.used(context.steps), train.examples(context.steps)
+        # Runs that began at other places in the data, from a checkpoint, may end at the same one.
+        end = train.consumed(context.steps), train.used(context.steps), train.examples(context.steps)
         order, start = (
             [train.split.fingerprint, held_out, context.model.seed, end],
             train.consumed(context.first_step - 1),

@@ -59,6 +59,7 @@ _BEARS_ON_THE_RESULT = (
 )
 #: What a run may change of the architecture that it starts from: positions, and what only training reads.
 _FREE_IN_A_NEW_RUN = re.compile(r"rope|rotary|max_pos|n_positions|n_ctx|max_seq|sliding_window|drop|aux_loss|use_cache")
+_TEACHER_CHANGED = "the weights or the config of objective.teacher have changed"
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
@@ -154,7 +155,7 @@ def check_same_job(saved: Record, config: Record, identity: Record, folder: Path
     _check_same_base(changed, was, identity, partial(_refuse, folder))
     _refuse(folder, "other settings", among(*_ALWAYS_THE_SAME))
     if was.get("teacher") != identity.get("teacher"):
-        _refuse(folder, "another teacher", among("objective.teacher") or ["its weights or its config have changed"])
+        _refuse(folder, "another teacher", [changed.get("objective.teacher", _TEACHER_CHANGED)])
     if was["data"] != identity["data"]:
         data = config["data"]
         contents = (
@@ -188,7 +189,10 @@ def check_origin_fits(saved: Record, config: Record, identity: Record, folder: P
     refuse(
         "another model", [f"its {words}" for key, words in differences.items() if not _FREE_IN_A_NEW_RUN.search(key)]
     )
-    return [f"its {words}" for words in differences.values()] or ([overrides] if overrides else [])
+    notes = [f"its {words}" for words in differences.values()] or ([overrides] if overrides else [])
+    if "teacher" in was and was["teacher"] != identity.get("teacher", was["teacher"]):
+        notes.append(f"it had another teacher: {changed.get('objective.teacher', _TEACHER_CHANGED)}")
+    return notes
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -14,6 +14,7 @@ from stageloom.trainer._model.revisions import Commits, pin_revisions
 from stageloom.trainer._model.supported import EXPERTS, text_settings
 from stageloom.trainer._model.transformer_spec import TransformerSpec, describe_transformer
 from stageloom.trainer._train.configs.parallel import ParallelConfig
+from stageloom.trainer._train.configs.pretrained import run_with_commits
 from stageloom.trainer._train.configs.schema import Config
 
 _KEY = "objective.teacher"
@@ -28,7 +29,7 @@ def pin_teacher(config: Config) -> Commits:
         return {}
     with _named():
         teacher = _section(config)
-        commits = pin_revisions(teacher, DataConfig(), config.run.folder, config.pipeline.timeout)
+        commits = pin_revisions(teacher, DataConfig(), run_with_commits(config), config.pipeline.timeout)
     objective.teacher_revision = teacher.revision
     if not (data.tokenizer or config.model.name or config.model.lora_adapter) and _has_tokenizer(teacher):
         data.tokenizer, data.tokenizer_revision = teacher.name, teacher.revision
@@ -44,10 +45,10 @@ def describe_teacher(config: Config, student: ModelSpec, tokenizer: Tokenizer, *
     with _named():
         sizes: dict[str, Any] = {"vocabulary": tokenizer.needed_rows, "length": config.data.sequence_length or 1}
         teacher = describe_transformer(section, head="log_probs", seed=0, cache_dir=config.data.cache_dir, **sizes)
-    if not (_has_tokenizer(section) or config.data.tokenizer or teacher.vocabulary == student.vocabulary):
+    if not (_has_tokenizer(section) or config.data.tokenizer):  # Llama 2's and Mistral's have one size.
         raise UsageError(
-            f"{_KEY}={section.name} has no tokenizer files, and {teacher.vocabulary:,} tokens to the student's "
-            f"{student.vocabulary:,}. Name the tokenizer that both were trained with in data.tokenizer."
+            f"{_KEY}={section.name} has no tokenizer files, so nothing shows that its tokens are the student's. "
+            "Save its tokenizer there, or name the one that both models were trained with in data.tokenizer."
         )
     for key, spec in (("model.name", student), (_KEY, teacher)):
         if isinstance(spec, TransformerSpec) and spec.config.name and not _has_readout(spec):

@@ -366,7 +366,8 @@ class BlockStage:
         state = self._states[block.index] = recomputation.BlockState(block.module, self._states.get(block.index))
         tail = None if block.is_last or block.products is None else Tail(block.products, skips=False)
         output, graph = self._run([block], index, message, _NO_SAVINGS, tail)
-        if not (graph.edges or graph.losses or block.experts):  # As in a frozen tower: no backward will need it.
+        # As in a frozen tower or a teacher, no backward will need anything of it.
+        if graph.stage_input.is_only_handed_on(graph.edges) and not (graph.losses or block.experts):
             parts.append(graph)
             return output
         if kept:

@@ -72,6 +72,10 @@ class StageInput:
             self._read_only = [(t, internals.version(t)) for t, s in zip(tensors, slots, strict=True) if s.read_only]
         return pytree.unflatten(tree, tensors)
 
+    def is_only_handed_on(self, edges: Sequence[GradientEdge]) -> bool:
+        """Whether these outputs, if there are any, are its own tensors with nothing done to them."""
+        return all(getattr(edge.node, "gradients", None) is self.gradients for edge in edges)
+
     def check_writes(self) -> None:
         """Call after the blocks have run."""
         watched, self._read_only = self._read_only, []

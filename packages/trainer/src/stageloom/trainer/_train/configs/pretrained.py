@@ -14,10 +14,14 @@ _ADAPTER = "adapter_config.json"
 _DECIDED = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_rslora": "use_rslora", "lora_dora": "use_dora"}
 
 
+def run_with_commits(config: Config) -> Path:
+    """A run that starts from another's checkpoint stays on that one's commits."""
+    return origin.parent.parent if (origin := config.checkpoint.origin(config.run.folder)) else config.run.folder
+
+
 def resolve_pretrained(config: Config) -> Commits:
     """Afterwards model.name is a whole model, at a commit, and any adapter is model.lora_adapter."""
-    model, data = config.model, config.data
-    run = origin.parent.parent if (origin := config.checkpoint.origin(config.run.folder)) else config.run.folder
+    model, data, run = config.model, config.data, run_with_commits(config)
 
     def pin(model: ModelConfig, data: DataConfig) -> Commits:
         return pin_revisions(model, data, run, config.pipeline.timeout)

@@ -13,6 +13,7 @@ from stageloom.profiler._internal import recomputing
 from stageloom.schedules import Case, Costs, DoesNotFit, Pipeline, Schedule, StepResult, simulate
 from stageloom.schedules._internal import auto, fits, per_rank, resized, within_reach
 from stageloom.trainer._data.batching import Batching
+from stageloom.trainer._distributed.shards import local
 from stageloom.trainer._model.teacher import is_teachers
 from stageloom.trainer._train.pipeline.peak import Peak
 from stageloom.trainer._train.pipeline.typical import FirstSteps
@@ -45,6 +46,9 @@ class PlannedPipeline(Pipeline):
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         return (each for each in super().named_buffers() if not is_teachers(each[0]))
+
+    def teacher_bytes(self) -> int:
+        return sum(local(each).nbytes for name, each in super().named_parameters() if is_teachers(name))
 
     def step(self, microbatches: Iterable[Any], *args: Any, **options: Any) -> StepResult:
         own, schedule = list(microbatches), self.schedule

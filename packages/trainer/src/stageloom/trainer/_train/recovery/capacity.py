@@ -85,7 +85,7 @@ def _affordable(pipe: PlannedPipeline, state: TrainingState, start: ResumePoint,
     layout, growth = pipe.prediction.layout, 0
     if not get_backend().device_count():
         peak = pipe.prediction.peak_bytes[dist.get_rank() // (layout.replicas * layout.tensor)]
-        growth = max(0, peak - state.live_bytes())
+        growth = max(0, peak - state.live_bytes() - pipe.teacher_bytes())
     everyones = gather((size, start.own.size, growth))
     here = (each for each, host in zip(everyones, start.hosts, strict=True) if host == start.hosts[dist.get_rank()])
     size, held, growth = map(sum, zip(*here, strict=True))
