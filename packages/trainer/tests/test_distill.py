@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM
@@ -19,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from packages.trainer.tests import model_samples as samples
 from stageloom.core import UsageError, get_backend
 from stageloom.precision import Policy
+from stageloom.schedules import Pipeline, generate, place, with_recompute
 from stageloom.trainer import load_config
 from stageloom.trainer._checkpoint.manifest import Checkpoint
 from stageloom.trainer._data.tokens.tokenizer import bytes_for_transformers
@@ -34,7 +36,8 @@ from stageloom.trainer._train.float64 import KeepFloat64
 from stageloom.trainer._train.job import read_job
 from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline.blocks import build_blocks
-from stageloom.trainer._train.pipeline.build import build_pipeline
+from stageloom.trainer._train.pipeline.build import place_model
+from stageloom.trainer._train.pipeline.typical import FirstSteps
 from stageloom.trainer._train.teacher import pin_teacher
 from stageloom.trainer._workflows.export import export
 
@@ -49,9 +52,8 @@ EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @pytest.fixture(autouse=True)
-def _models(tmp_path):
-    """The teacher is wider, has a soft cap, and pads its vocabulary further."""
-    samples.pretrained("llama", tmp_path / "student", num_hidden_layers=1)
+def _teacher(tmp_path):
+    """It is wider than its students, has a soft cap, and pads its vocabulary further."""
     samples.pretrained("gemma2", tmp_path / "teacher", hidden_size=24, vocab_size=640, **ONE_LAYER)
 
 
@@ -80,12 +82,15 @@ def plain_loop(config, microbatches):
 
 
 def against_plain_loop(job):
-    """The worst relative error, of the loss or of a gradient."""
-    objective, policy = job.objective, Policy(torch.float64)
-    with build_pipeline(job, *build_blocks(job, policy)) as pipe:
-        batches = job.batches(get_backend().device, pipe.batching)
+    """The worst relative error, of the loss or of a gradient. Nothing is profiled, which would take longer."""
+    objective, policy, asked = job.objective, Policy(torch.float64), job.config.pipeline
+    model, blocks = build_blocks(job, policy)
+    schedule = generate(asked.schedule, place(asked.schedule, job.config.parallel.pipeline, len(blocks)), 2)
+    with place_model(job, model, blocks, with_recompute(schedule, asked.recompute or "none"), {}, "none") as pipe:
+        batches = job.batches(get_backend().device, FirstSteps(job, None).batching(2))
         with objective.running(replace(job.context(pipe, batches), policy=policy)), KeepFloat64():
-            loss = pipe.step(objective.prepare(batches.at(1), "train"), objective.loss, objective.counts).objective
+            microbatches = objective.prepare(batches.at(1), "train")
+            loss = Pipeline.step(pipe, microbatches, objective.loss, objective.counts).objective
         ranks = pipe.gather({name: whole(each.grad) for name, each in pipe.named_parameters()})
     if os.environ["RANK"] != "0":
         return None
@@ -104,6 +109,7 @@ def compared(job):
 def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path, monkeypatch):
     monkeypatch.setitem(samples.FAMILIES, "phi", {"intermediate_size": 24, "num_hidden_layers": 1})
     samples.pretrained("phi", tmp_path / "biased")
+    samples.pretrained("llama", tmp_path / "student", num_hidden_layers=1)
     samples.pretrained("mixtral", tmp_path / "mixture", num_hidden_layers=1, router_jitter_noise=0.5)
     (tmp_path / "own.py").write_text("from torch import nn\ndef f(): return [nn.Embedding(256, 8), nn.Linear(8, 256)]")
     common = [*DISTILL, "model.name=student", "objective.temperature=2", "objective.sft_weight=0.3"]
@@ -149,8 +155,8 @@ def short_of_room(job):
 
 def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_ranks, tmp_path):
     """The student has 256 tokens, so a cache of as many gives the live teacher's loss."""
-    settings = json.loads((shutil.copytree(tmp_path / "teacher", tmp_path / "edited") / "config.json").read_text())
-    (tmp_path / "edited/config.json").write_text(json.dumps(settings | {"final_logit_softcapping": 1.0}))
+    file = shutil.copytree(tmp_path / "teacher", tmp_path / "edited") / "model.safetensors"
+    save_file({name: 2 * each for name, each in load_file(file).items()}, file)
     live = [*DISTILL, "model.num_hidden_layers=1", "optimizer.schedule=constant", "optimizer.warmup_ratio=0"]
     live += ["train.global_batch=2", "train.micro_batch=1", "recovery.keep_last_step=false", "evaluation.every=0"]
     cached = [*live, "objective.teacher_top_k=256", "objective.teacher_cache=cache", "train.steps=1"]
@@ -160,7 +166,7 @@ def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_rank
         "parts": cached,
         # These two end at the same place in the data.
         "branch": [*edited, "checkpoint.init_from=parts", "checkpoint.reset_step=true"],
-        "edited": [*edited, "train.steps=2"],
+        "fresh": [*edited, "train.steps=2"],
         "refused": [*edited, "run.dir=parts", "train.steps=2"],
         "longer": [*cached, *replicas, "run.dir=parts", "train.steps=2"],
         "resumed": [*live, *replicas, "run.dir=parts", "train.steps=3"],
@@ -178,7 +184,7 @@ def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_rank
     (found, scored), (kept, added) = (map(int, counts[name][0]) for name in ("parts", "longer"))
     assert (found, kept, counts["branch"][0][0]) == (0, scored, "0")
     assert 0 < added < scored
-    assert runs["edited"].metrics[0]["loss"] != pytest.approx(whole[0]["loss"], rel=1e-2)
+    assert runs["fresh"].metrics[0]["loss"] != pytest.approx(whole[0]["loss"], rel=1e-2)
     for said in (runs["refused"].refusal, runs["branch"].out):
         assert "another teacher: objective.teacher was teacher and is now edited" in said
     assert "Lower objective.teacher_top_k" in runs["refused-full"].refusal
@@ -223,10 +229,17 @@ def test_what_cannot_be_distilled_is_refused(config_file, tmp_path, monkeypatch)
     Path("lower/tokenizer.json").write_text(json.dumps(rules | {"normalizer": {"type": "Lowercase"}}))
     (added := bytes_for_transformers()).add_tokens(["<new>"], special_tokens=False)
     added.save_pretrained("added")
+    for part in ("weights", "tokenizer"):
+        Path("earlier", part).mkdir(parents=True)
     Path("added.txt").write_text("Some <new> text. " * 99)
-    assert read_job(load_config(config_file, [*DISTILL, "objective.teacher=same"])).blocks == 6
+    job = read_job(load_config(config_file, [*DISTILL, "objective.teacher=same"]))
+    assert job.blocks == 6
+    before = job.objective.teacher_fingerprint()  # A resume and the cache go by it.
+    job.objective.teacher.settings["final_logit_softcapping"] = 1.0
+    assert job.objective.teacher_fingerprint() != before
     refusals = {
         "objective.teacher=swapped": "has another tokenizer than the student's, bytes: 2 ids differ, such as 97",
+        "objective.teacher=earlier": "looks like a run's folder; `stageloom export earlier OUT`",
         "objective.teacher=null": "needs objective.teacher",
         "objective.teacher=tiny.yaml": "objective.teacher=tiny.yaml is a file",
         "objective.teacher=lower": "they cut the same text into other tokens",

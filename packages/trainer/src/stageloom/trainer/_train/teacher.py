@@ -132,7 +132,8 @@ def _has_tokenizer(teacher: ModelConfig) -> bool:
     from stageloom.trainer._data.tokens.files import tokenizer_folder
 
     folder = tokenizer_folder(str(teacher.name), _KEY, teacher.revision)
-    return any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model", "tekken.json"))
+    patterns = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
+    return any(path.is_file() for pattern in patterns for path in folder.glob(pattern))
 
 
 def _tokenizer(teacher: ModelConfig) -> Any:
