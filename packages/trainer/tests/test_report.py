@@ -34,13 +34,13 @@ def test_losses_of_another_size_have_their_own_axis(tmp_path):
 
 def test_runs_are_compared_with_the_settings_that_differ(tmp_path):
     config = "run: {{dir: {0}, seed: 0}}\ndata: {{path: '{0}'}}"
-    first = write(tmp_path / "_a/run", config.format("a"), loss=2)
+    first = write(tmp_path / "_a/run", config.format(""), loss=2)
     second = write(tmp_path / "<i>/run", config.format("<b>"), loss=300, held_out_loss=5)
     page = comparison_page([first, second])
     assert legends(page) == {"Loss": ["_a/run", "<i>/run"], "Held-out loss": ["<i>/run"]}
     assert "2.5000 at step 2" in page
     cells = re.findall(r"<td.*?>(.*?)</td>", page.partition("Settings that differ")[2])
-    assert cells == ["data.path", "a", "&lt;b&gt;"]
+    assert cells == ["data.path", "", "&lt;b&gt;"]
     assert "<i>" not in page
     with pytest.raises(UsageError, match="different runs"):
         comparison_page([first, first / "../run"])
