@@ -1,6 +1,7 @@
 """The blocks of `split` on context ranks, against the untouched model in float64."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -53,13 +54,22 @@ def compare(model, *arguments, tolerance=1e-12, **options):
     assert model.config._attn_implementation == attention
 
 
+def halved(table, *args, **kwargs):
+    return tuple(each / 2 for each in type(table).forward(table, *args, **kwargs))
+
+
 def on_two_ranks():
     model = tiny_model("mistral", num_hidden_layers=2, sliding_window=5, **DYNAMIC).double()
-    compare(copy.deepcopy(model), "zb-h1", tolerance=1e-6)  # transformers has its norms in fp32.
+    wrapped = copy.deepcopy(model)
+    table = wrapped.model.rotary_emb
+    table.forward = forward = partial(halved, table)  # As a precision policy wraps it.
+    compare(wrapped, "zb-h1", tolerance=1e-6)  # transformers has its norms in fp32.
+    assert table.forward is forward
     compare(tiny_model("gpt2").double().eval(), "1f1b", "full", halves=True, join_logits=False)
     for refused, more, words in (
         (tiny_model("lfm2"), {}, "Lfm2ShortConv looks along a row"),
         (model, {"logits_to_keep": 2}, "the microbatch has logits_to_keep"),
+        (model, {"is_causal": False}, "sets is_causal to False"),
     ):
         with pipeline(refused) as pipe, pytest.raises((UsageError, RankError), match=words):
             pipe.evaluate([microbatches()[0] | more])

@@ -27,6 +27,7 @@ from stageloom.models._rows.twin import Sketching, build_twin, language_class, s
 
 #: The arguments that have a value for each token, in their second dimension.
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_ids")
+_HARMLESS = ("num_items_in_batch", "return_dict", "is_causal")
 
 
 class _Findings(NamedTuple):
@@ -77,8 +78,7 @@ class SplitRows:
                 stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
                 config._attn_implementation_internal = BACKEND
             for table in filter(scaled_beyond, modules):
-                vars(table)["forward"] = partial(with_whole_positions(type(table).forward), table)
-                stack.callback(vars(table).pop, "forward")
+                stack.enter_context(_with_whole_positions(table))
             yield
 
     def arguments(self, whole: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,16 +90,20 @@ class SplitRows:
             if key in (*_BY_TOKEN, "attention_mask") and value is not None:
                 if value.dim() != 2 + (key == "inputs_embeds") or value.shape[1] != width:
                     raise self._refusal(f"its {key} is of shape {tuple(value.shape)}, and not [rows, tokens]")
-            elif key in known and key != "num_items_in_batch" and (isinstance(value, Tensor) or value):
+            elif key in known and key not in _HARMLESS and (isinstance(value, Tensor) or value):
                 raise self._refusal(f"the microbatch has {key}")
+        if not given.get("is_causal", True):
+            raise self._refusal("the microbatch sets is_causal to False")
         lengths, padding = ((width,),) * rows, None
-        if mask is None and "position_ids" in given:
-            if self._findings.finds_documents or "flash" in self._own_attention:
-                lengths = _documents(given["position_ids"].expand(rows, -1))
-        elif mask is not None and not mask.all():
+        if mask is not None and not mask.all():
             if self._findings.skips_padding and "position_ids" not in given:
                 raise self._refusal("its positions follow the padding. Put position_ids in the microbatch")
             padding = Padding(mask.bool(), self._own_attention == "eager")
+        # Flash attention drops a mask that hides nothing, and looks for documents only in a lone row.
+        elif "position_ids" in given and (
+            rows == 1 if "flash" in self._own_attention else mask is None and self._findings.finds_documents
+        ):
+            lengths = _documents(given["position_ids"].expand(rows, -1))
         given.setdefault("position_ids", torch.arange(width, device=device)[None])
         real = padding.real if padding else torch.ones(rows, width, dtype=torch.bool, device=device)
         # Its other keys are for the loss function.
@@ -127,6 +131,19 @@ class Block(_blocks.Block):
         if output.dim() != 3:
             raise self.rows._refusal("its output is not one for each token")
         return join_tokens(output, _tokens(batch).shape[1])
+
+
+@contextmanager
+def _with_whole_positions(table: nn.Module) -> Iterator[None]:
+    """Around any forward that the table has been given, as by a precision policy."""
+    earlier, own = vars(table).get("forward"), table.forward
+    vars(table)["forward"] = partial(with_whole_positions(lambda _, *args, **kwargs: own(*args, **kwargs)), table)
+    try:
+        yield
+    finally:
+        del vars(table)["forward"]
+        if earlier:
+            vars(table)["forward"] = earlier
 
 
 def _tokens(microbatch: Mapping[str, Any]) -> Any:
