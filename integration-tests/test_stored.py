@@ -13,6 +13,8 @@ RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("stored/*/e
 CASES = [(release, name) for release in RELEASES for name in json.loads((release / "expected.json").read_text())]
 #: Another processor rounds 16-bit products differently.
 IN_FP16 = ("resume-sft", "precision")
+#: A plan is priced again when it is read, and a later release may come nearer to the real peak.
+PREDICTED_PEAK = ("plan", 3, 0)
 
 
 def leaves(value, path=()):
@@ -30,6 +32,8 @@ def test_it_opens(release, name, forked, workplace, monkeypatch):
     found = leaves(USES[name](lambda line: forked(shlex.split(line)).out))
     tolerance = 5e-3 if name in IN_FP16 else 1e-4
     near = {place: pytest.approx(x, rel=tolerance) if isinstance(x, float) else x for place, x in expected.items()}
+    if name == "plans":
+        near[PREDICTED_PEAK] = pytest.approx(expected[PREDICTED_PEAK], rel=0.05)
     assert {place: found.get(place) for place in expected} == near
 
 

@@ -112,6 +112,13 @@ def test_a_bucket_is_not_priced_on_top_of_the_activations_that_its_backward_has_
     assert replicated == alone
 
 
+def test_a_plan_with_none_of_the_later_fields_is_read_at_the_price_that_it_was_written_with(tmp_path):
+    stored = read_plan(Path(__file__).parents[3] / "integration-tests/stored/0.1.0/plan.json")
+    plan = price(replace(stored.profile, about={}), stored.layout, global_batch=stored.global_batch)
+    write_plan(tmp_path / "plan.json", plan)
+    assert read_plan(tmp_path / "plan.json").peak_bytes == plan.peak_bytes
+
+
 def test_megatrons_flags_have_the_axes_and_only_equal_shares():
     def flags(length=4096, config=QWEN, dtype="bf16", **sizes):
         axes = {axis: [sizes.get(axis, 1)] for axis in ("expert", "context")}

@@ -70,12 +70,9 @@ def read_plan(path: PathLike) -> Plan:
 def read_ranking(path: PathLike) -> Ranking:
     """A file's one plan, with the trials and rejections that were stored beside it."""
     with document(path, "the plan") as text:
-        record = unversioned(parsed := parse_json(text), "plan")
+        record = unversioned(parse_json(text), "plan")
         record.pop("predicted", None)
         stored = from_record(_Stored, record)
-        if str(parsed["version"]).startswith("1"):
-            about = stored.profile.about | {"buckets": "whole"}
-            stored = replace(stored, profile=replace(stored.profile, about=about))
         with naming("schedule"):
             schedule = Schedule.parse("\n".join(stored.schedule))
         plan = price(

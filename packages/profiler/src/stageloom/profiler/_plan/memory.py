@@ -62,11 +62,6 @@ def _with_buckets(work: Workload, schedule: Schedule, costs: Costs, rows: _Rows)
         sums.append(sum(shares[start:stop]))
         closing += _closing(costs.blocks[start:stop], blocks[start:stop], shares[start:stop], bucket)
     lasts = {span.op.stage: at for row in rows for at, span in enumerate(row)}
-    if work.profile.about.get("buckets") == "whole":  # A plan of release 0.1.0 keeps its price.
-        return [
-            [s._replace(memory=s.memory + copies[s.op.stage] * (at == lasts[s.op.stage])) for at, s in enumerate(row)]
-            for row in rows
-        ]
     found = []
     for row, other in zip(rows, simulate(schedule, replace(costs, blocks=tuple(closing))).timeline, strict=True):
         spans, later = [], sum(sums[stage] for stage in {span.op.stage for span in row})
