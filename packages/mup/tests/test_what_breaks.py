@@ -310,3 +310,11 @@ def test_a_base_of_another_rank():
     base.fc1.weight = nn.Parameter(torch.zeros(8, 5, 1))
     with pytest.raises(UsageError, match=r"fc1\.weight has 2 axes in the model and 3 in the base model"):
         Scaling.from_models(MLP(32), base, MLP(16))
+
+
+def test_a_scripted_readout_is_refused():
+    def build(width):
+        return nn.Sequential(nn.Linear(3, width), torch.jit.script(nn.Linear(width, 2)))
+
+    with pytest.raises(UsageError, match="1 is scripted"):
+        Scaling.from_models(model := build(16), build(4), build(8), readouts=["1"]).apply(model)

@@ -302,3 +302,14 @@ def test_a_tensor_that_blocks_only_pass_along_is_not_rounded(keep):
     hidden, passed = apply_policy(blocks, Policy(dtype="bf16", keep_fp32=keep))((torch.ones(1, 4), target))
     assert hidden.dtype is torch.float32
     assert torch.equal(passed, target)
+
+
+def test_a_scripted_module_runs_unless_it_has_parameters():
+    inputs, layer = torch.randn(3, 4), nn.Linear(4, 4)
+    plain, scripted = (
+        apply_policy(nn.Sequential(make(nn.Tanh()), layer, make(nn.Tanh())), Policy(dtype="bf16"))(inputs)
+        for make in (lambda module: module, torch.jit.script)
+    )
+    torch.testing.assert_close(scripted, plain, rtol=0, atol=0)
+    with pytest.raises(UsageError, match="0 is scripted"):
+        apply_policy(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), Policy(dtype="bf16"))

@@ -1,7 +1,8 @@
 """Puts a plan into effect on a model."""
 
-from torch import nn
+from torch import jit, nn
 
+from stageloom.core import UsageError
 from stageloom.mup import _multipliers, _rescale
 from stageloom.mup._attention import restore_attention, scale_attention
 from stageloom.mup._layouts import default_fan, stated_stds
@@ -14,6 +15,10 @@ from stageloom.mup._survey import Survey
 
 def apply_plan(plan: Plan, model: nn.Module, rescale: bool | None) -> None:
     survey = Survey(model)
+    for path, module in survey.modules.items():
+        values = (each[key] for each in (plan.inputs, plan.outputs) if (key := find(path, each)) is not None)
+        if isinstance(module, jit.ScriptModule) and any(value != 1 for value in values):
+            raise UsageError(f"{path} is scripted or traced, so it cannot get its multiplier. Apply the scaling first.")
     scales = scales_of(plan, model)
     held = []
     for name, tensor in survey.tensors.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch.distributed as dist
-from torch import nn
+from torch import jit, nn
 
 from stageloom.core import UsageError
 from stageloom.precision._planning import Plan
@@ -44,7 +44,7 @@ def apply_policy(
     if blocks is None:
         blocks = root if isinstance(root, nn.Sequential | nn.ModuleList) else ()
     blocks = _modules(blocks, "blocks")
-    _check_shapes_are_known(root)
+    _check_weights(root)
     settings = Settings(root, blocks, policy, group)
     cast_tensors(settings.tensors())
     plan = Plan(survey(settings.modules))
@@ -72,7 +72,13 @@ def _modules(given: object, name: str) -> list[nn.Module]:
     return list(given)
 
 
-def _check_shapes_are_known(model: nn.Module) -> None:
+def _check_weights(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} has no shape yet: run the lazy module once before applying a policy")
+    for name, module in model.named_modules():
+        if isinstance(module, jit.ScriptModule) and any(True for _ in module.parameters()):
+            raise UsageError(
+                f"{name or 'the model'} is scripted or traced and has parameters, and TorchScript does not follow a "
+                "policy's casts. Use the module that it was made from."
+            )

@@ -107,7 +107,7 @@ def _own_rule(module: nn.Module, facts: Facts) -> Rule:
 
 def _is_torch_layer(module: nn.Module) -> bool:
     """One of torch's own, which need every input in their parameters' dtype."""
-    origin = getattr(type(module).forward, "__module__", None) or ""
+    origin = getattr(getattr(type(module), "forward", None), "__module__", None) or ""  # A script's class has none.
     return origin.startswith("torch.nn.modules.") and not isinstance(module, nn.Sequential)
 
 

@@ -66,7 +66,8 @@ def install(module: nn.Module, rule: Rule) -> None:
     state = vars(module)
     state[_RULE] = rule
     if rule.is_edge and rule.inputs != "none" and not state.get(_HOOKED):
-        module.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
+        # Through the base class, since a scripted module refuses hooks.
+        nn.Module.register_forward_pre_hook(module, _before_forward, prepend=True, with_kwargs=True)
         state[_HOOKED] = True
     if not rule.only_casts_inputs or (rule.inputs != "none" and (rule.may_write or not rule.is_edge)):
         _wrap(module, "forward", _Guard if rule.only_casts_inputs and not rule.is_edge else _Method)
@@ -76,7 +77,7 @@ def install(module: nn.Module, rule: Rule) -> None:
 
 
 def _wrap(module: nn.Module, name: str, kind: type[_Wrapper]) -> None:
-    present = vars(module).get(name)
+    present = getattr(module, name, None) if isinstance(module, torch.jit.ScriptModule) else vars(module).get(name)
     vars(module)[name] = kind(module, name, present.earlier if isinstance(present, _Wrapper) else present)
 
 

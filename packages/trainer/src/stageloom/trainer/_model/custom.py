@@ -117,7 +117,8 @@ class LogProbsBlock(nn.Module):
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    return type(module).forward is kind.forward and not nn.utils.parametrize.is_parametrized(module)
+    forward = getattr(type(module), "forward", None)  # A scripted module's class has none.
+    return forward is kind.forward and not nn.utils.parametrize.is_parametrized(module)
 
 
 def _takes_batch(block: nn.Module) -> bool:
