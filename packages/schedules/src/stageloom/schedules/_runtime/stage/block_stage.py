@@ -62,6 +62,8 @@ class _Graph:
     stage_input: StageInput
     edges: list[GradientEdge]
     losses: list[tuple[Tensor, AuxiliaryTerm]]
+    #: The numbers of its return trips between expert ranks.
+    returns: range
 
 
 @dataclass
@@ -185,8 +187,8 @@ class BlockStage:
             pairs: list[tuple[Tensor | GradientEdge, Tensor]]
             pairs = [(edge, g) for edge, g in zip(graph.edges, gradients, strict=True) if g is not None]
             pairs += [(total, context.loss_gradient(total, term, microbatch)) for total, term in graph.losses]
-            if pairs:
-                context.backward([edge for edge, _ in pairs], [g for _, g in pairs], receiver)
+            if pairs or graph.returns:
+                context.backward([edge for edge, _ in pairs], [g for _, g in pairs], receiver, graph.returns)
             if (unowned := context.gradients.found()) or self._without_gradient:
                 with internals.plain_tensors():
                     unshare_new_gradients(unowned)
@@ -266,7 +268,7 @@ class BlockStage:
         context = self._context
         self._use(blocks[0].index)
         context.step.replaying = bool(recomputed) or context.is_filler(index)
-        stage_input = StageInput()
+        stage_input, earlier = StageInput(), context.returns()
         value = None if message is None else stage_input.join(message)
         value, written = value if type(value) is OutputWithMicrobatch else (value, None)
         value, parts = value if type(value) is AliasedOutput else (value, {})
@@ -296,11 +298,12 @@ class BlockStage:
                         context.accumulator.record(index, block.index, own_terms)
         losses = [(t.total, t) for t in terms if isinstance(t.total, Tensor) and t.total.requires_grad]
         stage_input.check_writes()
+        returns = range(earlier, context.returns())
         if blocks[-1].is_last and (context.loss_fn or not context.training):
-            return None, _Graph(blocks[0].index, stage_input, [], losses)
+            return None, _Graph(blocks[0].index, stage_input, [], losses, returns)
         if blocks[-1].is_last:
             output, edges = boundary.cut(value)
-            return output, _Graph(blocks[0].index, stage_input, edges, losses)
+            return output, _Graph(blocks[0].index, stage_input, edges, losses, returns)
         if written is None and ((watch and watch.changed()) or (parts_watch and parts_watch.changed())):
             written = watched if watch else microbatch_aliases.joined(context.microbatch(index), parts)
         output, edges = boundary.cut(value if written is None else OutputWithMicrobatch(value, written))
@@ -309,7 +312,7 @@ class BlockStage:
                 microbatch_aliases.parts_of(watched) if watch else parts, value, output.tensors
             )
             output, edges = boundary.cut(AliasedOutput(value, parts)) if parts else (output, edges)
-        return output, _Graph(blocks[0].index, stage_input, edges, losses)
+        return output, _Graph(blocks[0].index, stage_input, edges, losses, returns)
 
     def _call(
         self,
