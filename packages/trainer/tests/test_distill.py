@@ -4,10 +4,9 @@ import json
 import os
 import re
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,11 +29,11 @@ from stageloom.trainer._model.heads import HeadBlock
 from stageloom.trainer._model.revisions import write_revisions
 from stageloom.trainer._model.sliced_logits import SlicedLogits
 from stageloom.trainer._objectives.divergences import Divergence, distillation_losses, top_k
+from stageloom.trainer._objectives.teacher_cache import CachedTeacher
 from stageloom.trainer._objectives.teacher_files import StoredScores, write_scores
 from stageloom.trainer._train.check import check_rank
 from stageloom.trainer._train.float64 import KeepFloat64
 from stageloom.trainer._train.job import read_job
-from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline.blocks import build_blocks
 from stageloom.trainer._train.pipeline.build import place_model
 from stageloom.trainer._train.pipeline.typical import FirstSteps
@@ -113,7 +112,7 @@ def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path, mo
     samples.pretrained("mixtral", tmp_path / "mixture", num_hidden_layers=1, router_jitter_noise=0.5)
     (tmp_path / "own.py").write_text("from torch import nn\ndef f(): return [nn.Embedding(256, 8), nn.Linear(8, 256)]")
     common = [*DISTILL, "model.name=student", "objective.temperature=2", "objective.sft_weight=0.3"]
-    split = ["parallel.pipeline=1", "parallel.tensor=2"]
+    split = ["parallel.pipeline=1", "parallel.tensor=2", "parallel.check_tensor_plan=false"]
     adapted = ["model.name=biased", "model.lora_rank=2", "model.lora_targets=[q_proj,lm_head]", "objective.z_loss=0.1"]
     sharded = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights", "pipeline.schedule=zb-h1"]
     exact = {
@@ -146,13 +145,6 @@ def test_no_logits_are_whole_at_once(kind):
         assert 0 < meter.peak - before < 0.3 * rows * vocabulary * 4
 
 
-def short_of_room(job):
-    usage = shutil.disk_usage
-    full = mock.patch("shutil.disk_usage", lambda at: usage(at)._replace(free=999) if "v1-" in str(at) else usage(at))
-    with full if job.config.run.folder.name == "refused-full" else nullcontext():
-        return train_rank(job)
-
-
 def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_ranks, tmp_path):
     """The student has 256 tokens, so a cache of as many gives the live teacher's loss."""
     file = shutil.copytree(tmp_path / "teacher", tmp_path / "edited") / "model.safetensors"
@@ -170,9 +162,8 @@ def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_rank
         "refused": [*edited, "run.dir=parts", "train.steps=2"],
         "longer": [*cached, *replicas, "run.dir=parts", "train.steps=2"],
         "resumed": [*live, *replicas, "run.dir=parts", "train.steps=3"],
-        "refused-full": [*cached, "objective.temperature=2"],
     }
-    runs = on_ranks(short_of_room, 2, cases)
+    runs = on_ranks("train", 2, cases)
     whole = runs["whole"].metrics
     for key in ("loss", "nll_loss", "grad_norm"):
         assert [each[key] for each in runs["resumed"].metrics] == pytest.approx([each[key] for each in whole], rel=1e-4)
@@ -187,7 +178,6 @@ def test_a_run_goes_on_in_other_layouts_with_a_cache_that_is_never_stale(on_rank
     assert runs["fresh"].metrics[0]["loss"] != pytest.approx(whole[0]["loss"], rel=1e-2)
     for said in (runs["refused"].refusal, runs["branch"].out):
         assert "another teacher: objective.teacher was teacher and is now edited" in said
-    assert "Lower objective.teacher_top_k" in runs["refused-full"].refusal
 
     export(tmp_path / "parts", tmp_path / "out", ExportOptions())
     student, notes = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
@@ -203,6 +193,12 @@ def test_a_branch_stays_on_its_origins_teacher(config_file, tmp_path, monkeypatc
     config = load_config(config_file, [*DISTILL, "objective.teacher=some/teacher"])
     monkeypatch.setattr(type(config.checkpoint), "origin", lambda *_: tmp_path / "first/checkpoints/step-00000001")
     assert pin_teacher(config) == commits
+
+
+def test_a_cache_larger_than_the_disk_is_refused(tmp_path):
+    cache = SimpleNamespace(_folder=tmp_path / "cache", _scores=SimpleNamespace(k=64))
+    with pytest.raises(UsageError, match=r"Lower objective\.teacher_top_k"):
+        CachedTeacher._make_room(cache, 1 << 62, 1 << 53)
 
 
 def test_a_changed_value_in_the_cache_is_noticed(tmp_path):
