@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForImageTextToText
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 
 from packages.models.tests.comparing import loss_fn, own_step
 from packages.models.tests.pictures import STEP, TYPES, microbatch, step_of, without_pixels
@@ -19,8 +20,7 @@ from stageloom.models import split
 from stageloom.precision import Policy, apply_policy
 from stageloom.schedules import Pipeline
 
-#: Mostly 1e-15 would do. Gemma's norms sum in fp32, and in another order if a gradient has other strides.
-EXACT = {"rtol": 1e-7, "atol": 1e-8}
+EXACT = {"rtol": 1e-11, "atol": 1e-13}
 
 
 def built(model_type, frozen=()):
@@ -55,6 +55,8 @@ def check_step(pipe, batches, expected):
 def on_three_ranks():
     """The plans put a message between every two blocks of the tower, and split and recompute them."""
     pair = dist.new_group([0, 1])
+    # In fp32, the projector's norm sums by its gradient's strides, which differ after a product with a deferred W.
+    Gemma3RMSNorm.forward = lambda self, hidden: self._norm(hidden) * (1 + self.weight)
     for model_type in TYPES:
         batches = step_of(model_type, torch.float64)[:3]
         model, blocks, reference = built(model_type)
@@ -99,9 +101,18 @@ def with_a_frozen_tower_and_a_limit():
         assert pipe.step([other], loss_fn).loss == pipe.step([batches[2]], loss_fn).loss
 
 
+def with_experts_in_the_tower():
+    model = tiny_model("qwen3_vl_moe")
+    model.model.visual.blocks[1].mlp.experts = copy.deepcopy(model.model.language_model.layers[1].mlp.experts)
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "ep"))
+    with pytest.raises(UsageError, match=r"visual.blocks.1.mlp.experts is named in experts, and only a microbatch"):
+        Pipeline(split(model), "1f1b", mesh=mesh, model=model, experts=["*.experts"], kernels={})
+
+
 def on_two_ranks():
     with_replicas()
     with_a_frozen_tower_and_a_limit()
+    with_experts_in_the_tower()
 
 
 def test_replicas_without_images_a_frozen_tower_and_a_limit():

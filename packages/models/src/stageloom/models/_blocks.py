@@ -129,6 +129,11 @@ class Block(nn.Module):
             name = "layer" if path in cut.outline.layers else path.rpartition(".")[2] or "model"
             self._names[path] = name = f"{name}_{len(self._names)}" if hasattr(self, name) else name
             self.add_module(name, part)
+        images = cut.outline.images
+        #: The children that a microbatch without images never reaches, for the Pipeline.
+        self.optional_children = tuple(
+            name for path, name in self._names.items() if images and (path in images.layers or path in images.hollow)
+        )
 
     def part(self, path: str) -> nn.Module:
         """By its path in the model."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stageloom.schedules._runtime.measure.block_costs import BlockProbe, over_samples
     from stageloom.schedules._runtime.measure.message_costs import measure_messages
     from stageloom.schedules._runtime.parallel.expert_module import GROUPED
+    from stageloom.schedules._runtime.parallel.expert_plan import optional_modules
     from stageloom.schedules._runtime.pipeline.executor import Stopwatch
     from stageloom.schedules._runtime.pipeline.planner import as_full, within_reach
     from stageloom.schedules._runtime.pipeline.repricing import (
@@ -69,6 +70,7 @@ __all__ = [
     "measure_messages",
     "next_node_number",
     "operations_of",
+    "optional_modules",
     "over_samples",
     "parse_bytes",
     "parse_limit",
@@ -104,6 +106,7 @@ _LAZY = {
     "device_name": "_runtime.pipeline.speeds",
     "is_experts": "_runtime.stage.grouped",
     "measure_messages": "_runtime.measure.message_costs",
+    "optional_modules": "_runtime.parallel.expert_plan",
     "over_samples": "_runtime.measure.block_costs",
     "next_node_number": "_runtime.utils.internals",
     "operations_of": "_runtime.pipeline.repricing",

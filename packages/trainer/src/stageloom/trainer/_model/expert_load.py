@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stageloom.core import Step, UsageError, current_step, get_backend
 from stageloom.core._collectives import for_collective
-from stageloom.schedules._internal import is_experts
+from stageloom.schedules._internal import is_experts, optional_modules
 from stageloom.trainer._model.config import ModelConfig
 
 #: DeepSeek-V3's.
@@ -103,7 +103,7 @@ def counting_loads(block: nn.Module, tokens: Tensor | None) -> Iterator[None]:
 
 def expert_modules(model: nn.Module, blocks: Sequence[nn.Module], *, is_custom: bool) -> list[str]:
     """What expert ranks share out. In a user's blocks, that includes every module that is called `experts`."""
-    held = set(nn.ModuleList(blocks).modules())
+    held = set(nn.ModuleList(blocks).modules()) - optional_modules(blocks)  # A tower's stay whole on every rank.
     return [
         name
         for name, module in model.named_modules()

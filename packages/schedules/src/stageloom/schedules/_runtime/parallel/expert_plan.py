@@ -33,8 +33,14 @@ class ExpertPlan:
         self._modules: dict[str, tuple[int, list[str]]] = {}
         #: The model's names for those parameters.
         self.parameters: frozenset[str] = frozenset()
+        optional = optional_modules(meta_modules) if ranks > 1 else set()
         for name in (name for pattern in patterns for name in matching_modules("experts", pattern, places)):
             module, prefix, own_names = places[name]
+            if module in optional:
+                raise UsageError(
+                    f"{name} is named in experts, and only a microbatch with images reaches it, so a rank that has "
+                    "none would miss the exchange. Name only the language model's experts."
+                )
             stacks = _stacks(module)
             counts = {parameter.shape[:1] for parameter in stacks.values()}
             if len(counts) != 1 or () in counts or type(module).forward is nn.Module.forward:
@@ -60,6 +66,13 @@ class ExpertPlan:
         for name in self._modules.keys() & modules.keys():
             count, stacks = self._modules[name]
             ShardedExperts(name, modules[name], stacks, count, rank, self.ranks, slots)
+
+
+def optional_modules(blocks: Sequence[nn.Module]) -> set[nn.Module]:
+    """Those that some microbatches pass by. A module lists such children in an attribute `optional_children`."""
+    owners = nn.ModuleList(blocks).modules()
+    children = (each.get_submodule(name) for each in owners for name in vars(each).get("optional_children", ()))
+    return {module for child in children for module in child.modules()}
 
 
 def _stacks(module: nn.Module) -> dict[str, nn.Parameter]:
