@@ -112,7 +112,7 @@ def test_the_loss_and_gradients_are_a_plain_float64_loops(on_ranks, tmp_path, mo
     samples.pretrained("mixtral", tmp_path / "mixture", num_hidden_layers=1, router_jitter_noise=0.5)
     (tmp_path / "own.py").write_text("from torch import nn\ndef f(): return [nn.Embedding(256, 8), nn.Linear(8, 256)]")
     common = [*DISTILL, "model.name=student", "objective.temperature=2", "objective.sft_weight=0.3"]
-    split = ["parallel.pipeline=1", "parallel.tensor=2", "parallel.check_tensor_plan=false"]
+    split = ["parallel.pipeline=1", "parallel.tensor=2"]
     adapted = ["model.name=biased", "model.lora_rank=2", "model.lora_targets=[q_proj,lm_head]", "objective.z_loss=0.1"]
     sharded = ["parallel.pipeline=1", "parallel.data=2", "parallel.shard=weights", "pipeline.schedule=zb-h1"]
     exact = {
