@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from stageloom.core import UsageError, add_loss, current_step
 from stageloom.core.testing import run_ranks
@@ -210,6 +211,45 @@ def test_weight_gradients_run_while_rows_travel_if_there_is_room_and_no_sum_chan
         assert sums == same
 
 
+class Rounding(Layer):
+    """Autocast is on around its experts alone, so its router's products are in fp32."""
+
+    def forward(self, hidden):
+        weights, indices = self.router(hidden).softmax(-1).topk(2)
+        with torch.autocast("cpu", torch.bfloat16):
+            return hidden + self.experts(hidden, indices, weights)
+
+
+class Selective(Layer):
+    """Its recomputation is given the forward's products in their order, so no other may come between them."""
+
+    def forward(self, hidden):
+        keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        return checkpoint(super().forward, hidden, use_reentrant=False, context_fn=keeping)
+
+
+def early_and_late():
+    from stageloom.core.devices import TorchKernels
+
+    # As the CPU's and an accelerator's kernels do for some shapes and dtypes.
+    TorchKernels.add_weight_gradient = lambda _, into, gradient, inputs: into.add_(torch.mm(gradient.t(), inputs))
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))
+    schedule = Schedule.from_order(["0F0 0I0 0F1 0W0 0I1 0W1"], split=[2])
+    for kind in (Rounding, Selective):
+        found = []
+        for costs in (None, sized(transient_weight=9, transient_input=9, transient_forward=9)):
+            torch.manual_seed(0)
+            blocks = [kind(Looped(4), 4) for _ in range(2)]
+            with Pipeline(blocks, schedule, mesh=mesh, experts=["*.experts"], kernels={}, costs=costs) as pipe:
+                pipe.step(torch.randn(2, 64, WIDTH).unbind(), loss_fn, len)
+                found.append([each.grad.to_local() for each in pipe.parameters()])
+        torch.testing.assert_close(*found, rtol=0, atol=0, msg=lambda text, name=kind.__name__: f"{name}: {text}")
+
+
+def test_an_early_w_and_the_modes_that_a_block_enters_leave_each_other_alone():
+    run_ranks(early_and_late, 2)
+
+
 def test_a_w_starts_early_only_where_the_message_can_wait_for_it():
     schedule = Schedule.from_order(["0F0 0F1 0I0 0W0 0I1 0W1", "1F0 1I0 1W0 1F1 1I1 1W1"], split=[1, 1])
     # The first rank idles until the last gradient comes, and has a whole W to spare after the first.
@@ -271,10 +311,24 @@ class Repeating(Layer):
         return super().forward(once) if len(hidden) % 2 == dist.get_rank() else once
 
 
+class Choosing(Layer):
+    """Each rank drops the result of another call, whose rows are as many."""
+
+    def forward(self, hidden):
+        return [super().forward(hidden), super().forward(hidden)][dist.get_rank()]
+
+
+class Dropping(Layer):
+    def forward(self, hidden):
+        result = super().forward(hidden)
+        return self.router(hidden) if dist.get_rank() else result
+
+
 def refusals():
     cases = [(build(kind), "*.experts") for kind in (Normalising, WithTable, Dense, WithCapacity, Counting)]
     cases += [(build(Looped), "0.router"), (build(Looped, 2, 9), "*.experts"), (build(Looped, 5, 4), "0")]
-    cases += [([kind(Looped(2), 2).double()], "0.experts") for kind in (Bypassing, Penalised, Skipping, Repeating)]
+    kinds = Bypassing, Penalised, Skipping, Repeating, Choosing, Dropping
+    cases += [([kind(Looped(2), 2).double()], "0.experts") for kind in kinds]
     found = []
     for blocks, pattern in cases:
         group = dist.new_group()  # A failure closes it.
@@ -291,7 +345,10 @@ def refusals():
 def test_what_cannot_be_shared_out_is_refused():
     reasons = [*["other results than the whole"] * 4, "changes the buffer scales", "other arguments", "outside the 2"]
     reasons += ["first dimension", "read outside", "0.experts.(up|down) gets a gradient", "in different calls"]
-    reasons += ["calls 0.experts, and another has finished its block without that call"]
+    reasons += [
+        "calls 0.experts, and another has finished its block without that call",
+        *["different calls' results"] * 2,
+    ]
     for found in run_ranks(refusals, 2):
         for message, reason in zip(found, reasons, strict=True):
             assert re.search(reason, message)
