@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -94,15 +94,13 @@ class Form:
 
     def _values(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         functional = import_bitsandbytes().functional
-        values: Tensor
         if self.kind == "int8":
             values = functional.int8_vectorwise_dequant(codes.view(torch.int8), scales)
         else:
             shape, narrow = torch.Size((len(codes), BLOCK)), torch.float32 if dtype is torch.float64 else dtype
-            describe: Any = functional.QuantState  # It has no annotations.
-            state = describe(scales, shape, blocksize=BLOCK, quant_type=self.kind, dtype=narrow)
+            state = functional.QuantState(scales, shape, blocksize=BLOCK, quant_type=self.kind, dtype=narrow)
             values = functional.dequantize_4bit(codes.view(-1, 1), state)
-        return values.to(dtype)
+        return cast("Tensor", values.to(dtype))
 
     def _parts(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         """Each group's codes and its scale: views of one matrix's, and copies of several."""

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +45,6 @@ class Dequantized(WeightFiles):
         if (kind := self.kinds.get(key)) is None:
             return files.read(key)
         functional = import_bitsandbytes().functional
-        values: Tensor
         if kind == "int8":
             values = functional.int8_vectorwise_dequant(files.read(key), files.read(_scales_of(key)).float())
         else:
@@ -57,7 +56,7 @@ class Dequantized(WeightFiles):
                 values = functional.dequantize_4bit(files.read(key).view(torch.uint8).view(-1, 1), state)
             except Exception as error:  # It raises many kinds.
                 raise UsageError(f"bitsandbytes cannot read {key} in {self.folder}: {first_line(error)}") from None
-        return values.T if key in self.transposed else values
+        return cast("Tensor", values.T if key in self.transposed else values)
 
     def is_quantized(self, name: str) -> bool:
         """Whether a layer's parameter is. Under another name, it is known by its layer's number and its module."""

@@ -133,7 +133,8 @@ class Round:
         for overlap, place in _places(sent, outgoing.view(dtype)):
             place.copy_(read(overlap))
         outgoing = for_collective(outgoing, self._group)
-        dist.all_to_all_single(incoming := outgoing.new_empty(sum(sizes[0])), outgoing, *sizes, self._group)
+        incoming = outgoing.new_empty(sum(sizes[0]))
+        dist.all_to_all_single(incoming, outgoing, sizes[0], sizes[1], group=self._group)
         del outgoing
         yield from _places(received, incoming.to(self._device).view(dtype))
 
