@@ -1,4 +1,4 @@
-"""Redraw the pictures in this folder: python docs/images/draw.py"""
+"""Redraw the schedules in this folder: python docs/images/draw.py"""
 
 from pathlib import Path
 
@@ -19,6 +19,12 @@ def draw_auto() -> None:
     write_svg(HERE / "auto.svg", panels, memory_limit=limit)
 
 
+def draw_bubble() -> None:
+    titles = {"1f1b": "1f1b: each backward is one B", "zb-h1": "zb-h1: W is put off, and fills the waits"}
+    panels = {title: simulate(generate(kind, place(kind, 4, 4), 8), Costs.unit(4)) for kind, title in titles.items()}
+    write_svg(HERE / "bubble.svg", panels, units=False)
+
+
 def draw_kinds() -> None:
     panels = {kind: simulate(generate(kind, place(kind, 4, 8), 8), Costs.unit(8)) for kind in KINDS}
     write_svg(HERE / "kinds.svg", panels, units=False)
@@ -26,4 +32,5 @@ def draw_kinds() -> None:
 
 if __name__ == "__main__":
     draw_auto()
+    draw_bubble()
     draw_kinds()
