@@ -10,14 +10,24 @@ from stageloom.trainer._run.saved import saved_steps
 
 @dataclass
 class CheckpointConfig:
-    """The `checkpoint` section."""
+    """Checkpoints on disk. docs/recovery.md describes saving and resuming."""
 
+    #: Steps between checkpoints. The last step always has one. With 0, the only other is written when the run is
+    #: stopped.
     every: int = 500
+    #: Also [save by the clock](docs/evaluation.md#saving-by-the-clock), this long after the last checkpoint.
     minutes: float | None = None
+    #: How many checkpoints are kept. An old one is removed only once a newer one is whole.
+    #: [The best](docs/evaluation.md#the-best-checkpoint) stays as well.
     keep: int = 2
+    #: False resumes a `model.function` run although a module's class has another name, as after a library renames it.
+    #: Weights' names and shapes must still match.
     check_classes: bool = True
-    #: Another run's folder, or one of its checkpoints.
+    #: Another run's folder, or one of its `checkpoints/step-N`, that a new run
+    #: [starts from](docs/recovery.md#starting-from-another-run) with its optimizer state.
     init_from: str | None = None
+    #: With `init_from`, count from step 1 with a new warm-up. Otherwise the steps count on, and `train.steps` is the
+    #: total.
     reset_step: bool = False
 
     def origin(self, run: Path) -> Path | None:

@@ -53,32 +53,60 @@ _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "n
 
 @dataclass
 class DataConfig:
-    """The `data` section."""
+    """The data to train on. docs/data.md describes the files and the records."""
 
+    #: [The data to train on](docs/data.md#paths).
     path: str = ""
+    #: In place of a path: a function or a class that gives [a torch `Dataset`](docs/python.md#data).
     function: str | None = None
+    #: The most input tokens in a row. Null is 128 for text files and for `pretrain`. For other records, null fits the
+    #: longest record, from 128 up to [the model's context](docs/data.md#truncation). A resumed run keeps its length.
     sequence_length: int | None = None
+    #: [Validation data](docs/data.md#held-out-data). It is never trained on, even with `evaluation.tokens=0`.
     held_out_path: str | None = None
+    #: With `data.function`: a function or a class that gives the `Dataset` to evaluate on.
     held_out_function: str | None = None
+    #: `text`, `jsonl`, `json`, `csv`, `tsv`, `parquet` or `arrow`, for every file. Null goes by each file's name.
     format: str | None = None
+    #: A data set's configuration, or a folder within `data.path`.
     subset: str | None = None
+    #: The split of a data set or folder to train on. Null is `train`.
     split: str | None = None
+    #: The split of `data.held_out_path`, or of `data.path`, to evaluate on.
     held_out_split: str | None = None
+    #: The column that holds each [field](docs/data.md#record-shapes). `none` leaves a field unread, as in `tools:none`.
     columns: dict[str, str] = field(default_factory=dict)
+    #: A hub name, a folder or `bytes`. Null is the tokenizer of `model.name`, or `bytes` without one.
     tokenizer: str | None = None
+    #: As `model.revision`, for a hub name in `data.tokenizer`.
     tokenizer_revision: str | None = None
+    #: A Jinja file, or `none`. Null is the tokenizer's own.
     chat_template: str | None = None
+    #: What a string such as `</s>` in the data becomes: ordinary `text`, or with `parse` the token.
     special_tokens: str = "text"
+    #: Pack several examples into each row. Null packs for `pretrain` only. Preference pairs cannot be packed.
     packing: bool | None = None
+    #: What happens to [a record that is longer than a row](docs/data.md#truncation): `truncate` or `drop`.
     too_long: str = "truncate"
+    #: Skip [bad records](docs/data.md#bad-records) instead of stopping at one.
     skip_bad_records: bool = False
+    #: Where tokenized data is cached. Null is `$STAGELOOM_CACHE`, or else `stageloom` in `$XDG_CACHE_HOME` or
+    #: `~/.cache`.
     cache_dir: str | None = None
+    #: Where the relative paths of [images](docs/images.md#records) start. Null is the data file's folder, and then the
+    #: working folder. A source may have its own.
     image_folder: str | None = None
-    #: Changes to the settings of the model's image processor.
+    #: Changes to the settings of the model's [image processor](docs/images.md#the-processor), such as `max_pixels`. An
+    #: export keeps them.
     image_processor: dict[str, Any] = field(default_factory=dict)
-    #: In place of `path`: by name, each with its `weight` and its own keys.
+    #: In place of a path: [several sources](docs/data.md#mixing-sources) by name, each with a `path` and a `weight`,
+    #: and any of its own `format`, `subset`, `split`, `held_out_path`, `held_out_split`, `columns`, `special_tokens`,
+    #: `too_long`, `skip_bad_records` and `image_folder`.
     sources: dict[str, Any] = field(default_factory=dict)
+    #: The most processes that [tokenise](docs/data.md#tokenising). Null is one for each usable core.
     workers: int | None = None
+    #: Refuse a corpus whose tokens [will not fit](docs/data.md#room-on-the-disk) in the cache. Turn it off for a disk
+    #: that compresses.
     check_disk: bool = True
     #: The Trainer's Datasets, in place of the functions'.
     given: Any = not_a_key()

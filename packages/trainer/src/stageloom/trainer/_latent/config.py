@@ -18,15 +18,23 @@ _NO_MARGIN = "a latent model learns to reconstruct, and has no likelihood or sco
 
 @dataclass
 class HiddensConfig:
-    """The `hiddens` section."""
+    """Latent-variable models, which docs/hiddens.md describes."""
 
+    #: The [transforms](docs/hiddens.md#transforms), by name. A transform that reads the encoder may leave `hidden_size`
+    #: out.
     transform: dict[str, Any] = field(default_factory=dict)
+    #: The [losses](docs/hiddens.md#losses), by name.
     loss: dict[str, Any] = field(default_factory=dict)
+    #: What the decoder attends to. A linear layer brings it to the model's width, if it has another.
     enc_output_name: str = "hiddens"
+    #: The total is the hidden loss plus this times the token loss.
     tokens_loss_weight: float = 1.0
+    #: What the names of these losses start with in `metrics.jsonl`.
     loss_prefix: str | None = "hiddens_"
+    #: `mean` or `sum`, over the step's examples.
     reduction: str = "mean"
-    #: The user's own, each as FILE.py:CLASS or MODULE:CLASS. Nothing else in this section imports anything.
+    #: For a `cls_name` of your own, `FILE.py:CLASS` or `MODULE:CLASS`. It is imported and run, so trust the config's
+    #: author. Nothing else in this section imports anything.
     classes: dict[str, Any] = field(default_factory=dict)
 
     @property

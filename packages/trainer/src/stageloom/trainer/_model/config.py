@@ -26,40 +26,86 @@ PARTS, _WAYS = ("tower", "projector", "language_model"), ("frozen", "lora", "ful
 
 @dataclass
 class ModelConfig:
-    """The `model` section."""
+    """The model to train. docs/models.md describes the ways to give one.
 
+    `model.name` replaces the sizes that are marked as for a model from scratch.
+    """
+
+    #: A local folder or, if there is no folder of that name, a model on the Hugging Face hub. It may be a
+    #: [peft adapter](docs/lora.md#going-on-from-an-adapter). To start from a run's result,
+    #: [export](docs/models.md#export) it, or use `checkpoint.init_from`.
     name: str | None = None
+    #: A branch, tag or commit of a hub model and its tokenizer. Null is `main`. A run stays on the commit that it
+    #: started from.
     revision: str | None = None
+    #: Take only the architecture and the tokenizer of `model.name`, and initialise the weights as transformers does.
     from_scratch: bool = False
-    #: Changes to the config.json of `name`.
+    #: Changes to the `config.json` of `model.name`, such as `model.overrides.rope_parameters.factor=4`. The model from
+    #: scratch takes the `rope_` settings.
     overrides: dict[str, Any] = field(default_factory=dict)
+    #: `nf4`, `int8` or `fp4` quantises the frozen weights under LoRA, which is [QLoRA](docs/lora.md#qlora). Null keeps
+    #: the checkpoint's form.
     quantize: str | None = None
+    #: Special tokens to [add to the tokenizer](docs/lora.md#new-tokens), such as `<think>,</think>`.
     new_tokens: list[str] = field(default_factory=list)
+    #: A function that returns [your own model's blocks](docs/models.md#your-own-model).
     function: str | None = None
+    #: For a model from scratch: the number of layers. The model has two more blocks than layers: the embedding, and the
+    #: final norm with the head.
     num_hidden_layers: int = 6
+    #: The decoder's layers, for the T5 that a `hiddens` section builds from scratch. Null is `model.num_hidden_layers`,
+    #: which sizes the encoder.
     num_decoder_layers: int | None = None
+    #: For a model from scratch: its width, which is a multiple of twice the number of heads.
     hidden_size: int = 128
+    #: For a model from scratch: the MLP's width. Null is 8/3 of the hidden size, rounded up to a multiple of 32.
     intermediate_size: int | None = None
+    #: For a model from scratch: the number of query heads.
     num_attention_heads: int = 4
+    #: For a model from scratch: the number of key-value heads. Null is one for each query head.
     num_key_value_heads: int | None = None
+    #: For a model from scratch: share the embedding with the head, across ranks if need be.
     tie_word_embeddings: bool = False
+    #: Replaces every dropout rate in the model's config. Null keeps the rates. Objectives on pairs always run without
+    #: dropout.
     dropout: float | None = 0.0
+    #: The weight of the load-balancing loss of a mixture of experts. Null is `router_aux_loss_coef` from the model's
+    #: config.
     balancing_weight: float | None = None
+    #: How far a step moves a [router's balancing biases](docs/experts.md). Null is 0.001 from scratch and 0 for
+    #: pretrained weights, and a resumed run keeps its own.
     bias_rate: float | None = None
+    #: Run the layers under [`torch.compile`](docs/training.md#compiling).
     compile: bool = False
+    #: A rank above 0 turns [LoRA](docs/lora.md) on. LoRA needs pretrained weights.
     lora_rank: int = 0
+    #: LoRA's alpha. Null is twice the rank.
     lora_alpha: float | None = None
+    #: Dropout on the adapters' inputs.
     lora_dropout: float = 0.0
+    #: [The modules that get adapters](docs/lora.md#targets), such as `q_proj,v_proj` or `all-linear,experts`. Empty is
+    #: `all-linear`.
     lora_targets: list[str] = field(default_factory=list)
+    #: The ids of the tokens whose rows in the embedding and the head are trained too. Null finds
+    #: [those that the base never learnt](docs/lora.md#new-tokens), and `[]` is none of them.
     lora_tokens: list[int] | None = None
+    #: Modules that are trained whole, such as `embed_tokens,lm_head`.
     lora_modules_to_save: list[str] = field(default_factory=list)
+    #: Use rsLoRA, which divides alpha by the square root of the rank and not by the rank.
     lora_rslora: bool = False
+    #: Use DoRA, which trains each output's magnitude apart from its direction.
     lora_dora: bool = False
+    #: The folder or hub name of a [peft adapter to continue training](docs/lora.md#going-on-from-an-adapter).
     lora_adapter: str | None = None
+    #: That adapter's branch, tag or commit on the hub.
     lora_adapter_revision: str | None = None
-    #: A job fills these in if its data has images, and only then.
+    # A job fills in this and the next two if its data has images, and only then.
+    #: For data with [images](docs/images.md#what-is-trained), how the vision tower is trained: `frozen`, `lora` or
+    #: `full`. Null is `frozen`, or `full` from scratch.
     tower: str | None = None
+    #: The same for the projector. Null is `full`, or `frozen` with `model.lora_rank`.
     projector: str | None = None
+    #: The same for the language model. Null is `full`, or `lora` with `model.lora_rank`.
     language_model: str | None = None
     #: With them, each part's paths.
     parts: Any = not_a_key()

@@ -12,16 +12,24 @@ ROLES = ("fixed", "vector", "input", "hidden", "readout", "router")
 
 @dataclass
 class MupConfig:
-    """The `mup` section."""
+    """The maximal update parametrization, which docs/mup.md describes."""
 
-    #: The sizes of the model that the hyperparameters were tuned on. The width turns muP on.
+    #: The hidden size of the model that you tuned. It turns muP on.
     base_width: int | None = None
+    #: That model's number of attention heads. Required, since heads may grow in number or in size. With
+    #: `model.function` it defaults to the model's.
     base_heads: int | None = None
+    #: That model's number of layers. It turns depth scaling on.
     base_layers: int | None = None
+    #: The exponent of depth scaling, from 0.5, which is Depth-muP, to 1, which is CompleteP.
     depth_alpha: float = 1.0
+    #: A constant on the logits, to tune with the learning rate.
     output_mult: float = 1.0
+    #: Keep rate times decay the same at every width. With false the decay is left alone.
     scale_weight_decay: bool = True
+    #: Shrink Adam's epsilon as the gradients shrink.
     scale_eps: bool = False
+    #: [Roles](docs/mup.md#rules) that replace the inferred ones, such as `lm_head:hidden`.
     roles: dict[str, str] = field(default_factory=dict)
 
     def check(self) -> None:

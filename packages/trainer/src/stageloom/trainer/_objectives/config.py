@@ -16,29 +16,54 @@ MTP_WEIGHT = 0.1
 
 @dataclass
 class ObjectiveConfig:
-    """The `objective` section."""
+    """The loss. docs/objectives.md has the formulas. A key that the chosen kind would ignore is refused."""
 
+    #: `pretrain`, `sft`, `dpo`, `simpo`, `orm`, `distill`, or [a class of your own](docs/python.md#an-objective) as
+    #: `FILE.py:CLASS`.
     kind: str = "pretrain"
-    #: For a class of the user's.
+    #: The arguments of an objective class of your own.
     args: dict[str, Any] = field(default_factory=dict)
+    #: For `pretrain` and `sft`, what the loss is averaged over: `token` or `microbatch`.
     reduction: str = "token"
+    #: For `pretrain` and `sft`: how many further tokens multi-token prediction (MTP) predicts. It must be below the
+    #: sequence length.
     mtp_depth: int = 0
+    #: The weight of the MTP loss, which is the average over the depths.
     mtp_weight: float = MTP_WEIGHT
+    #: For `pretrain`, `sft` and `distill`: the weight of the [z-loss](docs/optimizers.md#stability).
     z_loss: float = 0.0
+    #: β of DPO or SimPO. Null is 0.1 for DPO and 2.5 for SimPO. Under `divergence=js` it is the teacher's share of the
+    #: mixture, and null is 0.5.
     beta: float | None = None
+    #: SimPO's target margin: gamma itself, not gamma over beta. Null is 1.4.
     gamma: float | None = None
+    #: For DPO and SimPO: `sigmoid`, `hinge` or `ipo`.
     loss_type: str = "sigmoid"
+    #: For the `sigmoid` loss only: the label smoothing ε, which is below 0.5.
     label_smoothing: float = 0.0
+    #: The weight of an added next-token loss. For DPO and SimPO, that loss is on the chosen answers. For `distill`, it
+    #: is added to the loss against the teacher.
     sft_weight: float = 0.0
+    #: Whether DPO's reference log-probabilities are `cached` or computed `live`.
     reference: str = "cached"
+    #: The file of those cached log-probabilities, which several runs can share. Null is `reference.cache` in the run's
+    #: folder.
     reference_cache: str | None = None
+    #: For [`distill`](docs/distillation.md): the teacher's name on the hub, or its folder.
     teacher: str | None = None
+    #: The teacher's branch, tag or commit. A run stays on the commit that it began with.
     teacher_revision: str | None = None
+    #: The teacher's dtype: `fp32`, `bf16` or `fp16`. Null is `precision.dtype`.
     teacher_dtype: str | None = None
+    #: Cache this many of the teacher's likeliest tokens before training. With null the teacher runs live.
     teacher_top_k: int | None = None
+    #: The folder of that cache, which runs can share. Null is `teacher.cache` in the run's folder.
     teacher_cache: str | None = None
+    #: For `distill`: `text` reads the data as `pretrain` does, and `answers` as `sft` does.
     records: str = "text"
+    #: For `distill`: divides both models' logits. The loss is multiplied by its square.
     temperature: float = 1.0
+    #: For `distill`: `forward_kl`, or with a live teacher also `reverse_kl` or `js`.
     divergence: str = "forward_kl"
     #: The Trainer's, in place of what `kind` names.
     given: Any = not_a_key()

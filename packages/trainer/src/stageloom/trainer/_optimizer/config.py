@@ -49,39 +49,66 @@ RATE_KEYS = (
 
 @dataclass
 class OptimizerConfig:
-    """The `optimizer` section."""
+    """The optimizer and its learning rate. docs/optimizers.md describes the schedules and the patterns."""
 
+    #: [`adamw`, `adamw-8bit`, `sgd` or `muon`](docs/optimizers.md#choosing-one), or the path of
+    #: [any torch optimizer](docs/python.md#an-optimizer), such as `torch.optim.RMSprop`.
     name: str = "adamw"
-    #: For a class that `name` names.
+    #: The arguments of an optimizer that is named by its path.
     args: dict[str, Any] = field(default_factory=dict)
+    #: The peak learning rate. For AdamW and Muon, null is 1.5e-3 from scratch. For pretrained weights it is 2e-5, or
+    #: 2e-6 for DPO and SimPO, and ten times that with LoRA. For `model.function`,
+    #: [its weights decide](docs/models.md#your-own-model). SGD needs one.
     lr: float | None = None
+    #: [The learning rate schedule](docs/optimizers.md#schedules): `cosine`, `linear`, `constant` or `wsd`.
     schedule: str = "cosine"
+    #: The share of the steps over which the learning rate rises linearly.
     warmup_ratio: float = 0.05
-    #: In place of the ratio, as `decay_steps` is.
+    #: A number of warm-up steps, in place of `optimizer.warmup_ratio`.
     warmup_steps: int | None = None
+    #: The share of the peak learning rate that the decay reaches on the last step.
     min_lr_ratio: float = 0.1
+    #: For `wsd`: the share of the steps, at the end, over which the rate decays.
     decay_ratio: float = 0.2
+    #: A number of decay steps, in place of `optimizer.decay_ratio`.
     decay_steps: int | None = None
+    #: For `wsd`: `linear`, `cosine` or `sqrt`.
     decay_shape: str = "linear"
+    #: The weight decay of matrices. Biases and the norms' gains do not decay. For `sgd` the default is 0.
     weight_decay: float = 0.1
+    #: The decay of AdamW's mean gradient.
     beta1: float = 0.9
+    #: The decay of AdamW's mean squared gradient.
     beta2: float = 0.95
+    #: What AdamW adds to its divisor.
     eps: float = 1e-8
+    #: Divide by the largest mean squared gradient so far. `adamw-8bit` cannot.
     amsgrad: bool = False
-    #: None is the usual one, which differs between SGD and Muon.
+    #: Null is 0.9 for SGD and 0.95 for Muon.
     momentum: float | None = None
+    #: Use Nesterov momentum. Null is false for SGD and true for Muon.
     nesterov: bool | None = None
+    #: Muon's Newton-Schulz steps.
     ns_steps: int = 5
+    #: How [Muon](docs/optimizers.md#muon) sizes a matrix's update: `match_rms_adamw` or `original`.
     adjust_lr: str = "match_rms_adamw"
+    #: Muon's learning rate, as a multiple of the rate of the parameters that it leaves to AdamW.
     muon_lr_scale: float = 1.0
-    #: These five go by patterns of parameters' names.
+    #: [Patterns](docs/optimizers.md#patterns) of more matrices for Muon.
     muon_for: list[str] = field(default_factory=list)
+    #: Patterns of the matrices that Muon leaves to AdamW.
     adamw_for: list[str] = field(default_factory=list)
+    #: Patterns of the parameters that do not train.
     frozen: list[str] = field(default_factory=list)
+    #: A factor on the learning rate for each pattern, such as `lm_head:0.5`.
     lr_scales: dict[str, float] = field(default_factory=dict)
+    #: A weight decay for each pattern.
     weight_decays: dict[str, float] = field(default_factory=dict)
+    #: Clip the whole model's gradient to this norm. 0 turns clipping off.
     max_grad_norm: float = 1.0
+    #: [Skip a step](docs/optimizers.md#stability) whose gradient norm is over this many times the recent median.
     spike_factor: float | None = None
+    #: How many steps that median is taken over, from 4 to 1,024.
     spike_window: int = 32
     #: The Trainer's class or function, in place of what `name` names.
     given: Any = not_a_key()

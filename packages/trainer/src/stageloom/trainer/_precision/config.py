@@ -11,11 +11,17 @@ DTYPES = ("fp32", "bf16", "fp16")
 
 @dataclass
 class PrecisionConfig:
-    """The `precision` section. A Job's dtype is never `auto`."""
+    """Mixed precision."""
 
+    # A Job's is never `auto`.
+    #: `fp32`, `bf16` or `fp16`, in any usual spelling. `auto` is bf16 on accelerators that have it and otherwise fp32,
+    #: or a resumed run's own. See [Precision](docs/training.md#precision).
     dtype: str = "auto"
+    #: Modules that stay in fp32, by path, glob or class name.
     keep_fp32: list[str] = field(default_factory=list)
+    #: A dtype for each path, glob or class name, such as `model.layers.0:bf16,lm_head:fp32`.
     overrides: dict[str, str] = field(default_factory=dict)
+    #: The loss scale, for fp16 only. Null is dynamic, starting from 65536. A number is a fixed scale.
     loss_scale: float | None = None
 
     @property

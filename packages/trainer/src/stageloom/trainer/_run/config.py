@@ -9,11 +9,15 @@ from stageloom.trainer._config.checks import check_range, user_path
 
 @dataclass
 class RunConfig:
-    """The `run` section."""
+    """Where a run is kept, and how it repeats. docs/training.md lists the files of a run."""
 
+    #: The folder that the run writes to and resumes from.
     dir: str = "runs/default"
+    #: Sets the initial weights and the order of samples, which are the same in every layout.
     seed: int = 0
+    #: Write a Perfetto trace of the third step after the run starts or resumes, beside its simulation.
     trace: bool = False
+    #: Use only kernels that [repeat to the bit](docs/recovery.md#the-same-losses) on an accelerator. They are slower.
     deterministic: bool = False
 
     @property

@@ -12,11 +12,19 @@ _PACKAGES = {"wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
 
 @dataclass
 class TrackingConfig:
-    """The `tracking` section. Addresses and keys stay in the libraries' own environment variables."""
+    """Logging to Weights & Biases and MLflow, which docs/evaluation.md describes.
 
+    Addresses and API keys stay in those libraries' own environment variables.
+    """
+
+    #: Where to log: `wandb`, `mlflow` or both.
     to: list[str] = field(default_factory=list)
+    #: W&B's project, or MLflow's experiment. Null takes `WANDB_PROJECT` or `MLFLOW_EXPERIMENT_NAME`, or else
+    #: `stageloom`.
     project: str | None = None
+    #: The run's name in the tracker. Null takes the name of `run.dir`.
     name: str | None = None
+    #: The seconds that a tracker gets to finish once training has ended, from 1 to 500.
     timeout: float = 60
 
     def check(self) -> None:

@@ -17,20 +17,42 @@ OPTIONS = ("expert", "context", "sequence", "shard")
 
 @dataclass
 class ParallelConfig:
-    """The `parallel` section. A Job's has nothing left to choose."""
+    """How the ranks are laid out, which docs/parallel.md describes.
 
+    If none of `pipeline`, `data` and `tensor` is given, the planner [chooses the layout](docs/training.md#the-layout)
+    for the machine's accelerators, with `shard`, `expert`, `context` and `sequence`. Once one size is a number, the
+    others default to 1. Any of these keys may be `auto`, as in `parallel.tensor=8 parallel.data=auto`.
+    """
+
+    # A Job's section has nothing left to choose.
+    #: The pipeline-parallel size. Each rank needs a block, or two under `interleaved` and the V schedules.
     pipeline: int = 1
+    #: The data-parallel size: the number of replicas, up to 4,096. `train.global_batch` is the batch of all replicas
+    #: together.
     data: int = 1
+    #: The tensor-parallel size, up to 128. It must divide the attention heads, the key-value heads, and the units of an
+    #: expert or of GPT-2's MLP.
     tensor: int = 1
-    #: Taken from the data ranks.
+    #: The [expert-parallel](docs/experts.md) size. These ranks are taken from the replicas, so it must divide
+    #: `parallel.data`.
     expert: int = 1
+    #: The [context-parallel](docs/context.md) size: the ranks that divide each row's tokens. It multiplies the number
+    #: of ranks.
     context: int = 1
+    #: Turn on [sequence parallelism](docs/sequence.md): the tensor ranks also divide the tokens in norms and residuals.
     sequence: bool = False
+    #: What is sharded over the replicas: `none`, `optimizer` (ZeRO-1) or `weights` (ZeRO-3, as in FSDP). It has no
+    #: effect on one replica. If it is not given and the planner chooses `parallel.data`, the planner chooses this too.
     shard: str = "none"
-    #: For model.function.
+    #: With `model.function` and tensor ranks: a [style](docs/parallel.md#tensor-plans) for each pattern of module
+    #: names, such as `*.up:column,*.down:row`. The first step [checks it](docs/parallel.md#the-check-of-a-plan) against
+    #: the unsplit blocks.
     tensor_plan: dict[str, str] = field(default_factory=dict)
+    #: False trains under a `tensor_plan`, or a named model's own plan, that
+    #: [cannot be checked](docs/parallel.md#the-check-of-a-plan).
     check_tensor_plan: bool = True
-    #: Takes the place of `pipeline` on a machine without an accelerator, if that is not given.
+    #: On a machine with no accelerator, the value of `parallel.pipeline` if that is not a number, up to the model's
+    #: blocks. The examples set it to 2.
     cpu_pipeline: int = 1
     #: Not a key: those of SIZES and OPTIONS that the planner is to choose. They are at their least until then.
     auto: tuple[str, ...] = not_a_key(())
@@ -79,14 +101,29 @@ class ParallelConfig:
 
 @dataclass
 class PipelineConfig:
-    """The `pipeline` section."""
+    """The pipeline schedule and its memory. docs/schedules.md describes the schedules."""
 
+    #: `auto` searches on the measured costs. Or `gpipe`, `1f1b`, `interleaved`, `zb-h1`, `zb-h2`, `zb-v`, `v-half`,
+    #: `v-min`, `dualpipe-v`, or the path of a schedule file.
     schedule: str = "auto"
+    #: [Activation checkpointing](docs/recomputation.md): `none`, `full`, `advance` or `bubble`. Null recomputes what
+    #: the memory forces. Under a `pipeline.memory_limit` of your own, a named schedule or a schedule file recomputes
+    #: more only if this key is set.
     recompute: str | None = None
-    #: One size, or one for each rank with commas between.
+    # A list is held as one text, with commas between.
+    #: One size for every rank, such as `64GiB`, or a list such as `[22GiB, 10GiB]` with a size for each pipeline rank
+    #: or for each of all ranks. It includes weights, gradients and optimizer state. Null takes
+    #: [what the device has free, less a reserve](docs/search.md#the-memory-limit), as does a limit above what the
+    #: device has. `none` is no limit. A plan that cannot fit is refused.
     memory_limit: str | None = one_or_each()
+    #: `auto` measures the kernels and takes the fastest, and `torch` is plain torch. The path of a run's `kernels.json`
+    #: pins that run's choices. Together with the run's `schedule.json`, it also pins
+    #: [any later schedules](docs/training.md#correcting-the-plan).
     kernels: str = "auto"
+    #: A file from `stageloom plan`, which `--plan` also sets. See
+    #: [Training on a plan](docs/profiler.md#training-on-a-plan).
     plan: str | None = None
+    #: Seconds that a rank waits for another before it names the stalled one, and the ranks restart.
     timeout: float = 600.0
 
     @property

@@ -10,11 +10,16 @@ from stageloom.trainer._config.checks import check_range, user_path
 
 @dataclass
 class RecoveryConfig:
-    """The `recovery` section."""
+    """Restarts after a fault. docs/recovery.md says what happens after each kind of failure."""
 
+    #: How often one command restarts its ranks.
     max_restarts: int = 3
+    #: Keep [snapshots](docs/recovery.md#snapshots) of the training state in host memory, if there is room. Without them
+    #: a fault goes back to the last checkpoint, and training waits while a checkpoint is written.
     keep_last_step: bool = True
+    #: Steps between snapshots. Null is the fewest at which they take at most 3% of the time.
     snapshot_every: int | None = None
+    #: Where snapshots are kept. Null is `/dev/shm`.
     memory_dir: str | None = None
 
     @property

@@ -29,7 +29,8 @@ _NOT_FOR_A_LATENT = ("quantize", "new_tokens", "lora_adapter", "lora_modules_to_
 class Config:
     """A run's settings, by section. docs/config.md has the keys."""
 
-    #: Always 1, so that a config that gives none keeps its meaning.
+    #: The version of the format of the config and of the run's folder. It is always 1, so that a config that gives none
+    #: keeps its meaning.
     version: int = 1
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
