@@ -69,7 +69,10 @@ class SimulatedStep:
 
 
 def simulate(schedule: Schedule, costs: Costs) -> Simulation:
-    """Validate a schedule and price it."""
+    """Validate a schedule and price it.
+
+    A stage's output, or its gradient, counts against the rank that will use it, from when it is made until it is used.
+    """
     check_parts(schedule)
     simulated = SimulatedStep(schedule, Prices(schedule.stages, costs))
     rows = list(zip(simulated.starts, simulated.ends, strict=True))
