@@ -23,7 +23,9 @@ _SINKS = "key heads with sinks"
 def megatron_plan(plan: Plan) -> Plan:
     """The same sizes under Megatron's schedules: the fastest that fits, or failing that, the least in memory.
 
-    Megatron has no short microbatch, so the global batch is rounded up to whole ones.
+    Megatron has no short microbatch, so the global batch is rounded up to whole ones. It recomputes nothing, each
+    stage's first few layers (`--recompute-method block`), all layers, or for an estimate, only the MLPs or experts
+    (`--recompute-modules`).
     """
     if lacking := _lacking(plan.profile):
         raise UsageError(f"Megatron-LM's pretraining script cannot run {lacking}.")
