@@ -30,6 +30,17 @@ def apply_policy(
 ) -> Model:
     """Cast the model's parameters in place, make it cast at its ends and its islands' edges, and return it.
 
+    Parameter objects, ties and `state_dict` keys stay as they were, and the model can still be copied and pickled.
+    Whatever is in an island by any path stays in fp32. Where a module's own code gives a product, a convolution, a norm
+    or attention both fp32 and 16-bit operands, that operator runs in the module's dtype.
+
+    Casts reach keyword arguments, tuples, lists, mappings, dataclasses and namespaces, which keep their types. Integer,
+    bool and complex tensors are never cast. What a module writes into a cast input is written back to the caller's.
+
+    In a pipeline, a single floating tensor between blocks is 16-bit, unless it stays within an island or goes straight
+    into another. Several tensors each keep their dtype. One that a block only hands on is never rounded, nor is one
+    that reaches an island through `batch=`.
+
     Args:
         model: A module, which may be on the meta device, or a list of blocks.
         policy: The dtypes. It replaces any that was applied before.

@@ -30,6 +30,10 @@ _OVERRIDE_KEYS = ("dtype", "param_dtype", "reduce_dtype")
 class Policy:
     """The dtypes of a model. A pattern is a module's path, a glob over paths, a class or a class's name.
 
+    In a glob, `*` also matches dots. Text that matches no path from the root is tried as a class's name, and then as
+    the end of a path. An attribute that is None counts as a match. Of several overrides the deepest decides, and then
+    the last. A dtype may be given as "bf16", "bfloat16", "torch.bfloat16" or torch's own object.
+
     Args:
         dtype: What modules compute in.
         param_dtype: What parameters are stored in. By default, `dtype`.
