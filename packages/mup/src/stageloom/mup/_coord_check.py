@@ -21,6 +21,15 @@ def coord_check(
 ) -> CoordCheck:
     """Train for a few steps at each width, and fit a slope to each module's output and update.
 
+    A module has up to four curves, and none may rise by more than `tolerance`. An output of only a few numbers is
+    allowed two standard errors more.
+
+    - `initial` is its output before any update. It may fall only if the output has a fixed size, as logits do.
+    - `trained` is its output after each update. It may fall.
+    - `update` is the part of the output that the module's own updates cause. It may fall by twice the tolerance.
+    - `scores` is the attention score of an aligned query and key, or the scores themselves if attention is written out.
+      It may fall.
+
     Args:
         build: Makes an unsharded model of a given width, and its optimizer or optimizers. Use a large learning rate.
         widths: They must span at least a factor of 2. A factor of 8 or more gives steadier slopes.

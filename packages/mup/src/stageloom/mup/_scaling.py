@@ -34,7 +34,8 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 class Scaling:
     """How each parameter of a model scales from a base model. It is keyed by name, and holds no tensor.
 
-    Make one with `from_models`, `from_base_shapes` or `from_dict`. docs/mup.md describes each argument.
+    Make one with `from_models`, `from_base_shapes` or `from_dict`. It serves the model's copies, shards and pipeline
+    stages too. The number of experts is never a fan, and Gemma's multiplier on its embeddings stays the base model's.
     """
 
     def __init__(self, plan: _plan.Plan) -> None:
@@ -61,6 +62,21 @@ class Scaling:
         """An axis is a width if it differs between `base` and `delta`, or without one between `base` and `model`.
 
         Only shapes are read, so any of the three may be on the meta device.
+
+        Args:
+            model: The model to scale.
+            base: The model that was tuned, or its shapes by name.
+            delta: A model that differs from `base` along every width, or its shapes.
+            depth: Turns on scaling with the number of layers.
+            roles: Roles by name or glob, in place of the inferred ones. A pattern that matches nothing is an error.
+            readouts: Modules to treat as readouts. For one that is handed its weight at each call, map it to that
+                weight, as in `{"head": "embed.weight"}`.
+            transposed: Matrices stored as [in, out], other than embeddings, transposed convolutions and GPT-2's.
+            output_mult: A constant on every readout's input.
+            init: How the model draws its weights, "fan_in" or "constant". By default it is "constant" if the model
+                has a config of transformers or Megatron.
+            shapes: The whole tensors' shapes by name, where parameters are plain shards. A DTensor needs none.
+            partial: The model is one stage, so the base may have more parameters, and it needs no readout.
         """
         survey, narrow = Survey(model), shapes_of(base, "base")
         if depth and depth.ratio is None:
@@ -126,7 +142,10 @@ class Scaling:
         """Set the multipliers, and turn the model's own initial values into muP's. No value is rescaled twice.
 
         `rescale` is True for new weights and False for loaded ones. Without it the values decide, and unless they are
-        clearly new, a warning says what was done.
+        clearly new, a warning says what was done. Values that look loaded are left alone. Those with too few numbers to
+        tell are rescaled. Values of an unknown initialiser, or new ones beside trained ones, raise an error.
+
+        Applying another scaling later changes the multipliers, and leaves the values.
         """
         if rescale is not None and not isinstance(rescale, bool):
             raise UsageError(f"rescale must be True for new weights or False for loaded ones, not {rescale!r}")
@@ -149,6 +168,7 @@ class Scaling:
         """Groups for "adam", "adamw", "sgd" or "muon". Those for Muon hold only the hidden matrices.
 
         `params` and `exclude` are whatever an optimizer takes, groups included. `options` go into every group.
+        Every group states its rate and its decay, which is torch's default if it is left out.
         """
         splitter = Splitter(optimizer_name(optimizer), self._plan.alpha, scale_weight_decay, scale_eps)
         scales = scales_of(self._plan, model)
@@ -175,7 +195,9 @@ class Scaling:
     ) -> AnyOptimizer:
         """Scale an optimizer's groups in place, before it gets a scheduler, and those that are added later.
 
-        Each step then takes its rates from the unscaled groups, so that no schedule can change the ratios.
+        Each step then takes its rates from the unscaled groups, so that no schedule can change the ratios. The groups
+        of a `param_groups` call that gave no unscaled group follow those of another call at the same `lr`. For separate
+        schedules, make all groups in one call, with `params=[{"params": first}, {"params": second}]`.
         """
         name = optimizer_name(kind or kind_of(optimizer))
         splitter = Splitter(name, self._plan.alpha, scale_weight_decay, scale_eps)
@@ -209,7 +231,11 @@ class Scaling:
         return scale
 
     def table(self, optimizer: str = "adamw") -> str:
-        """Each parameter's role and its factors on the initial values, the learning rate and the decay."""
+        """Each parameter's role and its factors on the initial values, the learning rate and the decay.
+
+        `init` is the factor on what the model drew. torch draws by the fan-in already, so there it is 1 for a hidden
+        matrix, and the square root of the width ratio for a readout or a bias.
+        """
         return table(self._plan, optimizer_name(optimizer))
 
     def __str__(self) -> str:
