@@ -1,4 +1,4 @@
-"""One test for each fault of NeMo's hiddens module, in the order of the table in docs/hiddens.md."""
+"""One test for each fault of NeMo's hiddens module. docs/hiddens.md lists those that change results."""
 
 import pytest
 import torch

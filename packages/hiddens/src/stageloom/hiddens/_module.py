@@ -24,10 +24,20 @@ Member = TypeVar("Member", bound=nn.Module)
 
 
 class HiddensModule(nn.Module):
-    """Applies transforms to an encoder's output, and losses to what they give. docs/hiddens.md has each argument.
+    """Applies transforms to an encoder's output, and losses to what they give.
 
     Activations are [sequence, batch, hidden], or with `batch_first` [batch, sequence, hidden]. The mask is
-    [batch, sequence] in both, and positive where a position is real.
+    [batch, sequence] in both, and positive where a position is real. Padding reaches no loss and no gradient, so it may
+    hold NaN, and outputs at padded positions have no meaning.
+
+    Args:
+        hidden_transforms: Each adds its outputs, in order, to a dict that starts with `hiddens` and `hiddens_mask`.
+        hidden_loss_transforms: The losses on that dict's entries.
+        enc_output_name: The entry that becomes `enc_output`, in the dtype of `hiddens`.
+        tokens_loss_weight: It is only returned, for the caller's token loss.
+        loss_prefix: Starts the key of each entry of each loss, as in `hiddens_NAME_KEY`.
+        reduction: "mean" is over the examples that have a real position. "sum" is NeMo's.
+        batch_first: Every entry of two or more axes but the mask is then transposed for the transforms and losses.
     """
 
     def __init__(
@@ -189,6 +199,7 @@ class HiddensModule(nn.Module):
         """Update codebooks and advance weight schedules. Call it after the step's last backward, outside a Pipeline.
 
         Every rank of `group` calls it. By default that is all ranks, if torch.distributed is initialised.
+        A module that needs it raises an error if training goes on without it.
         """
         if self._is_in_pipeline:
             raise UsageError("a Pipeline steps its hiddens module itself, so leave out this call of step()")
