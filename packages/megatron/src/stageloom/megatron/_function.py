@@ -42,6 +42,17 @@ def get_forward_backward_func(
     """A function with the arguments and the results of Megatron's. docs/megatron.md describes each option.
 
     Megatron chooses among its functions by the first three arguments. Here one function serves all sizes.
+
+    What has been measured stays with the model, so a script may ask for the function again at every step. It is not
+    stored in checkpoints. A named schedule applies from the first step, unless there is a `memory_limit`. The first
+    call for a model sets its `timeout`. An error on one rank is raised on all ranks of its pipeline.
+
+    No method of a class is replaced. During a call the model's layers carry their own `forward` and `_forward_impl`,
+    and while savings are looked for, Megatron's linear and fused activation Functions have an `output_recipe`.
+
+    The embedding, the head and multi-token layers take no savings. Other layers take only those that can be rebuilt
+    without communication. Under `force_all_reduce`, with several optimizer instances, or under a wrapper that reduces
+    from autograd's hooks, a chunk's last microbatch defers no weight gradient.
     """
     refuse_module_groups(schedule_pg_collection)
     given = {"schedule": schedule, "recompute": recompute, "memory_limit": memory_limit, "timeout": timeout}

@@ -30,6 +30,9 @@ class NemoModel:
     """A .nemo archive, the folder that one was unpacked to, or a YAML config. Only the config is read at once.
 
     `max_bytes` limits each file in it, and the weights that its config may ask for.
+
+    Nothing in an archive runs: pickles are parsed, no `target` is imported, and a value that calls a resolver counts as
+    missing. Tensor-parallel shards are joined. A YAML config's weights are looked for beside it.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, max_bytes: int | str = "64GiB") -> None:
