@@ -83,7 +83,10 @@ class Backend(Protocol):
 
     @property
     def priority(self) -> int:
-        """Of the backends that can run, the highest is chosen. The CPU's is 0."""
+        """Of the backends that can run, the highest is chosen. The CPU's is 0.
+
+        It must be above 0 for any device but the host. Ties go to the first name in the alphabet.
+        """
 
     @property
     def device(self) -> torch.device:
@@ -203,6 +206,8 @@ class Backend(Protocol):
 
         `lengths` has those of each row's documents, and the rest of a row continues its last. With None a row is one
         document. A token sees at most `window` tokens, itself included.
+
+        Every layer passes the same lengths again, so an implementation should cache what it copies to the device.
         """
 
     def prefix_attention(

@@ -26,6 +26,7 @@ class Channel(Protocol):
     """A one-way link between two ranks. Messages have no tags, match in order, and must agree in size.
 
     Tensors are contiguous `uint8` on the backend's device. Neither call blocks, and both come from the main thread.
+    Transfers are finished in the order in which they began. They never time out, since the executor reports stalls.
     """
 
     @property
@@ -42,4 +43,7 @@ class Channel(Protocol):
         """Allocate `size` bytes and receive into them."""
 
     def close(self) -> None:
-        """Drop the link, from any thread. A `finish` that is blocked at either end raises."""
+        """Drop the link, from any thread. A `finish` that is blocked at either end raises.
+
+        It need not wait for messages: the executor closes a channel only when nothing is in flight, or after a fault.
+        """
