@@ -16,6 +16,8 @@ from stageloom.trainer._train.metrics import HELD_OUT, Metrics
 _SECONDS_BETWEEN_LINES = 5
 _STEPS_AVERAGED = 200
 _ACCURACIES = ("rewards/accuracies", "accuracy")
+#: A mix of more sources would fill the screen.
+_MOST_SOURCES = 8
 
 
 class _Bar(Progress):
@@ -55,10 +57,7 @@ class Display(Callback):
         due = now - self._last_shown >= interval or metrics["step"] in (1, self._steps)
         held_out = {key.removeprefix(HELD_OUT): value for key, value in metrics.items() if key.startswith(HELD_OUT)}
         if "loss" in held_out:
-            accuracy = "".join(
-                f", accuracy {held_out[name]:.1%}" for name in _ACCURACIES if held_out.get(name) is not None
-            )
-            log.info(f"{position}  {status}  held-out loss {held_out['loss']:.4f}{accuracy}")
+            log.info(f"{position}  {status}  {_describe_held_out(held_out)}")
         elif not due:
             return
         elif self._console.is_interactive:
@@ -89,3 +88,13 @@ class Display(Callback):
         ends = self._step_ends
         pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics["step_seconds"]
         return timedelta(seconds=round(pace * (self._steps - metrics["step"])))
+
+
+def _describe_held_out(figures: Metrics) -> str:
+    text = f"held-out loss {figures['loss']:.4f}"
+    # One source may get worse while their mean gets better.
+    sources = [f"{name.removeprefix('loss/')} {figures[name]:.4f}" for name in figures if name.startswith("loss/")]
+    text += f" ({', '.join(sources)})" if 1 < len(sources) <= _MOST_SOURCES else ""
+    # Beside a teacher the loss is a divergence, and this is what compares with another run's.
+    text += f", next-token loss {figures['nll_loss']:.4f}" if figures.get("nll_loss") is not None else ""
+    return text + "".join(f", accuracy {figures[name]:.1%}" for name in _ACCURACIES if figures.get(name) is not None)
