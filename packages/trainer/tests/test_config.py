@@ -43,6 +43,16 @@ def test_a_list_that_may_be_null_is_set_and_read_back(config_file, text, tokens)
         load_config(config_file, ["model.lora_tokens=end"])
 
 
+@pytest.mark.parametrize("name", ["loss", "held_out_loss", "eval_loss"])
+def test_the_best_figure_may_have_a_prefix(config_file, name):
+    assert load_config(config_file, [f"evaluation.best={name}", "evaluation.every=1"]).evaluation.figure == "loss"
+
+
+def test_a_template_is_not_taken_by_name(config_file):
+    with pytest.raises(UsageError, match="path of a Jinja file"):
+        prepare_job(load_config(config_file, ["data.chat_template=chatml"]))
+
+
 def test_a_config_needs_no_file():
     assert load_config(Path(os.devnull), ["data.path=book.txt"]).data.path == "book.txt"
 
@@ -156,6 +166,8 @@ def test_a_mistake_is_named(config_file, override, message, monkeypatch):
         ("precision:\n  keep_fp32: {lm_head: true}\n", "must be a list"),
         ("- a\n- b\n", "not a config"),
         ("train:\n  steps: 1\n  stepz: 2\n", "line 3: unknown key train.stepz"),
+        ("base_model: a\nlora_r: 8\ntf32: true\n", "2 more:\n  lora_r. Did you mean model.lora_rank?\n  tf32."),
+        ("data:\n  sources:\n  - {path: a}\n  - {path: b}\n", "Give each entry a name"),
         ("train:\n  steps: 1\ntrain.steps: 2\n", "line 3: train.steps is set a second time"),
         ("train:\n\tsteps: 1\n", "Use spaces"),
         ("train:\n  steps:\xa01\n  micro_batch: 1\n", "no-break spaces"),

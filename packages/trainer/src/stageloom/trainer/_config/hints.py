@@ -1,7 +1,7 @@
 """What a key that does not exist was meant to be. A guess that may be false is worse than none."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from stageloom.core import UsageError
@@ -13,6 +13,7 @@ _MAIN_KEYS = ("model.name", "data.path", "objective.kind", "optimizer.name", "pr
 _BROAD_SECTIONS = ("", "run", "train", "model", "data", *PLAIN_SECTIONS)
 #: A shorter name is one slip away from too many others.
 _SHORTEST_WITH_A_SLIP = 5
+_MOST_LISTED = 80
 
 
 class Hint(NamedTuple):
@@ -71,15 +72,34 @@ def _slips(typed: str, known: Iterable[str]) -> list[str]:
 
 
 def unknown_key(key: str, keys: Collection[str], source: str) -> UsageError:
-    found, remark = hint_for(key, keys)
-    hint = f" Did you mean {' or '.join(found)}? {remark}".rstrip() if found and found != [key] else ""
+    hint = _question(key, keys)
     if names := section_keys(key, keys):
-        hint = hint if found and found[0] in _MAIN_KEYS else ""
         return UsageError(f"{source}: {key} is a section.{hint} Set one of its keys: {', '.join(names)}.")
     section = key.lower().partition(".")[0]
     siblings = section_keys(section, keys)
     listing = f"{section} has {', '.join(siblings)}" if siblings else f"The sections are {', '.join(_sections(keys))}"
-    return UsageError(f"{source}: unknown key {key[:80] if key.isascii() else ascii(key[:80])}.{hint} {listing}.")
+    return UsageError(f"{source}: unknown key {_shown(key)}.{hint} {listing}.")
+
+
+def unknown_keys(sources: Mapping[str, str], keys: Collection[str]) -> UsageError:
+    """All of a file's at once, since another trainer's config has dozens. `sources` says where each key is."""
+    first, *others = sources
+    lines = [str(unknown_key(first, keys, sources[first]))]
+    if others:
+        lines.append(f"The file has {len(others):,} more:")
+        lines += [f"  {_shown(key)}.{_question(key, keys)}" for key in others[:_MOST_LISTED]]
+    return UsageError("\n".join(lines))
+
+
+def _question(key: str, keys: Collection[str]) -> str:
+    found, remark = hint_for(key, keys)
+    if not found or found == [key] or (section_keys(key, keys) and found[0] not in _MAIN_KEYS):
+        return ""
+    return f" Did you mean {' or '.join(found)}? {remark}".rstrip()
+
+
+def _shown(key: str) -> str:
+    return key[:80] if key.isascii() else ascii(key[:80])
 
 
 def _sections(keys: Collection[str]) -> list[str]:

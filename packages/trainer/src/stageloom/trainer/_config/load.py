@@ -104,7 +104,9 @@ def _mapping(setting: Setting) -> dict[str, Any]:
         if not isinstance(part, dict):
             raise UsageError(f"{where} must be a mapping, or a list of mappings, not {show(part)}")
         if twice := joined.keys() & part.keys():
-            raise UsageError(f"{where} has {min(twice)} twice; rename one")
+            raise UsageError(
+                f"{where} has {min(twice)} twice. Give each entry a name of its own, with its keys below that name."
+            )
         joined |= part
     return joined
 

@@ -14,7 +14,7 @@ import yaml
 
 from stageloom.core import UsageError
 from stageloom.core._internal import compose_yaml, read_text, show, yaml_value
-from stageloom.trainer._config.hints import section_keys, unknown_key, usual_key
+from stageloom.trainer._config.hints import section_keys, unknown_key, unknown_keys, usual_key
 from stageloom.trainer._config.trees import Tree
 
 COMMAND_LINE = "the command line"
@@ -56,11 +56,14 @@ def file_settings(path: Path, keys: Keys) -> list[Setting]:
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path} is not a config: it should hold sections such as `train:`, with keys under them")
     settings: dict[str, Setting] = {}
-    for setting in _walk(root, "", path, keys):
+    unknown: dict[str, str] = {}
+    for setting in _walk(root, "", path, keys, unknown):
         if (first := settings.setdefault(setting.key, setting)) is not setting:
             raise UsageError(
                 f"{setting.source}: {setting.key} is set a second time (first at {first.source}); remove one"
             )
+    if unknown:
+        raise unknown_keys(unknown, keys)
     return list(settings.values())
 
 
@@ -95,7 +98,8 @@ def owner_of(key: str, keys: Keys) -> str | None:
     return key if key in keys else parent if keys.get(parent) in (dict, Tree) else None
 
 
-def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Keys) -> Iterator[Setting]:
+def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Keys, unknown: dict[str, str]) -> Iterator[Setting]:
+    """Adds each key that does not exist to `unknown`, with its place."""
     for name, node in mapping.value:
         source = f"{path}, line {name.start_mark.line + 1}"
         key = usual_key(prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?"))
@@ -105,11 +109,11 @@ def _walk(mapping: yaml.MappingNode, prefix: str, path: Path, keys: Keys) -> Ite
             yield _setting(key, yaml_value(node, f"{source}: {key}"), source, keys)
         elif isinstance(node, yaml.MappingNode) and node.value:
             # Under an unknown section too, since its first key says more about what was meant than its name.
-            yield from _walk(node, f"{key}.", path, keys)
+            yield from _walk(node, f"{key}.", path, keys, unknown)
         elif ":\xa0" in key + (node.value if isinstance(node, yaml.ScalarNode) else ""):
             raise UsageError(f"{source}: under {key}, a colon has a no-break space after it; type a plain space")
         elif not section_keys(key, keys) or yaml_value(node, source):
-            raise unknown_key(key, keys, source)
+            unknown.setdefault(key, source)
 
 
 def _setting(key: str, value: Any, source: str, keys: Keys) -> Setting:

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from stageloom.core import UsageError
-from stageloom.trainer._config.checks import spelling, user_path
+from stageloom.trainer._config.checks import exists, spelling, user_path
 from stageloom.trainer._data.base import Data
 from stageloom.trainer._data.config import LONGEST, USUAL_LENGTH, DataConfig, SourceConfig, Task, cache_folder
 from stageloom.trainer._data.dividing import SourceFiles, find_sources, mixed
@@ -125,6 +125,11 @@ def load_tokenizer(data: DataConfig, model: str | None, revision: str | None, ne
 
 
 def _read_template(name: str) -> str:
+    if not exists(user_path(name)):
+        raise UsageError(
+            f"data.chat_template {name[:200]} does not exist. It is the path of a Jinja file, not a template's name. "
+            "Leave it out for the tokenizer's own."
+        )
     template = read_text(user_path(name), "data.chat_template", _LONGEST_TEMPLATE)
     if "messages" not in template:
         raise UsageError(f"data.chat_template {name} is not a chat template: it should be Jinja that writes `messages`")

@@ -38,10 +38,14 @@ def export(run: Path, out: Path, options: ExportOptions) -> tuple[list[str], str
     source = "the end of the run" if saved.step is None else f"the checkpoint of step {saved.step}"
     notes = [f"{problem}, so it was passed over." for problem in saved.passed_over]
     notes.append(f"The weights are from {source}.")
+    if not options.dtype:
+        notes.append(f"They are {why}.")
     checkpoints = CheckpointManager(run)
     if (best := checkpoints.best(checkpoints.newest())) and best.step:
-        notes.append(f"--step best is {best.describe()}.")
-    return notes if options.dtype else [*notes, f"They are {why}."], code
+        is_best = best.step == (saved.step or checkpoints.newest())
+        lead = "That is" if is_best else "They are not the best. --step best takes"
+        notes.append(f"{lead} {best.describe()}.")
+    return notes, code
 
 
 def _rebuilt(run: Path, checkpoint: Path) -> dict[str, Any]:

@@ -80,8 +80,8 @@ class EvaluationConfig:
 
     @property
     def figure(self) -> str | None:
-        """A run that stops early keeps its best step too."""
-        return self.best.removeprefix("held_out_") if self.best else "loss" if self.patience else None
+        """A run that stops early keeps its best step too. transformers calls the held-out loss `eval_loss`."""
+        return re.sub(r"^(held_out|eval)_", "", self.best) if self.best else "loss" if self.patience else None
 
     def seeks_highest(self) -> bool:
         words = set(re.split(r"[^a-z]+", str(self.figure).lower()))
