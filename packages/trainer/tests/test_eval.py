@@ -90,7 +90,11 @@ def test_checkpoints_and_an_exported_adapter_score_as_in_training(on_ranks, stag
     assert runs["run"].value["best_step"] == best["step"] == 1
     assert runs["best"].value == pytest.approx(held_out(best), rel=1e-6)
 
-    export(tmp_path / "run", adapter := tmp_path / "adapter", ExportOptions(adapters_apart=True, step="best"))
+    last, _ = export(tmp_path / "run", tmp_path / "last", ExportOptions(adapters_apart=True))
+    assert "not the best. --step best takes step 1" in last[-1]
+    adapter = tmp_path / "adapter"
+    notes, _ = export(tmp_path / "run", adapter, ExportOptions(adapters_apart=True, step="best"))
+    assert notes[-1].startswith("That is step 1")
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).double()
     total = sum(model(ids := torch.tensor([row]), labels=ids).loss.item() * (len(row) - 1) for row in rows)
     assert best["held_out_loss"] == pytest.approx(total / sum(len(row) - 1 for row in rows), rel=1e-5)
