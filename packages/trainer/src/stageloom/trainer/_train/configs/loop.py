@@ -17,15 +17,22 @@ _BETTER = {"min": {"loss", "perplexity", "error"}, "max": {"accuracy", "accuraci
 
 @dataclass
 class TrainConfig:
-    """The `train` section."""
+    """The length of the run, and its batch sizes."""
 
+    #: Optimizer steps. The data is repeated as often as they need, shuffled anew for each epoch.
     steps: int = 1000
-    #: In place of `steps`. `count_steps` turns it into them.
+    # `count_steps` turns it into steps.
+    #: Passes over the data, such as 3 or 0.5, in place of `train.steps`. Either one on the command line replaces the
+    #: other in the file. The run starts by turning it into whole steps, rounded up, and stores those. A resume at
+    #: another global batch counts the examples that are left.
     epochs: float | None = None
+    #: Rows in a step, or pairs, over all replicas. The microbatches of a step are its gradient accumulation.
     global_batch: int = 16
-    #: None leaves it to the planner. `read_job` fills it in where the examples cannot be regrouped.
+    # `read_job` fills it in where the examples cannot be regrouped.
+    #: Rows or pairs in a microbatch. The last microbatch is short if this does not divide the global batch. With null
+    #: or `auto`, the [planner chooses](docs/batching.md#their-number-and-size). A step has at most 4,096 microbatches.
     micro_batch: int | None = None
-    #: By name, each with its `class` and that class's arguments.
+    #: [Callbacks](docs/python.md#callbacks) by name, each with its `class` and that class's arguments.
     callbacks: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -68,14 +75,22 @@ class TrainConfig:
 
 @dataclass
 class EvaluationConfig:
-    """The `evaluation` section."""
+    """Evaluation on held-out data, which docs/evaluation.md describes."""
 
+    #: Steps between evaluations on held-out data. The last step is always evaluated, and 0 means only that step.
     every: int = 100
+    #: About how many tokens are held out from the end of the data, or of each source, at most a tenth of it. Held-out
+    #: data that is named is used whole. 0 turns evaluation off.
     tokens: int = 65_536
-    #: The figure by which the best step is kept.
+    #: The held-out figure by which [the best checkpoint](docs/evaluation.md#the-best-checkpoint) is kept, such as
+    #: `loss` or `accuracy`.
     best: str | None = None
+    #: `min` or `max`. Null goes by the figure's name.
     direction: str | None = None
+    #: [Stop](docs/evaluation.md#stopping-early) after this many evaluations in a row with no gain in that figure, or
+    #: else in the loss. 0 never stops.
     patience: int = 0
+    #: A gain must be larger than this to count for `patience`.
     min_delta: float = 0.0
 
     @property
@@ -114,11 +129,15 @@ class EvaluationConfig:
 
 @dataclass
 class SampleConfig:
-    """The `sample` section."""
+    """Text that the model generates, to show how training goes."""
 
+    #: The most tokens that the model writes when training ends. A reward model writes none.
     tokens: int = 0
+    #: The text that the model continues. After training on chats, it is the user's message.
     prompt: str = "The "
+    #: 0 takes the likeliest token each time.
     temperature: float = 0.7
+    #: Steps between [samples](docs/evaluation.md#samples) during training. It needs `sample.tokens`.
     every: int = 0
 
     def check(self) -> None:
