@@ -78,28 +78,29 @@ def dispatch(
 
 
 def count_rows(
-    indices: Tensor, experts: int, width: int, axis: AxisGroup | None, call: tuple[object, ...]
-) -> tuple[Tensor, Tensor]:
+    indices: Tensor, experts: int, width: int, axis: AxisGroup | None, call: tuple[object, ...], is_tracked: bool
+) -> tuple[tuple[Tensor, Tensor], bool]:
     """[ranks, width]: each rank's rows for each expert, on the device and on the host. This waits for the device.
 
     `call` is its name and its kind. All of a model's calls have one `width`, so that ranks in different ones can meet.
+    With the counts comes whether any rank's tokens want a gradient.
     """
     flat, tag = indices.flatten().long(), zlib.crc32(repr(call).encode())
     slots = torch.where((flat >= 0) & (flat < experts), flat, width)
     own = flat.new_zeros(width + 2).index_add_(0, slots, torch.ones_like(flat))
-    own[-1:].fill_(tag)
+    own[-1:].fill_(2 * tag + is_tracked)
     everyones = axis.stack(own) if axis else own[None]
     table = everyones.cpu()
-    if (table[:, -1] != tag).any():
+    if (table[:, -1] // 2 != tag).any():
         raise UsageError(
             f"the expert ranks are in different calls of their experts: this one calls {call[0]}, and another "
             f"{'has finished its block without' if (table[:, -1] == _FINISHED).any() else 'is not in'} that call. Each "
-            "must call the same modules as often and in the same order, with one width and dtype and with gradients "
-            "for the same inputs, even if it has no tokens for one."
+            "must call the same modules as often and in the same order, with one width, dtype and grad mode, "
+            "even if it has no tokens for one."
         )
     if table[:, -2].any():
         raise UsageError(f"a token was routed to an expert outside the {experts} that the module has")
-    return everyones[:, :-2], table[:, :-2]
+    return (everyones[:, :-2], table[:, :-2]), bool((table[:, -1] % 2).any())
 
 
 def finish_calls(width: int, axis: AxisGroup) -> None:

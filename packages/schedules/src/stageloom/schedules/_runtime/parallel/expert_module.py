@@ -106,9 +106,12 @@ class ShardedExperts:
                 return hidden * weights.sum() * 0
             indices, count = indices % indices.new_full((), len(self._own)), len(self._own)
         trained = [each for each in self._module.parameters() if each.requires_grad]
-        kind = self._name, rows.shape[1], rows.dtype, torch.is_grad_enabled() and rows.requires_grad
+        kind = self._name, rows.shape[1], rows.dtype, torch.is_grad_enabled()
         run = partial(self._run, call, weights.dtype, len(self._own))
-        counts = count_rows(indices, count, self.slots, axis, kind)
+        counts, is_tracked = count_rows(indices, count, self.slots, axis, kind, rows.requires_grad)
+        # As when only another rank's tokens come from a trained projector. Their gradients need this rank's backward.
+        if is_tracked and not rows.requires_grad:
+            rows = rows + rows.new_empty(0, requires_grad=True).sum().to(rows.dtype)
         output = dispatch(rows, indices, weights, counts, count, axis, run, trained, self.meanwhile)
         return output.to(hidden.dtype).view(hidden.shape)
 
