@@ -1,11 +1,12 @@
 """`auto` beside torch.distributed.pipelining's best schedule and split, for a Qwen2.5-VL on images of mixed sizes.
 
 torch's stages are cut by hand from the model's own modules, at the same places that `split` offers. They need messages
-of one shape, so patches are padded between stages, and never in the arithmetic. Their masks, windows and rotary tables
-are made before the clock starts, while ours are made in every step.
+of one shape, so patches are padded between stages, and never in the arithmetic. Both are given position ids, as a data
+loader makes them. torch's masks, windows and rotary tables are made before the clock starts too, and ours in each step.
 
-Each torch schedule is timed with an even split and with one balanced by our measured costs. The ends of the stages
-of the fastest are then moved for as long as that gains. Every contestant's gradients are compared with the model's own.
+Each torch schedule is timed on the split that our measured costs balance, and on the fastest of all splits in
+simulation. The ends of the stages of the fastest are then moved while time lasts. Every contestant's gradients are
+compared with the model's own.
 """
 
 import argparse
@@ -14,11 +15,12 @@ import random
 import statistics
 import time
 from dataclasses import dataclass, replace
-from itertools import pairwise, product
+from functools import cache
+from itertools import combinations, pairwise, product
 
 import torch
 import torch.distributed as dist
-from _contestants import torch_placements
+from _contestants import TORCH_SCHEDULES, torch_placements
 from _rounds import alternate, everyones, ratio, say
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
@@ -30,7 +32,7 @@ from transformers.vision_utils import get_vision_window_index
 from stageloom.core import get_backend
 from stageloom.core.testing import run_ranks
 from stageloom.models import split
-from stageloom.schedules import Pipeline, simulate
+from stageloom.schedules import Pipeline, generate, place, simulate
 
 IMAGE, PATCH, MERGE, HEAD = 1, 14, 2, 64
 
@@ -65,7 +67,7 @@ class Job:
         model.model.visual.requires_grad_(not self.frozen).merger.requires_grad_(True)
         return model
 
-    def data(self):
+    def data(self, model):
         """Rows of one length, each with one or two images. An image takes 3% to 45% of a row."""
         draw, generator, found = random.Random(0), torch.Generator().manual_seed(0), []
         longest = int((0.45 * self.sequence) ** 0.5)
@@ -80,6 +82,7 @@ class Job:
             pixels = torch.randn(int(grids.prod(1).sum()), 6 * PATCH**2, generator=generator)
             found.append({"input_ids": ids, "labels": labels, "mm_token_type_ids": (ids == IMAGE).long()})
             found[-1] |= {"pixel_values": pixels, "image_grid_thw": grids}
+            found[-1]["position_ids"] = model.model.get_rope_index(ids, (ids == IMAGE).long(), grids)[0]
         return found
 
 
@@ -209,17 +212,33 @@ def checked(contestant, expected):
     return contestant
 
 
+def with_ends(stages, ends):
+    return tuple(each._replace(start=a, stop=b) for each, (a, b) in zip(stages, pairwise(ends), strict=True))
+
+
 def neighbours(stages):
     """With one end between two stages moved by a block."""
     ends = [0, *(stage.stop for stage in stages)]
     for at, move in product(range(1, len(stages)), (-1, 1)):
-        moved = list(pairwise(end + move * (index == at) for index, end in enumerate(ends)))
-        if all(start < stop for start, stop in moved):
-            yield tuple(each._replace(start=a, stop=b) for each, (a, b) in zip(stages, moved, strict=True))
+        moved = with_ends(stages, [end + move * (index == at) for index, end in enumerate(ends)])
+        if all(each.start < each.stop for each in moved):
+            yield moved
 
 
-def torchs_fastest(job, make, costs, seconds):
-    """Its three fastest. The search always tries the first splits, and goes on from the best for up to `seconds`."""
+def simulated_best(job, costs):
+    """For each schedule that has two stages a rank, the best of all its splits."""
+
+    @cache
+    def best(kind):
+        schedule = generate(kind, place(kind, 2, job.blocks, stages_per_rank=2), job.microbatches)
+        splits = (with_ends(schedule.stages, [0, *ends, job.blocks]) for ends in combinations(range(1, job.blocks), 3))
+        return min(splits, key=lambda stages: simulate(replace(schedule, stages=stages), costs).step_time)
+
+    return [(name, best(kind)) for name, kind, counts in TORCH_SCHEDULES if 2 in counts]
+
+
+def torchs_fastest(job, make, costs, deadline):
+    """Its two fastest. The search always tries the first splits, and goes on from the best until `deadline`."""
     entrants, times = {}, {}
 
     def run(keys):
@@ -230,25 +249,25 @@ def torchs_fastest(job, make, costs, seconds):
     def ranked():
         return sorted(times, key=lambda key: statistics.median(times[key]))
 
-    run([(name, stages) for _, name, stages in torch_placements(job, [None, costs])])
+    balanced = [(name, stages) for _, name, stages in torch_placements(job, [costs])]
+    run(list(dict.fromkeys(balanced + simulated_best(job, costs))))
     run(ranked()[:5])
-    deadline = time.monotonic() + seconds
     while max(everyones(time.monotonic() < deadline)):
         leaders = dict(reversed(ranked()[:5]))
         near = [(name, each) for name, stages in reversed(leaders.items()) for each in neighbours(stages)]
         if not (untried := [key for key in near if key not in times]):
             break
-        run(untried[:4] + ranked()[:2])
-    run(ranked()[:5])
+        run(untried[:2] + ranked()[:1])
+    run(ranked()[:4])
     best = {name: entrants[name, stages].label for name, stages in reversed(ranked())}
     say(f"  tried {len(times)} of torch's, and each schedule's best were: {', '.join(reversed(best.values()))}")
-    return {entrants[key].label: entrants[key] for key in ranked()[:3]}
+    return {entrants[key].label: entrants[key] for key in ranked()[:2]}
 
 
 def race(job, rounds, search):
-    rank = dist.get_rank()
+    rank, start = dist.get_rank(), time.monotonic()
     get_backend().claim(rank, 2)
-    model, data = job.model(), job.data()
+    data = job.data(model := job.model())
     say(f"{job}\n  patches in each microbatch: {[patches(each) for each in data]}")
     Plain(reference := copy.deepcopy(model), data)()
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
@@ -257,7 +276,11 @@ def race(job, rounds, search):
     say(f"  auto: split {schedule.split} on ranks {[stage.rank for stage in schedule.stages]}")
     say(f"  predicted {simulate(schedule, ours.pipe.costs).step_time * 1e3:.1f} ms")
     prepared = layer_arguments(model, data)
-    peers = torchs_fastest(job, lambda *key: checked(Torch(model, prepared, *key), expected), ours.pipe.costs, search)
+
+    def make(name, stages):
+        return checked(Torch(model, prepared, name, stages), expected)
+
+    peers = torchs_fastest(job, make, ours.pipe.costs, start + search)
     share = [each for at, each in enumerate(sorted(data, key=patches)) if (at + 1) // 2 % 2 == rank]
     seconds = alternate({"floor": Plain(reference, share), **peers, "auto": ours}, rounds)
     best = min(peers, key=lambda label: statistics.median(seconds[label]))
@@ -270,8 +293,8 @@ def race(job, rounds, search):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trained", action="store_true", help="train the tower too")
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--search", type=float, default=20, help="seconds for moving the ends of torch's stages")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--search", type=float, default=80, help="seconds from the start to the last move of a split")
     sizes = ("tower_layers", "tower_hidden", "layers", "hidden", "vocabulary", "sequence", "microbatches")
     for size in sizes:
         parser.add_argument(f"--{size.replace('_', '-')}", type=int, default=getattr(Job, size))
