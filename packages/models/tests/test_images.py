@@ -25,6 +25,7 @@ EXACT = {"rtol": 1e-11, "atol": 1e-13}
 
 def built(model_type, frozen=()):
     model = tiny_model(model_type).double().train()
+    model.set_experts_implementation("eager")  # The others take no float64.
     blocks = split(model, images=True)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(blocks[0].cut.outline.part_of(name) not in frozen)
@@ -101,18 +102,25 @@ def with_a_frozen_tower_and_a_limit():
         assert pipe.step([other], loss_fn).loss == pipe.step([batches[2]], loss_fn).loss
 
 
-def with_experts_in_the_tower():
-    model = tiny_model("qwen3_vl_moe")
-    model.model.visual.blocks[1].mlp.experts = copy.deepcopy(model.model.language_model.layers[1].mlp.experts)
+def with_expert_ranks():
+    """Only the projector is trained, and each rank's image meets the other's text."""
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "ep"))
+    options = {"mesh": mesh, "experts": ["*.experts"], "kernels": {}}
+    model, blocks, reference = built("qwen3_vl_moe", ["tower", "language"])
+    batches = step_of("qwen3_vl_moe", torch.float64)[:4]
+    tower = model.model.visual.blocks[1].mlp
+    tower.experts = copy.deepcopy(model.model.language_model.layers[1].mlp.experts)
     with pytest.raises(UsageError, match=r"visual.blocks.1.mlp.experts is named in experts, and only a microbatch"):
-        Pipeline(split(model), "1f1b", mesh=mesh, model=model, experts=["*.experts"], kernels={})
+        Pipeline(blocks, "1f1b", model=model, **options)
+    del tower.experts
+    with Pipeline(blocks, "zb-v", "full", model=model, **options) as pipe:
+        check_step(pipe, batches[2 * dist.get_rank() :][:2], gradients_of(reference, batches))
 
 
 def on_two_ranks():
     with_replicas()
     with_a_frozen_tower_and_a_limit()
-    with_experts_in_the_tower()
+    with_expert_ranks()
 
 
 def test_replicas_without_images_a_frozen_tower_and_a_limit():
@@ -192,3 +200,15 @@ def test_a_sample_stands_in_for_made_up_images_and_the_first_block_needs_pixels(
     assert_exact(model, blocks, batch := inputs("idefics3", STEP[4]))
     with pytest.raises(UsageError, match="the first block needs its values"):
         through(blocks, without_pixels([batch])[0])
+
+
+@pytest.mark.parametrize("side", [32, 216], ids=["a sample", "a large image"])
+def test_a_tensor_that_a_towers_layers_pass_aside_is_found_from_one_microbatch(side):
+    config, left = tiny_config("gemma3"), {}
+    config.vision_config.image_size, config.vision_config.num_hidden_layers = side, 2
+    model = AutoModelForImageTextToText.from_config(config)
+    first, second = model.model.vision_tower.encoder.layers
+    first.mlp.register_forward_hook(lambda _, __, output: left.update(hidden=output.detach()))
+    second.mlp.register_forward_hook(lambda _, __, output: output + left["hidden"])
+    with pytest.raises(UsageError, match="block 2 depends on more than its arguments"):
+        split(model, images=True, sample=inputs("gemma3") if side == 32 else None)

@@ -93,7 +93,10 @@ SPECIAL |= {
     "ernie4_5_vl_moe_text": {"rope_parameters": AXES | {"mrope_section": [3, 3, 2]}, "moe_intermediate_size": [32, 32]},
     "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 4, "head_dim": 16, "patch_size": 4}},
     "gemma4_unified": {"vision_config": {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64}},
+    "glm5_next_text": {"index_kpool": 2},
     "granite_docling_vision": {"scale_factor": 2},
+    "hunyuan_vl_text": {"head_dim": 16, "rope_parameters": AXES | {"mrope_section": [2, 2, 2, 2]}},
+    "hunyuan_vl_vision": {"text_hidden_size": 64, "max_image_size": 64},
     "hy_v4_vl_text": {"rope_parameters": AXES | {"mrope_section": [2, 1, 1]}},
     "inkling2_vision": {"text_hidden_size": 64, "projection_hidden_dim": 64},
     "inkling2_loop_vision": {"text_hidden_size": 64, "projection_hidden_dim": 64},
@@ -102,6 +105,7 @@ SPECIAL |= {
     "kimi_k25": {"projection_hidden_size": 64},
     "llama4_vision_model": {"intermediate_size": 256}
     | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64),
+    **{name: {"insert_layer_id": 1} for name in ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")},
     "muse_glimmer": {"out_hidden_size": 256, "projector_hidden_size": 64},
     "ovis2_5_vision": {"window_size": 16, "patch_size": 4, "max_position_embeddings": 64},
     "paddleocr_vl_text": {"rope_parameters": AXES | {"mrope_section": [2, 3, 3]}},
@@ -111,6 +115,7 @@ SPECIAL |= {
     "qwen2_5_vl_vision": {"window_size": 16},
     "qwen2_vl_vision": {"embed_dim": 64},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 117},
+    "step3p5": {"sliding_window": 8},
     "vipllava": {"vision_feature_layer": [-2, 1]},
 }
 

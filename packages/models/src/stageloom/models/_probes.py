@@ -85,7 +85,7 @@ def _layouts(config: Any, names: set[str]) -> Iterator[_Layout]:
         found = {"pixel_values": pixels(int(grids.prod(1).sum()), *shape), "image_grid_thw": grids}
         return found | ({"image_merge_sizes": torch.full((len(sizes),), merge)} if "image_merge_sizes" in names else {})
 
-    def padded_patches(sizes: _Sizes) -> dict[str, Tensor]:
+    def padded_patches(patch: int, merge: int, sizes: _Sizes) -> dict[str, Tensor]:
         grids = torch.tensor(sizes) * merge
         places = torch.arange(int(grids.prod(1).max())).expand(len(sizes), -1)
         is_real, widths = places < grids.prod(1, keepdim=True), grids[:, 1:]
@@ -100,12 +100,17 @@ def _layouts(config: Any, names: set[str]) -> Iterator[_Layout]:
     def squares(sizes: _Sizes) -> dict[str, Tensor]:
         return {"pixel_values": pixels(len(sizes), channels, side, side)}
 
-    def by_row(sizes: _Sizes) -> dict[str, Tensor]:
-        """The second row's are padding."""
+    def strip(sizes: _Sizes) -> dict[str, Tensor]:
+        """All the patches side by side. They may be merged twice."""
+        grids = torch.tensor(sizes) * merge**2
+        return {"pixel_values": pixels(1, channels, patch, patch * int(grids.prod(1).sum())), "target_sizes": grids}
+
+    def by_row(masked: int, sizes: _Sizes) -> dict[str, Tensor]:
+        """The second row's are padding. The mask has `masked` dimensions."""
         values = pixels(min(len(sizes), 2), len(sizes), channels, side, side)
         values[1:] = 0
-        mask = {"pixel_attention_mask": values[:, :, 0] != 0} if "pixel_attention_mask" in names else {}
-        return {"pixel_values": values} | mask
+        mask = (values[:, :, 0] if masked == 4 else values[:, :, 0, 0, 0]) != 0
+        return {"pixel_values": values} | ({"pixel_attention_mask": mask} if "pixel_attention_mask" in names else {})
 
     def tiles(sizes: _Sizes) -> dict[str, Tensor]:
         values = pixels(len(sizes), 1, channels, side, side).expand(-1, _MOST_TILES, -1, -1, -1)
@@ -115,9 +120,11 @@ def _layouts(config: Any, names: set[str]) -> Iterator[_Layout]:
         shapes = [(channels * frames * patch**2,), (channels * patch**2,), (channels, patch, patch)]
         yield from (partial(patches, shape) for shape in dict.fromkeys([*shapes, (frames, patch, patch, channels)]))
     if names & {"spatial_shapes", "image_position_ids"}:
-        yield padded_patches
+        yield from (partial(padded_patches, *each) for each in ((patch, merge), (patch * merge, 1)))
+    if "target_sizes" in names:
+        yield strip
     yield from [padded, squares, tiles] if "image_sizes" in names else [squares]
-    yield by_row
+    yield from (partial(by_row, masked) for masked in (4, 2)[: 1 + ("pixel_attention_mask" in names)])
 
 
 def _fuse_attention(model: nn.Module) -> None:

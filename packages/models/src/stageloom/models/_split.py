@@ -196,7 +196,10 @@ def _image_runs(
 
     def run(probes: Probes) -> tuple[list[_Run], list[Microbatch], list[Call]]:
         runs, calls = [], list[Call]()
-        for training, microbatch in [(True, probes.one), (False, probes.several)][: 2 - probes.is_large]:
+        # Only other pixels show that a layer has left a tensor for the next. Padding stays zero.
+        negated = {**probes.one, **{key: -probes.one[key] for key in pixel_keys(probes.one)}}
+        other = negated if probes.is_large or probes.several is probes.one else probes.several
+        for training, microbatch in [(True, probes.one), (False, other)]:
             result, calls = _own_results(twin.train(training), forward, microbatch)
             runs.append(_Run(training, microbatch, result))
         return runs, [probes.several] * probes.is_large, calls

@@ -16,6 +16,8 @@ _LARGE, _TERMS = 1 << 16, 8
 _SPREAD = 0.3
 #: Where the left operand is among the arguments. The right one follows it.
 _PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+#: On more tokens than this, as a large image has, these operators work out one token's result for them all.
+_MOST_TOKENS, _BY_TOKEN = 1000, frozenset(("linear", "layer_norm", "gelu", "silu"))
 
 
 def twin_of(model: nn.Module, device: torch.device) -> nn.Module:
@@ -68,9 +70,12 @@ def _lighten(module: Any) -> None:
 
 
 class _FewTerms(TorchFunctionMode):
-    """Shortens the sums of large products."""
+    """Shortens the sums of large products. A layer's residual still tells the tokens of a long row apart."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _BY_TOKEN and args and _is_long(func, args, kwargs or {}):
+            one = self.__torch_function__(func, types, (args[0][:, :1], *args[1:]), kwargs)
+            return one.expand(-1, args[0].shape[1], -1).contiguous()
         if func is functional.scaled_dot_product_attention and len(args) == 3 and args[1].shape[-2] ** 2 > _LARGE:
             args = (args[0], *(each[..., :_TERMS, :] for each in args[1:]))
             if (mask := (kwargs or {}).get("attn_mask")) is not None:
@@ -82,3 +87,9 @@ class _FewTerms(TorchFunctionMode):
                 right = right[..., :_TERMS] if func is functional.linear else right[..., :_TERMS, :]
                 args = (*args[:at], left[..., :_TERMS], right, *args[at + 2 :])
         return func(*args, **(kwargs or {}))
+
+
+def _is_long(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if type(args[0]) is not Tensor or args[0].is_meta or args[0].ndim != 3 or args[0].shape[1] <= _MOST_TOKENS:
+        return False
+    return not kwargs.get("inplace") and (func is not functional.layer_norm or len(args[1]) == 1)
