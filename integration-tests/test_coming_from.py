@@ -16,14 +16,14 @@ KEYS = key_types(Config)
 SECTIONS = {key.partition(".")[0] for key in KEYS}
 
 
-@pytest.mark.parametrize(("name", "count"), [("torchtitan", 1), ("megatron", 1)])
+@pytest.mark.parametrize(("name", "count"), [("trl", 3), ("torchtitan", 1), ("megatron", 1)])
 def test_our_configs_load(name, count, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    ours = [block for block in blocks(FOLDER / f"{name}.md", "yaml") if "run" in yaml.safe_load(block)]
+    ours = [block for block in blocks(FOLDER / f"{name}.md", "yaml") if "data" in yaml.safe_load(block)]
     assert len(ours) == count
     for block in ours:
         Path("config.yaml").write_text(block, "utf-8")
-        assert load_config("config.yaml").run.dir.endswith(yaml.safe_load(block)["run"]["dir"])
+        load_config("config.yaml")
 
 
 @pytest.mark.parametrize("page", sorted(FOLDER.glob("*.md")), ids=lambda page: page.stem)
