@@ -2,6 +2,10 @@
 
 The collectives follow from the rank's program alone, which all replicas share. One that lacks a microbatch passes
 through that microbatch's uses without computing.
+
+An F, a B and an I gather each of their blocks, and an R those that it rebuilds. A W gathers only a block whose products
+may read a weight, as those of a user's operators may. Neighbouring uses share a gather. A B reduces every gradient, an
+I those that it has not left for the W, and a W the rest.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""A microbatch that takes a block along a new path is compared with whole rows too, before its gradients count."""
+"""A microbatch that takes a block along a new path is compared with whole rows too, before its gradients count.
+
+A path is new if it has an operator at a new place in the user's code, a new kind of graph node, another number of
+splits or exchanges, other modules in training mode, or a row that first reaches a power of two up to `_LONG_ROW`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The blocks while split rows are compared with whole ones: set up so that a fault cannot hide, and watched."""
+"""The blocks while split rows are compared with whole ones: set up so that a fault cannot hide, and watched.
+
+Noise stands in for small trained weights and for frozen ones that are zero, but not for biases. A new adapter or a zero
+output projection would otherwise hide whatever comes before it.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """A W starts early, inside the operation before it, while that waits for an exchange between expert ranks.
 
 Where it does follows from the schedule and the costs alone, which all ranks share. No sum changes its order.
+The exception is a weight that autograd also adds to, but not in the stage's first I of a step: its gradient can differ
+in its last bits from plan to plan.
 """
 
 from __future__ import annotations
