@@ -1,4 +1,8 @@
-"""`model.compile`: torch.compile on each layer, with whatever reads the documents' lengths kept out of its sight."""
+"""`model.compile`: torch.compile on each layer, with whatever reads the documents' lengths kept out of its sight.
+
+Layers of a kind share their graphs, for any length and any documents. One row, several rows and evaluation each have
+their own. The first and last blocks, and those that an objective adds, are not compiled.
+"""
 
 import ast
 import inspect

@@ -49,6 +49,10 @@ class Depth(nn.Module):
 class MultiTokenPrediction(nn.Module):
     """One depth for each of `layers`. It does not own the embedding and the head, which it shares with the model.
 
+    This is DeepSeek-V3's form. With `h_0` the last layer's output before the final norm, depth k at position i is
+    `h_k = norm(layer(projection([norm(embedding(token[i + k])), norm(h_{k-1})])))`, and the head predicts
+    `token[i + k + 1]` from it. Each depth is averaged over its own targets. The modules are in `depths`.
+
     A batch is a mapping with `input_ids` and `labels`, both [rows, positions]. `labels[r, i]` is the token that
     follows `input_ids[r, i]`, or -100. Packed rows also have `position_ids`, which restart with each document.
 

@@ -1,4 +1,13 @@
-"""A folder of a teacher's scores: safetensors files that are written whole and never changed. See docs/formats.md."""
+"""A folder of a teacher's scores: safetensors files that are written whole and never changed.
+
+A file's metadata has `format`, `version` and `origin`. It is named by the hash of the first three of its tensors:
+
+    keys       uint8 [documents, 16]      BLAKE2b of the tokens as little-endian int64, then a byte each: 1 if labelled
+    ends       int64 [documents]          where each document's rows end
+    checksums  uint32 [documents]         CRC-32 of its key, its tokens and its log_probs
+    tokens     int32 [labels, K]          the likeliest first
+    log_probs  float32 [labels, K + 1]    at the temperature; the last is that of all other tokens together
+"""
 
 import hashlib
 import zlib

@@ -1,4 +1,8 @@
-"""Folders that are built once and never change. One appears whole, by a rename, or not at all."""
+"""Folders that are built once and never change. One appears whole, by a rename, or not at all.
+
+Each has a manifest.json, with the format's version, each file's size and hash, the facts that the commands show, and
+a checksum of itself. Each version of the format has a parent folder of its own, such as data-v1.
+"""
 
 import fcntl
 import hashlib

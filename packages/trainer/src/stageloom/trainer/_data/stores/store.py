@@ -1,7 +1,8 @@
 """Tokenised documents, end to end in flat little-endian files, which are written as a stream and read by mapping.
 
-tokens.bin holds the tokens. offsets.bin holds, in int64, where each document starts, and then where the last ends.
-marks.bin, when only some tokens are learnt, holds a byte for each token.
+tokens.bin holds the tokens, in 1, 2 or 4 bytes each, as the vocabulary needs.
+offsets.bin holds, in int64, where each document starts, and then where the last ends.
+marks.bin, when only some tokens are learnt, holds a byte for each token: 1 if it is learnt.
 """
 
 import hashlib
