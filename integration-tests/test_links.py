@@ -67,9 +67,14 @@ def test_broken_links_are_noticed(tmp_path):
 
 
 def test_the_readme_links_to_every_page_of_the_manual():
-    linked = {file for _, file, _ in relative_links(ROOT / "README.md")}
+    linked = {file for index in ("README.md", "docs/api.md") for _, file, _ in relative_links(ROOT / index)}
     manual = set((ROOT / "docs").rglob("*.md"))
     assert manual and manual - linked == set()
+
+
+def test_the_navigation_of_the_site_has_every_page_of_the_manual_once():
+    listed = re.findall(r" (docs/\S+)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
+    assert sorted(ROOT / page for page in listed) == sorted((ROOT / "docs").rglob("*.md"))
 
 
 def test_the_page_of_figures_names_every_benchmark_and_no_other():

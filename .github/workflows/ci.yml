@@ -27,6 +27,21 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  docs:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ./dev docs
+      - uses: actions/upload-artifact@v4
+        with:
+          name: site
+          path: build/site
+          include-hidden-files: true
+
   separate:
     runs-on: ubuntu-latest
     timeout-minutes: 60
