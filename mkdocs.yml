@@ -5,6 +5,7 @@ site_dir: build/site
 use_directory_urls: false
 strict: true
 hooks: [tasks/site_hooks.py]
+extra_css: [tasks/site.css]
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 validation:

@@ -20,7 +20,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import find_lexer_class_for_filename, get_lexer_by_name
 
 ROOT = Path(__file__).resolve().parents[1]
-PICTURES = (".png", ".svg", ".jpg", ".gif")
+#: These are copied. Any other text file that is not Markdown is shown as code in a page.
+ASSETS = (".css", ".gif", ".jpg", ".png", ".svg")
 log = logging.getLogger("mkdocs.hooks")
 
 
@@ -75,7 +76,8 @@ def on_config(config):
 def on_files(files, config):
     """The README and the manual, and whatever they link to."""
     found = {file.src_uri: file for file in files if file.src_dir != config.docs_dir}
-    waiting = ["README.md", *(page.relative_to(ROOT).as_posix() for page in sorted(ROOT.glob("docs/**/*.md")))]
+    manual = [page.relative_to(ROOT).as_posix() for page in sorted(ROOT.glob("docs/**/*.md"))]
+    waiting = ["README.md", *manual, *config.extra_css]
     while waiting:
         path = waiting.pop()
         # MkDocs reports a link to what is left out here.
@@ -87,7 +89,7 @@ def on_files(files, config):
 
 def _file(path: str, config) -> File:
     source = ROOT / path
-    text = None if source.suffix in (".md", *PICTURES) else _listing(source)
+    text = None if source.suffix in (".md", *ASSETS) else _listing(source)
     if text is None:
         inclusion = InclusionLevel.INCLUDED if path.startswith("docs/") else InclusionLevel.NOT_IN_NAV
         return File(path, str(ROOT), config.site_dir, config.use_directory_urls, inclusion=inclusion)
