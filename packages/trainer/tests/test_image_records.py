@@ -4,6 +4,9 @@ import base64
 import io
 import json
 import os
+from dataclasses import replace
+from functools import partialmethod
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +15,16 @@ import pyarrow.parquet
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from examples import drawings
 from packages.trainer.tests.image_samples import IDS, save_model
 from stageloom.core import UsageError
 from stageloom.trainer import load_config
 from stageloom.trainer._data.batching import Batching, Size
+from stageloom.trainer._data.config import DataConfig
 from stageloom.trainer._data.images import decoding
+from stageloom.trainer._data.records.record import BadRecordError
 from stageloom.trainer._train import parts
 
 HOST = torch.device("cpu")
@@ -56,7 +61,9 @@ def prepare(model, tmp_path):
     return read
 
 
-def test_every_form_gives_what_the_processor_does(prepare, model, tmp_path):
+def test_every_form_gives_what_the_processor_does(prepare, model, tmp_path, monkeypatch):
+    call = transformers.Idefics3Processor.__call__  # Gemma 4's pads unless it is told not to.
+    monkeypatch.setattr(transformers.Idefics3Processor, "__call__", partialmethod(call, padding=True))
     text, image = {"type": "text", "text": "or"}, {"type": "image"}
     inline = f"data:image/png;base64,{base64.b64encode(encoded(TALL)).decode()}"
     names, written = ["wide.png", "tall.png"], chat("<image>or<image>")
@@ -101,6 +108,11 @@ def test_photographs_are_read_as_a_viewer_shows_them():
         (encoded(clear), white),
         (encoded(palette, transparency=0), white),
     ]
+    exif[0x010F] = "A camera"
+    odd = exif.tobytes().replace(b"\x01\x0f", b"\x01\x1a")  # Its resolution is now text.
+    cases.append((encoded(WIDE.transpose(Image.Transpose.ROTATE_90), exif=odd), WIDE))
+    for exif[0x0112], kind in product(range(10), ("JPEG", "TIFF")):
+        cases.append((data := encoded(WIDE, kind, exif=exif), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))))
     for data, expected in cases:
         assert np.array_equal(decoding.decoded(data, "it"), expected.convert("RGB"))
 
@@ -110,12 +122,14 @@ def test_a_bad_image_is_a_bad_record_with_its_line(prepare, tmp_path, monkeypatc
     (tmp_path / "short.jpg").write_bytes(encoded(WIDE.resize((90, 90)), "JPEG")[:-400])
     (tmp_path / "script.png").write_bytes(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
     Image.new("1", (200, 200)).save(tmp_path / "large.png")
+    Image.new("1", (1, 2000)).save(tmp_path / "line.png")
     os.mkfifo(tmp_path / "pipe.png")
     problems = {
         "gone.png": "is missing",
         "short.jpg": "is damaged",
         "script.png": "is none of JPEG",
         "large.png": "limit of 10,000 pixels",
+        "line.png": "is 1 by 2000",
         "pipe.png": "is not a file",
         "https://images.invalid/cat.png": "nothing is fetched",
     }
@@ -124,10 +138,24 @@ def test_a_bad_image_is_a_bad_record_with_its_line(prepare, tmp_path, monkeypatc
     cases.append((good | {"images": ["wide.png"] * 2}, "2 images, and its messages have places for 1"))
     cases.append((good | {"images": []}, "0 images, and its messages have places for 1"))
     cases.append((good | {"videos": ["a.mp4"]}, "has videos"))
+    cases.append(({"messages": chat("<image>What?"), "photo": "wide.png"}, "media:NAME"))
+    data = prepare([*(record for record, _ in cases), good], "data.skip_bad_records=true")
+    assert len(data.train) == 1
+    task = replace(parts.build_objective(load_config(None, ["objective.kind=sft"])).task("sft"), images=data.images)
+    encoder = data.images.encoder(DataConfig(image_folder=str(tmp_path)), task)
     for record, problem in cases:
-        with pytest.raises(UsageError, match=f"line 2: .*{problem}"):
-            prepare([good, record])
-    assert len(prepare([*(record for record, _ in cases), good], "data.skip_bad_records=true").train) == 1
+        with pytest.raises(BadRecordError, match=problem):
+            encoder.add_record(record)
+    with pytest.raises(UsageError, match=r"line 2: .*is missing"):
+        prepare([good, cases[0][0]])
+
+
+def test_images_under_another_name_are_not_taken_for_text(prepare):
+    records = [{"messages": chat("What?\n<image>"), "photo": "wide.png"}]
+    with pytest.raises(UsageError, match=r"line 1: .*media:NAME"):
+        prepare(records)
+    assert prepare(None, "data.columns=media:photo").images and not prepare(None, "data.columns=media:none").images
+    assert not prepare([{"messages": chat(each)} for each in ("Is <image> a tag?", "<image>a</image> fails")]).images
 
 
 def test_a_changed_image_is_noticed(prepare, tmp_path):

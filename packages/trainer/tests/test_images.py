@@ -14,6 +14,8 @@ from packages.trainer.tests.image_samples import loss_of, save_model, write_reco
 from stageloom.core import UsageError
 from stageloom.trainer._data.images.store import ImageStore
 from stageloom.trainer._export.writers import ExportOptions
+from stageloom.trainer._model.config import ModelConfig
+from stageloom.trainer._model.cutting import training_settings
 from stageloom.trainer._model.flops import count_flops
 from stageloom.trainer._model.image_probe import study_images
 from stageloom.trainer._train.check import check_rank
@@ -72,6 +74,13 @@ def test_a_run_checks_trains_resumes_and_exports(on_ranks, tmp_path):
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     inputs = processor.apply_chat_template(asked, **options)
     assert model.generate(**inputs, max_new_tokens=1).shape[1] == inputs["input_ids"].shape[1] + 1
+
+
+def test_a_frozen_tower_drops_nothing_and_a_trained_one_follows_model_dropout():
+    settings = {"model_type": "llava", "vision_config": {"model_type": "clip_vision_model", "attention_dropout": 0.5}}
+    for tower, dropout, rate in (("frozen", 0.1, 0), ("full", 0.1, 0.1), ("full", None, 0.5), (None, 0.0, 0.5)):
+        found = training_settings(settings, ModelConfig(tower=tower, dropout=dropout))
+        assert found["vision_config"]["attention_dropout"] == rate
 
 
 def test_what_is_planned_for_and_what_is_refused(tmp_path, monkeypatch):

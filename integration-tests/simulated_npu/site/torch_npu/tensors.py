@@ -148,7 +148,9 @@ def _run(operator, *args, **kwargs):
     kwargs = {name: _mapped(lambda each: hosts[id(each)], value) for name, value in kwargs.items()}
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
-    result = _draw(operator, args, kwargs) if draws else operator(*args, **kwargs)
+    # A fallback is handed the number in `tensor % 2` unwrapped, and a tensor overload will not take it back.
+    kernel = aten.remainder if operator.overloadpacket is aten.remainder else operator
+    result = _draw(operator, args, kwargs) if draws else kernel(*args, **kwargs)
     if waits and not _static(operator, args):
         wait_on_host(stream.clock)
     for each in written:

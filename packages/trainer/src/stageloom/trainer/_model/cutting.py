@@ -9,7 +9,7 @@ from typing import Any
 from stageloom.core._internal import one_thread
 from stageloom.models._internal import Outline, checked_outline
 from stageloom.models._rows.packing import forward_arguments
-from stageloom.trainer._model.architecture import empty_model, with_dropout, with_text
+from stageloom.trainer._model.architecture import DROPOUT, config_of, empty_model, with_dropout, with_text
 from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.model import ModelSpec
 
@@ -20,7 +20,19 @@ _OF_THE_TEXT = ("input_ids", "labels", "attention_mask", "position_ids", "images
 
 def training_settings(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
     """The blocks add up the balancing loss themselves."""
+    if config.tower:
+        settings = _with_tower_dropout(settings, 0.0 if config.tower == "frozen" else config.dropout)
     return with_text(with_dropout(settings, config.dropout), {"use_cache": False, "output_router_logits": False})
+
+
+def _with_tower_dropout(settings: Mapping[str, Any], rate: float | None) -> Mapping[str, Any]:
+    """As for the language model, a rate also stops whole layers from being dropped."""
+    if rate is None or not isinstance(tower := settings.get("vision_config"), dict):
+        return settings
+    own = [key for key, value in config_of(settings).vision_config.to_dict().items() if type(value) in (int, float)]
+    rates = {key: float(rate) for key in own if DROPOUT.fullmatch(key)}
+    rates |= {key: 0.0 for key in own if key.endswith(("layerdrop", "drop_path_rate"))}
+    return {**settings, "vision_config": tower | rates}
 
 
 def forward_for(head: str, *, images: bool = False) -> Callable[[Any, Mapping[str, Any]], Any]:

@@ -35,6 +35,9 @@ def with_images(spec: S) -> S:
     """With its tower's blocks, and its parts' paths."""
     outline, model = outline_for(spec), empty_model(spec.settings, spec.head)
     assert outline.images
+    for name, module in model.named_modules():
+        if getattr(module, "track_running_stats", False) and outline.part_of(name) in PARTS:
+            raise UsageError(f"{name} is a batch norm, so an image's features would depend on its microbatch")
     config = replace(spec.config, parts=_paths(model, outline))
     if config.lora_rank:
         plan_lora(model, config)

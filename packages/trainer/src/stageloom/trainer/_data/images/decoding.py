@@ -9,16 +9,20 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from stageloom.trainer._data.records.record import BadRecordError, shown
 
 MAX_PIXELS, MAX_BYTES = 1 << 27, 1 << 28
+# CLIP's processor enlarges the short side before it crops, so a line of pixels would take gigabytes.
+MAX_RATIO = 200
 # Not all that Pillow knows: it hands EPS to Ghostscript, which runs it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _EMBEDDED = re.compile(r"data:[\w/.+-]*;base64,", re.IGNORECASE)
 _LOCAL = "file://"
+#: For EXIF's orientations 2 to 8.
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 
 
 def source_of(reference: object) -> bytes | str:
@@ -64,24 +68,28 @@ def read_file(path: Path) -> bytes:
 
 def decoded(data: bytes, what: str) -> Image.Image:
     """The first frame, whole. `what` names it in a message."""
-    too_large = BadRecordError(f"{what} has more than the limit of {MAX_PIXELS:,} pixels")
     Image.init()
     try:
         with Image.open(io.BytesIO(data), formats=[each for each in _FORMATS if each in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return as_rgb(image)
+            if max(image.size) <= MAX_RATIO * min(image.size):
+                return as_rgb(image)
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise BadRecordError(f"{what} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise BadRecordError(f"{what} is damaged, or is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each decoder raises its own kinds.
         raise BadRecordError(f"{what} is damaged: {str(error).rstrip('.')}") from None
+    raise BadRecordError(f"{what} is {image.width} by {image.height}, and one side may be {MAX_RATIO} times the other")
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image) or image
+    image.load()  # A TIFF turns itself here.
+    # `exif_transpose` would also write the other tags anew, and fails on those that cameras have got wrong.
+    if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
+        image = image.transpose(Image.Transpose[_TURNS[int(orientation) - 2]])
     if image.mode.startswith(("I", "F")):  # `convert` would clip all but the darkest values to white.
         values = np.nan_to_num(np.asarray(image, np.float32))
         top = 1 if image.mode == "F" and values.max() <= 1 else 255 if image.mode == "F" else 65535

@@ -102,7 +102,8 @@ class Processor:
     def outputs(self, images: Sequence[Image.Image], text: str | None = None, **options: Any) -> Arrays:
         """For one row. It is never given a string for an image, which it would fetch."""
         text = self.placeholder * len(images) if text is None else text
-        options = {"add_special_tokens": False, "return_tensors": "pt"} | options
+        # Gemma 4's pads by default. The tokenizer would go on doing so, for the records' text too.
+        options = {"add_special_tokens": False, "padding": False, "truncation": False, "return_tensors": "pt"} | options
         return {key: np.asarray(each) for key, each in self._own(text=[text], images=[[*images]], **options).items()}
 
     def prepared(self, image: Image.Image, what: str) -> tuple[Layout, Arrays]:

@@ -17,6 +17,8 @@ IMAGE, _END = "\ufdd0", "\ufdd1"
 PLACEHOLDER = "<image>"
 # While a record is recognised: the next of the column, the nth of the column, or the nth of those in the messages.
 _MARK = re.compile(f"{IMAGE}(?:([cm])([0-9]{{1,6}}){_END})?")
+_AT_AN_END = re.compile(rf"\A\s*{PLACEHOLDER}(?!.*</image>)|\n{PLACEHOLDER}\s*\Z", re.DOTALL)
+_NAME_IT = "Name the column of images with data.columns=media:NAME"
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
 _KINDS = ("image", "image_url", "input_image")
 _SOURCES = ("image", "image_url", "url", "path", "base64")
@@ -53,9 +55,10 @@ class RecordImages:
         asking = [
             each for part in (dialogue.context, *dialogue.endings) for each in part if each["role"] != "assistant"
         ]
+        is_placed = self._is_marked or any(PLACEHOLDER in each["content"] for each in asking)
+        written = placeholder if self._column and not is_placed else PLACEHOLDER
         for message in asking if self._has_column else ():
-            for written in (PLACEHOLDER, placeholder) if self._column else (PLACEHOLDER,):
-                message["content"] = message["content"].replace(written, IMAGE)
+            message["content"] = message["content"].replace(written, IMAGE)
         sides = [self._side([*dialogue.context, *ending]) for ending in dialogue.endings]
         if any(images != sides[0][1] for _, images in sides):
             raise BadRecordError("the two sides have different images, and a pair's images belong in its prompt")
@@ -76,6 +79,7 @@ class RecordImages:
         if wanted != set(range(len(self._column))) or any(k == "m" and n >= len(self._inline) for k, n in places):
             raise BadRecordError(
                 f"the record has {counted(len(self._column), 'image')}, and its messages have places for {len(wanted)}"
+                + ("" if self._has_column else f". {_NAME_IT}")
             )
         for message in messages:
             message["content"] = _MARK.sub(IMAGE, message["content"])
@@ -116,6 +120,16 @@ def refuse_other_media(fields: Fields) -> None:
     for column, value in fields.record.items() if "media" in fields.layout and "media" not in fields.mapping else ():
         if spelled(str(column)) in _OTHER_MEDIA and not is_missing(value) and value not in ("", []):
             raise BadRecordError(f"the record has {column}, and only images and text are read")
+
+
+def refuse_lost_image(dialogue: Dialogue) -> None:
+    """For a record with no column of images. If that has another name, the model would learn to guess."""
+    messages = (each for part in (dialogue.context or (), *dialogue.endings) for each in part)
+    if any(each["role"] == "user" and _AT_AN_END.search(each["content"]) for each in messages):
+        raise BadRecordError(
+            f"a question has {PLACEHOLDER}, and the record has no image for it. {_NAME_IT}, or take it as text with "
+            "data.columns=media:none"
+        )
 
 
 def captioned(text: str) -> Dialogue:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stageloom.trainer._data.config import DataConfig, Task
 from stageloom.trainer._data.records.columns import Columns, Fields
 from stageloom.trainer._data.records.directions import MASKS, Tokens, exclusion, has_labels, segments, tokens
-from stageloom.trainer._data.records.images import ImagesFoundError, RecordImages
+from stageloom.trainer._data.records.images import ImagesFoundError, RecordImages, refuse_lost_image
 from stageloom.trainer._data.records.record import BadRecordError
 from stageloom.trainer._data.records.shapes import Dialogue, recognise
 from stageloom.trainer._data.stores.statistics import DataStatistics
@@ -72,7 +72,9 @@ class RecordEncoder:
         fields = Fields(record, self.columns)
         if self._task.seeks_images and RecordImages(Fields(record, self.columns)):
             raise ImagesFoundError
-        shape = self._recognise(fields)
+        shape, sees = self._recognise(fields), self._task.seeks_images or self._task.images
+        if sees and isinstance(shape, Dialogue) and "media" not in fields.layout and self.columns.reads("images"):
+            refuse_lost_image(shape)
         reason = exclusion(fields, self._task, has_answers=isinstance(shape, Dialogue | list))
         self.statistics.use(fields.used, fields.unused)
         if reason:

@@ -16,6 +16,7 @@ from stageloom.profiler._internal import OBJECTIVES, read_device
 from stageloom.trainer._distributed.torchrun import is_rank
 from stageloom.trainer._hub import locate, read_json
 from stageloom.trainer._log import log
+from stageloom.trainer._model.config import PARTS
 from stageloom.trainer._train import parts
 from stageloom.trainer._train.auto.tuning import tuning_options
 from stageloom.trainer._train.configs.load import load_config
@@ -102,6 +103,8 @@ def estimate(
         notes = ["The estimate takes the weights in optimizer.frozen to be trained."] * bool(config.optimizer.frozen)
         options = {"stack": "stageloom", **tuning_options(config), **options}
         options |= {axis: [size] for axis in ("expert", "context") if (size := getattr(config.parallel, axis)) > 1}
+    if settings.get("vision_config"):
+        notes.append("The vision tower is left out, so its plans are for text alone. For images, leave out --device.")
     if dtype in (None, "auto"):
         dtype = "bf16" if all("bf16" in sheet.dtypes for sheet in sheets) else "fp32"
     profile = estimate_profile(
@@ -129,6 +132,7 @@ def _settings(config: Config, length: int) -> dict[str, Any]:
         ("model.lora_adapter", model.lora_adapter),
         ("model.lora_dora", model.lora_dora),
         ("model.lora_modules_to_save", model.lora_modules_to_save),
+        *((f"model.{part}", getattr(model, part)) for part in PARTS),
         ("a hiddens section", config.hiddens.enabled),
         ("objective.mtp_depth", objective.mtp_depth),
         (f"objective.kind={objective.kind}", objective.kind not in OBJECTIVES),
