@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLPatchMerger
 
 from packages.trainer.tests.image_samples import loss_of, save_model, write_records
 from stageloom.core import UsageError
@@ -18,6 +19,8 @@ from stageloom.trainer._model.config import ModelConfig
 from stageloom.trainer._model.cutting import training_settings
 from stageloom.trainer._model.flops import count_flops
 from stageloom.trainer._model.image_probe import study_images
+from stageloom.trainer._train.auto.estimate import estimate_job
+from stageloom.trainer._train.auto.machine import Machine
 from stageloom.trainer._train.check import check_rank
 from stageloom.trainer._train.configs.load import load_config
 from stageloom.trainer._train.job import read_job
@@ -25,7 +28,9 @@ from stageloom.trainer._train.loop import train_rank
 from stageloom.trainer._train.pipeline.typical import FirstSteps
 from stageloom.trainer._train.step import TrainStep
 from stageloom.trainer._workflows.export import export
+from stageloom.trainer._workflows.profile import request
 
+HOST = torch.device("cpu")
 SFT = ["data.path=chats.jsonl", "data.sequence_length=null", "objective.kind=sft", "data.cache_dir=cache"]
 PAIRS = [*SFT, "data.path=pairs.jsonl", "objective.kind=dpo"]
 
@@ -97,7 +102,7 @@ def test_what_is_planned_for_and_what_is_refused(tmp_path, monkeypatch):
 
     job = pickle.loads(pickle.dumps(job))  # As for ranks that are spawned.
     steps = FirstSteps(job, count_flops(job.model.build()))
-    largest, batches = steps.largest(2), job.batches(torch.device("cpu"), steps.batching(2, reads_pixels=False))
+    largest, batches = steps.largest(2), job.batches(HOST, steps.batching(2, reads_pixels=False))
     for each in (each for step in range(1, 200, 7) for each in batches.at(step)):
         for key in each.keys() & {"input_ids", "pixel_values"}:
             assert each[key].numel() <= largest[key].numel()
@@ -105,6 +110,9 @@ def test_what_is_planned_for_and_what_is_refused(tmp_path, monkeypatch):
     # Without the model's own positions, a flat row would train another model.
     task = job.objective.task("dpo")
     assert not study_images(job.model.settings, replace(job.data.images, positions=None), task).flat
+
+    measured = estimate_job(job.with_settings("precision", dtype="bf16"), Machine("H100", [8]), [1]).measurements[0]
+    assert measured.input_bytes >= job.data.train.largest(job.config.train.rows, HOST)["pixel_values"].nbytes
 
     with pytest.raises(UsageError, match=r"parallel\.context=2 divides a row's tokens"):
         job.in_layout(replace(job.config.parallel, context=2))
@@ -116,6 +124,12 @@ def test_what_is_planned_for_and_what_is_refused(tmp_path, monkeypatch):
     for setting, problem in refused.items():
         with pytest.raises(UsageError, match=problem):
             job_for(setting)
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="is a batch norm"):
+        patch.setattr(Qwen2_5_VLPatchMerger, "track_running_stats", True, raising=False)
+        job_for()
+    (tmp_path / "run.yaml").write_text("model: {name: model, tower: full}")
+    with pytest.raises(UsageError, match=r"does not cover model\.tower"):
+        request.estimate(tmp_path / "run.yaml", [], None, [8], "h100", None, {})
     (tmp_path / "text.jsonl").write_text(json.dumps({"prompt": "a", "chosen": "b", "rejected": "c"}))
     with pytest.raises(UsageError, match=r"model\.tower is for a run on answers about images"):
         job_for("data.path=text.jsonl", "model.tower=full")

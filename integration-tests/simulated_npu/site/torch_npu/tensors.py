@@ -204,6 +204,10 @@ def _new_tensor(tensor, data, **options):
     return torch._C.TensorBase.new_tensor(tensor, data, **{"device": tensor.device} | options)
 
 
+def _convolution_backward(gradient, inputs, weight, *rest):
+    return _run(aten.convolution_backward.default, gradient, inputs, weight, [gradient.shape[1]], *rest)
+
+
 def register():
     torch.Tensor.new_tensor = wraps(torch.Tensor.new_tensor)(_new_tensor)
     torch.Tensor.to = wraps(torch.Tensor.to)(_to)
@@ -215,6 +219,8 @@ def register():
     kernels.impl("empty_strided", partial(_empty, torch.empty_strided), "PrivateUse1")
     kernels.impl("_copy_from", _copy, "PrivateUse1")
     kernels.impl("_to_copy", _to_copy, "PrivateUse1")
+    kernels.impl("convolution_overrideable", partial(_run, aten.convolution.default), "PrivateUse1")
+    kernels.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     for name in ("set_.source_Storage", "set_.source_Storage_storage_offset"):
         kernels.impl(name, _set_storage, "PrivateUse1")
     for name in ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"):

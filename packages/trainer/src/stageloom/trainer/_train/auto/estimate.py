@@ -66,7 +66,8 @@ def estimate_job(
     rows, length = job.data.train.extent(largest)
     labels = [getattr(block, "profile_label", "") for block in blocks]
     tower = [block for block, label in zip(blocks, labels, strict=True) if label == TOWER_LAYER]
-    patches_a_token = _patches(largest, blocks[0]) / (rows * length) if tower else 0
+    pixels = largest["images"].size if tower and "images" in largest else 0
+    patches_a_token = pixels and pixels / _patch_size(blocks[0]) / (rows * length)
     # A device with no sheet cannot be ranked among the others.
     names = names if names and all(sheet_for(name)[1] for name in names) else [machine.hardware]
     sheets = [replace(sheet_for(name)[0], devices_per_node=per_node, dtypes=(dtype,)) for name in names]
@@ -91,7 +92,9 @@ def estimate_job(
     state_of = partial(_state, config.optimizer)
     sizes = [(model, *state_of(block.parameters()).values()) for model, block in zip(models, blocks, strict=True)]
     # No backward reaches the blocks before the first that trains.
-    leading = list(takewhile(lambda block: not any(each.requires_grad for each in block.parameters()), blocks))
+    leading = list(takewhile(_is_frozen, blocks))
+    # Nor a frozen tower's later layers, though Qwen3-VL trains a merger between them.
+    leading += filter(_is_frozen, tower) if config.model.tower == "frozen" else ()
     holders = defaultdict(list)
     for index, block in enumerate(blocks):
         for parameter in block.parameters():
@@ -100,9 +103,7 @@ def estimate_job(
     for parameter, indices in holders.items():
         if len(indices) > 1:
             ties[tuple(indices)].append(parameter)
-    kinds = [
-        repr((size, [tie for tie in ties if index in tie], index < len(leading))) for index, size in enumerate(sizes)
-    ]
+    kinds = [repr((size, [tie for tie in ties if at in tie], blocks[at] in leading)) for at, size in enumerate(sizes)]
     examples = dict(zip(kinds, zip(models, blocks, strict=True), strict=True))
     fulls, tuneds = ({each.setting.division: each for each in profile.measurements} for profile in (plain, base))
     whole = fulls[Division()].kinds
@@ -129,7 +130,8 @@ def estimate_job(
                 costs[kind] = _forward_only(costs[kind])
             if at.expert > 1:
                 costs[kind] = _with_own_experts(costs[kind], tuned.kinds[model], undivided[model])
-        return replace(tuned, setting=replace(tuned.setting, micro_batch=micro_batch), kinds=costs)
+        setting = replace(tuned.setting, micro_batch=micro_batch)
+        return replace(tuned, setting=setting, kinds=costs, input_bytes=tuned.input_bytes + 4 * pixels)
 
     def tie(indices: Sequence[int], parameters: Sequence[Tensor]) -> Tie:
         state = state_of(parameters)
@@ -158,9 +160,12 @@ def real_blocks(job: Job) -> list[nn.Module]:
         return build_blocks(job if job.model.is_custom else replace(job, model=plain))[1]
 
 
-def _patches(microbatch: Any, first: nn.Module) -> float:
-    sizes = (each.shape[1:].numel() for each in first.parameters() if each.dim() > 1)
-    return float(microbatch["images"].size / next(sizes, math.inf)) if "images" in microbatch else 0
+def _is_frozen(block: nn.Module) -> bool:
+    return not any(each.requires_grad for each in block.parameters())
+
+
+def _patch_size(first: nn.Module) -> float:
+    return next((each.shape[1:].numel() for each in first.parameters() if each.dim() > 1), math.inf)
 
 
 def _stand_in(job: Job, blocks: Sequence[nn.Module], heads: int) -> dict[str, Any]:
