@@ -10,7 +10,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from tasks import bench, bundle, separate, versions  # noqa: F401
+from tasks import bench, bundle, docs, separate, versions  # noqa: F401
 from tasks.environment import (
     MEMBERS,
     MYPY_CACHE,

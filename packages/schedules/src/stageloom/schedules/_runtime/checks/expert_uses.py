@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stageloom.core import UsageError
 
-if TYPE_CHECKING:
-    from stageloom.schedules._runtime.parallel.collectives import AxisGroup
-
 
 @contextmanager
-def same_exchanges(axis: AxisGroup, made: range, reached: set[int]) -> Iterator[None]:
+def same_exchanges(axis: Any, made: range, reached: set[int]) -> Iterator[None]:
     """Around a backward whose forward `made` these return trips. Only a rank that omits one waits for the device."""
     tag = zlib.crc32(repr([number in reached for number in made]).encode())
     own = torch.full((1,), tag, device=axis.backend.device)
