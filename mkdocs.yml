@@ -24,8 +24,8 @@ theme:
 
 plugins:
   - search:
-      # A search for `lora` also finds `model.lora_rank`.
-      separator: '[\s\-_,:=\[\]()"/]+|\.(?!\d)'
+      # A key such as `model.lora_rank` is one word.
+      separator: '[\s\-,:;=\[\]()"/]+|\.(?!\w)'
 
 markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}

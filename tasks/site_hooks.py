@@ -22,6 +22,7 @@ from pygments.lexers import find_lexer_class_for_filename, get_lexer_by_name
 ROOT = Path(__file__).resolve().parents[1]
 #: These are copied. Any other text file that is not Markdown is shown as code in a page.
 ASSETS = (".css", ".gif", ".jpg", ".png", ".svg")
+_FETCHED = re.compile(r'<(?:img|script|iframe|link(?! rel="canonical"))\b[^>]*?\b(?:src|href)="((?:https?:)?//[^"]*)')
 log = logging.getLogger("mkdocs.hooks")
 
 
@@ -94,7 +95,7 @@ def _file(path: str, config) -> File:
         inclusion = InclusionLevel.INCLUDED if path.startswith("docs/") else InclusionLevel.NOT_IN_NAV
         return File(path, str(ROOT), config.site_dir, config.use_directory_urls, inclusion=inclusion)
     file = Listing(path, None, config.site_dir, False, dest_uri=f"{path}.html", inclusion=InclusionLevel.NOT_IN_NAV)
-    file.content_string = f"---\ntitle: {path}\nsearch:\n  exclude: true\n---\n# `{path}`\n\n{text}\n"
+    file.content_string = f"# `{path}`\n\n{text}\n"
     return file
 
 
@@ -124,6 +125,20 @@ def _links(file: File) -> list[str]:
     ]
 
 
+def on_page_markdown(_markdown, page, **_):
+    if isinstance(page.file, Listing):
+        page.meta.update(title=page.file.src_uri, hide=["navigation", "toc"], search={"exclude": True})
+    elif page.file.src_uri.startswith(("docs/api/", "CHANGELOG.md", "docs/benchmarks.md")):
+        page.meta["search"] = {"boost": 0.3}  # A search should lead to the guides first.
+
+
+def on_page_content(html, page, **_):
+    """A search for a config key with no section, such as `lora_rank`, finds it too."""
+    if page.file.src_uri == "docs/config.md":
+        return re.sub(r"<td><code>\w+\.([a-z]\w+)</code>", r"\g<0> <span hidden>\1</span>", html)
+    return html
+
+
 def on_post_page(output, page, **_):
-    for address in re.findall(r'<(?:img|script|link|iframe)\b[^>]*?\b(?:src|href)="((?:https?:)?//[^"]*)', output):
+    for address in _FETCHED.findall(output):
         log.warning(f"{page.file.src_uri} would fetch {address}, and the site fetches nothing from other hosts")

@@ -241,10 +241,10 @@ def test_any_setting_loads_or_is_refused(config_file):
     assert len(fuzz(read, [b"run.seed=1"], config_file.with_name("settings"), add_setting, cases=80)) == 2
 
 
-def test_the_docs_list_every_key_with_its_default():
+def test_the_generated_reference_has_every_key_with_the_default_that_omegaconf_gives():
     if not (page := Path(__file__).parents[3] / "docs/config.md").exists():
         pytest.skip("the docs are not beside these tests")
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? \|", page.read_text("utf-8"), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \| [\w ]+ \| \S", page.read_text("utf-8"), re.MULTILINE))
     assert set(rows) == set(key_types(Config))
     defaults = OmegaConf.structured(Config)
     for key, written in rows.items():

@@ -30,8 +30,8 @@ class ParallelConfig:
     #: The data-parallel size: the number of replicas, up to 4,096. `train.global_batch` is the batch of all replicas
     #: together.
     data: int = 1
-    #: The tensor-parallel size, up to 128. It must divide the attention heads, the key-value heads, and the units of an
-    #: expert or of GPT-2's MLP.
+    #: The tensor-parallel size, up to 128. It must divide the attention heads, and the units of an expert or of GPT-2's
+    #: MLP.
     tensor: int = 1
     #: The [expert-parallel](docs/experts.md) size. These ranks are taken from the replicas, so it must divide
     #: `parallel.data`.
