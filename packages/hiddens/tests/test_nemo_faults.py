@@ -1,4 +1,21 @@
-"""One test for each fault of NeMo's hiddens module. docs/hiddens.md lists those that change results."""
+"""Tests for each fault of NeMo 1.23's hiddens module, by number. docs/hiddens.md lists those that change results.
+
+1. The `vae` loss is minus the KL.
+2. `min_kl_value` is ignored.
+3. `tokens_loss_weight` and `loss_prefix` are not read from the config.
+4. The hidden loss is a sum over the microbatch, so its weight grows with that.
+5. Dicts and `transform: null` fail, references stay unresolved, and misspelt keys are ignored.
+6. Without losses, `hiddens_loss` is a Python float.
+7. NaN in the padding spoils the loss, a [batch, 1] mask broadcasts, and diagnostics include padding.
+8. Probabilities are in the activations' dtype, and overflow fp16.
+9. Evaluation samples.
+10. `hidden_aggregation_method: mean` averages only the prior's term.
+11. The latent must be as wide as the hidden state.
+12. Output names are fixed.
+13. A bad `enc_output_name`, or a transform that reads `enc_output`, fails only in the first step.
+14. There is no `forward`, and a Megatron config is needed.
+15. Generation fails, and registration takes only a path.
+"""
 
 import pytest
 import torch
