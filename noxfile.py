@@ -25,6 +25,8 @@ from tasks.peers import CONTRACTS
 
 #: The suites that are worth the imports of several workers.
 LARGE = ("tests(trainer)", "tests(schedules)", "integration")
+#: An idle thread that spins would take its core from another test.
+QUIET = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["all"]
@@ -33,9 +35,8 @@ nox.options.sessions = ["all"]
 def pytest(session: nox.Session, target: Path) -> None:
     # Most tests start several ranks, so more workers than this only crowd each other.
     workers = ["--numprocesses=auto", "--maxprocesses=8"] if session.name in LARGE else []
-    # An idle thread that spins would take its core from another test.
-    quiet = {"OMP_WAIT_POLICY": "PASSIVE"}
-    run(session, PYTHON, "-m", "pytest", "-q", *workers, target.relative_to(ROOT), *session.posargs, env=quiet)
+    options = ["-q", "-m", "not slow", *workers]
+    run(session, PYTHON, "-m", "pytest", *options, target.relative_to(ROOT), *session.posargs, env=QUIET)
 
 
 @nox.session(name="all")
@@ -97,3 +98,11 @@ def integration(session: nox.Session) -> None:
     """Test the members together, the packaging and the docs."""
     install_everything(session, "test")
     pytest(session, ROOT / "integration-tests")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that `./dev test` has no time for."""
+    install_everything(session, "test")
+    suites = MEMBERS["trainer"] / "tests", ROOT / "integration-tests"
+    run(session, PYTHON, "-m", "pytest", "-q", "-m", "slow", "--numprocesses=2", *suites, *session.posargs, env=QUIET)

@@ -113,11 +113,11 @@ class Plain:
 
 
 class Ours:
-    def __init__(self, job, data):
+    def __init__(self, job, data, kernels):
         model, self.data = job.model(), data
         by_size = sorted(data, key=patches)
         options = {"samples": [by_size[0], by_size[len(data) // 2], by_size[-1]], "loss_fn": summed_loss}
-        self.pipe = Pipeline(split(model), "auto", model=model, microbatches=len(data), kernels={}, **options)
+        self.pipe = Pipeline(split(model), "auto", model=model, microbatches=len(data), kernels=kernels, **options)
         self.parameters = dict(self.pipe.named_parameters())
 
     def __call__(self):
@@ -271,7 +271,7 @@ def race(job, rounds, search):
     say(f"{job}\n  patches in each microbatch: {[patches(each) for each in data]}")
     Plain(reference := copy.deepcopy(model), data)()
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
-    ours = checked(Ours(job, data), expected)
+    ours = checked(Ours(job, data, kernels={}), expected)
     schedule = ours.pipe.schedule_for(len(data))
     say(f"  auto: split {schedule.split} on ranks {[stage.rank for stage in schedule.stages]}")
     say(f"  predicted {simulate(schedule, ours.pipe.costs).step_time * 1e3:.1f} ms")
@@ -282,7 +282,9 @@ def race(job, rounds, search):
 
     peers = torchs_fastest(job, make, ours.pipe.costs, start + search)
     share = [each for at, each in enumerate(sorted(data, key=patches)) if (at + 1) // 2 % 2 == rank]
-    seconds = alternate({"floor": Plain(reference, share), **peers, "auto": ours}, rounds)
+    contestants = {"floor": Plain(reference, share), **peers, "auto": ours}
+    contestants["auto, with the backend's kernels"] = checked(Ours(job, data, kernels=None), expected)
+    seconds = alternate(contestants, rounds)
     best = min(peers, key=lambda label: statistics.median(seconds[label]))
     say(f"  {'':<48}{'ms':>8}  {'over the floor':<24}  speed against torch's best")
     for label, times in seconds.items():

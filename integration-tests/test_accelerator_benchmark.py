@@ -35,6 +35,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_three_contestants_do_the_same_work(tmp_path):
     sizes = "--layers 1 --hidden 64 --vocabulary 256 --length 32 --batch 4 --micro-batches 2 --rounds 2 --steps 2"

@@ -26,6 +26,7 @@ def compare_on_a_rank():
         return {name for name, _ in pipe.named_parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_tied_weights_on_two_ranks_give_the_unsplit_logits_and_gradients():
     try:

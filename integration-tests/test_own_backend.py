@@ -4,9 +4,12 @@ import re
 import tomllib
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[1] / "docs/writing-a-backend.md"
 
 
+@pytest.mark.slow
 def test_the_example_passes_the_conformance_suite(shell, tmp_path):
     files = dict(re.findall(r"[Ii]n `([\w./]+)`:\n\n```\w+\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL))
     for name, text in files.items():

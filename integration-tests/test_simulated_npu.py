@@ -22,11 +22,12 @@ def test_the_backend_and_the_library(tmp_path):
     assert npus.violations() == []
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_doctor_finds_nothing(tmp_path):
     """It runs the backend's whole conformance suite, and trains in each dtype beside transformers' own model."""
     npus = machine.Machine(tmp_path)
-    command = Command(tmp_path, 0, ["doctor"], npus.LOAD + machine.MEASURE_LESS, npus.variables)
+    command = Command(tmp_path, 0, ["doctor"], npus.LOAD, npus.variables)
     try:
         command.process.join(480)
         command.wait()

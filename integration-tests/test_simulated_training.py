@@ -65,7 +65,7 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_the_cpu(train):
-    return train({"STAGELOOM_BACKEND": "cpu"}, machine.MEASURE_LESS)[1]
+    return train({"STAGELOOM_BACKEND": "cpu"}, "")[1]
 
 
 def assert_alike(found, expected, dtype):
@@ -77,12 +77,12 @@ def assert_alike(found, expected, dtype):
 
 
 @pytest.mark.timeout(480)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=[pytest.mark.slow] * (each == "all")) for each in LAYOUTS])
 def test_a_layout_trains_as_the_cpu_does(train, on_the_cpu, tmp_path, layout):
     devices, dtype, settings = LAYOUTS[layout]
     npus, settings = machine.Machine(tmp_path, devices), [*settings.split(), f"precision.dtype={dtype}"]
     settings += ["precision.loss_scale=256"] * (dtype == "fp16")
-    assert_alike(train(npus.variables, npus.LOAD + machine.MEASURE_LESS, *settings)[1], on_the_cpu, dtype)
+    assert_alike(train(npus.variables, npus.LOAD, *settings)[1], on_the_cpu, dtype)
     assert npus.violations() == []
     assert {entry["context"] for own in npus.entries("context").values() for entry in own} == set(range(devices))
     assert bool(npus.entries("calls")) == (devices > 1), "HCCL carries everything, unless ranks share a device"
@@ -98,11 +98,11 @@ def test_expert_ranks_train_as_the_cpu_does(train, tmp_path):
     (train.folder / "mixtral").mkdir()
     mixtral = MISTRAL | {"model_type": "mixtral", "num_local_experts": 3, "router_aux_loss_coef": 0.1}
     (train.folder / "mixtral/config.json").write_text(json.dumps(mixtral))
-    expected = train({"STAGELOOM_BACKEND": "cpu"}, machine.MEASURE_LESS, "model.name=./mixtral")[1]
+    expected = train({"STAGELOOM_BACKEND": "cpu"}, "", "model.name=./mixtral")[1]
     npus = machine.Machine(tmp_path, 4)
     chunks = "from stageloom.schedules._runtime.parallel import expert_dispatch; expert_dispatch.CHUNKED_BYTES = 0"
     settings = "model.name=./mixtral parallel.pipeline=2 parallel.data=2 parallel.expert=2 pipeline.recompute=full"
-    found = train(npus.variables, npus.LOAD + machine.MEASURE_LESS + chunks, *settings.split())[1]
+    found = train(npus.variables, npus.LOAD + chunks, *settings.split())[1]
     assert_alike(found, expected, "fp32")
     assert [each["expert_load"] for each in found] == [each["expert_load"] for each in expected]
     assert npus.violations() == []
@@ -110,7 +110,7 @@ def test_expert_ranks_train_as_the_cpu_does(train, tmp_path):
 
 def test_a_killed_rank_is_restarted_from_host_memory(train, on_the_cpu, tmp_path):
     npus = machine.Machine(tmp_path)
-    code = npus.LOAD + machine.MEASURE_LESS + planted(("kill", 1, "forward", STEPS))
+    code = npus.LOAD + planted(("kill", 1, "forward", STEPS))
     settings = "parallel.pipeline=2", "recovery.max_restarts=1", "recovery.snapshot_every=1"
     (log := train.folder / "events").unlink(missing_ok=True)
     command, found = train(npus.variables, code, *settings)
@@ -123,7 +123,7 @@ def test_a_killed_rank_is_restarted_from_host_memory(train, on_the_cpu, tmp_path
 
 def test_running_out_of_memory_loses_no_step_and_the_run_goes_on(train, on_the_cpu, tmp_path):
     npus = machine.Machine(tmp_path)
-    code = npus.LOAD + machine.MEASURE_LESS + planted(("memory", 1, "forward", STEPS))
+    code = npus.LOAD + planted(("memory", 1, "forward", STEPS))
     settings = "parallel.data=2", "parallel.shard=optimizer", "recovery.snapshot_every=100"
     command, found = train(npus.variables, code, *settings)
     assert_alike(found, on_the_cpu, "fp32")

@@ -27,6 +27,16 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ./dev slow
+
   docs:
     runs-on: ubuntu-latest
     timeout-minutes: 10

@@ -25,11 +25,6 @@ from pathlib import Path
 
 SITE = Path(__file__).parent / "site"
 disorders = runpy.run_path(str(SITE.with_name("replay.py")))["disorders"]
-#: Code for a launcher whose ranks are forked. The profile then times one lap, since its figures mean nothing here.
-MEASURE_LESS = """
-from stageloom.trainer._train.pipeline.measure import BRIEFLY
-vars(BRIEFLY).update(count=1)
-"""
 
 
 def is_possible():

@@ -202,7 +202,8 @@ def test_a_device_that_cannot_be_claimed_is_named():
         _probe_apart(0, 2, local_ranks=1)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.yaml")))
+# The two that are left out would download a model.
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.yaml")} - {"distill", "images"}))
 def test_an_example_shares_no_device_and_gives_each_replica_work(name, named, monkeypatch):
     monkeypatch.chdir(EXAMPLES.parent)
     smol = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}

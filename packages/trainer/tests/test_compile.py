@@ -68,6 +68,7 @@ def _with_inductor(folder):
     return gradients, changed, graphs, counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_untouched_models_gradients_with_deferred_weights_and_no_graph_for_a_length(tmp_path):
     model = samples.pretrained("llama", tmp_path).double()
     total = sum(samples.separate_loss(samples.logits_of(model, each), each) for each in MICROBATCHES)

@@ -35,7 +35,7 @@ def test_every_pair_is_run_or_else_refused_with_its_reason(folder, array):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, PARTS))])
 def test_each_row_agrees_with_the_unsplit_model_one_process_and_transformers(folder, array, part):
     rows = {f"row{number}": row for number, row in enumerate(array[0]) if number % PARTS == part}
     results = runs.run(folder, rows)

@@ -66,7 +66,6 @@ def test_a_model_that_needs_recomputation_trains_under_a_cgroup(cgroup, stageloo
     with suppress(OSError):
         (cgroup / ("memory.swap.max" if version_2 else "memory.swappiness")).write_text("0")
     join = f"import os, pathlib; pathlib.Path({str(cgroup / 'cgroup.procs')!r}).write_text(str(os.getpid()))"
-    join += SIMULATED.MEASURE_LESS
 
     def kills():
         words = (cgroup / ("memory.events" if version_2 else "memory.oom_control")).read_text().split()
@@ -82,7 +81,7 @@ def test_a_model_that_needs_recomputation_trains_under_a_cgroup(cgroup, stageloo
 def test_a_model_that_needs_recomputation_trains_on_a_small_device(stageloom, tmp_path):
     memory = 24 * 2**20
     machine = SIMULATED.Machine(tmp_path, 2, memory)
-    there = {"fault": machine.LOAD + SIMULATED.MEASURE_LESS, **machine.variables}
+    there = {"fault": machine.LOAD, **machine.variables}
     run = stageloom("train", *DEEP, *_rows(16), "precision.dtype=fp32", **there)
     _check_recomputed(run.succeeds(), tmp_path / "run", memory)
 

@@ -162,5 +162,6 @@ def test_multi_token_prediction_is_refused_where_layers_share_state(tmp_path):
         samples.built(tmp_path).parts()
 
 
+@pytest.mark.slow
 def test_a_hybrid_with_experts_through_the_command(tmp_path):
     through_the_command("qwen3_next", tmp_path, "model.lora_rank=4")

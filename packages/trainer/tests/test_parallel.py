@@ -60,6 +60,7 @@ def assert_same_run(tmp_path, name, found, expected, tolerance=2e-5):
         assert copies.setdefault(offsets, values) == values, name
 
 
+@pytest.mark.slow
 def test_all_three_axes_together_have_the_losses_and_the_weights_of_one_process(on_ranks, tmp_path):
     one = on_ranks(train_and_compare_copies, 1, {"one": TIED})["one"]
     # test_matrix.py has every two of the three axes.

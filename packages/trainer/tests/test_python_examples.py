@@ -23,7 +23,7 @@ sys.exit()
 """
 
 
-@pytest.mark.parametrize("name", ["distillation", "vit", "diffusion"])
+@pytest.mark.parametrize("name", ["distillation", "vit", pytest.param("diffusion", marks=pytest.mark.slow)])
 def test_a_kill_and_a_resume(name, stageloom, tmp_path, forked_ranks):
     script, first = EXAMPLES / f"{name}.py", []
     assert len(script.read_text().splitlines()) < 80
