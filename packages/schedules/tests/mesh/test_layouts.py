@@ -71,13 +71,19 @@ def test_three_replicas_without_a_pipeline():
     run_ranks(check, 3)
 
 
-def test_nothing_else_holds_a_tensor_once_it_is_summed():
+def test_nothing_else_holds_a_tensor_once_it_is_summed_gathered_or_scattered():
     def check():
         pipe = build(mesh_of(tensor=2), language_model())
         axis = pipe._engine.parallel.tensor
+
+        def used(start, *sizes):
+            tensors = [torch.ones(size) for size in sizes]
+            axis.wait(start(*tensors))
+            return [StorageWeakRef(each.untyped_storage()) for each in tensors]
+
+        cases = [(axis.start_sum, 8), (axis.start_gather, 8, 4), (axis.start_scatter, 4, 8)]
         with axis.counting_bytes():
-            summed = [StorageWeakRef(axis.sum_(torch.ones(8)).untyped_storage()).expired() for _ in range(100)]
-        return summed.count(False)
+            return max([all(each.expired() for each in used(*case)) for _ in range(100)].count(False) for case in cases)
 
     assert max(run_ranks(check, 2)) <= 2  # The wait is bounded, and a busy machine may outlast it.
 

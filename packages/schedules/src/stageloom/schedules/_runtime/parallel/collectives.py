@@ -30,6 +30,7 @@ _reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dis
 class Pending(NamedTuple):
     """A collective that has started. Its tensors must be left alone until `AxisGroup.wait` returns."""
 
+    #: None if it is known to have finished.
     work: Any
     on_host: bool
     copy_back: Callable[[], object] | None = None
@@ -82,11 +83,11 @@ class AxisGroup:
 
     def wait(self, pending: Pending) -> None:
         """On a device it is the stream that waits."""
-        if pending.on_host:
-            self._comm.wait_for_collective(partial(_finished, pending.work))
-        else:
+        if not pending.on_host:
             with self._comm.waiting():
                 pending.work.wait()
+        elif pending.work is not None:
+            self._comm.wait_for_collective(partial(_finished, pending.work))
         if pending.copy_back:
             pending.copy_back()
         if pending.then:
@@ -94,18 +95,12 @@ class AxisGroup:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1 and tensor.numel():
-            holders = internals.holders(tensor)
             self.wait(self.start_sum(tensor))
-            deadline = time.monotonic() + _MOMENT.total_seconds()
-            while (
-                self._counting and tensor.is_cpu and internals.holders(tensor) > holders and time.monotonic() < deadline
-            ):
-                time.sleep(0)
         return tensor
 
     @contextmanager
     def counting_bytes(self) -> Iterator[None]:
-        """gloo's thread keeps a summed tensor a moment longer, by which a peak is off at random. Inside, sums wait."""
+        """gloo's thread keeps tensors a moment longer, by which sizes are off at random. Inside, a start outwaits it."""
         self._counting = True
         try:
             yield
@@ -142,8 +137,16 @@ class AxisGroup:
             staged = torch.empty_like(result, device="cpu") if inputs else result.cpu()
             result, inputs, copy_back = staged, tuple(each.cpu() for each in inputs), partial(result.copy_, staged)
         self._comm.activity.transfers_queued |= not on_host
+        tensors = (result, *inputs) if self._counting and on_host else ()
+        holders = sum(map(internals.holders, tensors))
         with self._comm.waiting():
-            return Pending(collective(result, *inputs, group=self.group, async_op=True), on_host, copy_back)
+            work = collective(result, *inputs, group=self.group, async_op=True)
+        if tensors:
+            self._comm.wait_for_collective(partial(_finished, work))
+            work, deadline = None, time.monotonic() + _MOMENT.total_seconds()
+            while sum(map(internals.holders, tensors)) > holders and time.monotonic() < deadline:
+                time.sleep(0)
+        return Pending(work, on_host, copy_back)
 
     def _sever(self) -> None:
         """End the collectives in flight, which would otherwise keep this process from exiting."""
