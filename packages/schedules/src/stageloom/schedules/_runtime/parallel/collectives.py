@@ -100,7 +100,7 @@ class AxisGroup:
 
     @contextmanager
     def counting_bytes(self) -> Iterator[None]:
-        """gloo's thread keeps tensors a moment longer, by which sizes are off at random. Inside, a start outwaits it."""
+        """gloo's thread keeps tensors a moment longer, which skews sizes. Inside, each collective outwaits it."""
         self._counting = True
         try:
             yield
